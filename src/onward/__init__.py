@@ -1,0 +1,52 @@
+"""Onward: a trainer for JAX whose runs can be killed at any moment and still end with the same bits."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from onward.errors import CheckpointError, NonFiniteError, OnwardError, UsageError
+from onward.version import __version__
+
+if TYPE_CHECKING:
+    from onward.callbacks import Callback, RunView
+    from onward.metrics import mean
+    from onward.optim.optimizers import optimizer
+    from onward.plan import EvalSet
+    from onward.runs.weights import load_weights
+    from onward.trainer import Trainer
+
+__all__ = [
+    "Callback",
+    "CheckpointError",
+    "EvalSet",
+    "NonFiniteError",
+    "OnwardError",
+    "RunView",
+    "Trainer",
+    "UsageError",
+    "__version__",
+    "load_weights",
+    "mean",
+    "optimizer",
+]
+
+# Imported on first use, so that `onward --help` and `onward status` never wait for JAX.
+_HOMES = {
+    "Callback": "onward.callbacks",
+    "EvalSet": "onward.plan",
+    "RunView": "onward.callbacks",
+    "Trainer": "onward.trainer",
+    "load_weights": "onward.runs.weights",
+    "mean": "onward.metrics",
+    "optimizer": "onward.optim.optimizers",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onward' has no attribute {name!r}")
+    globals()[name] = getattr(_import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,6 @@
+"""`python -m onward`."""
+
+from onward.cli.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The `onward` command. One file per command: parse, call, print."""

@@ -1,0 +1,26 @@
+"""`onward predict`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onward.cli.options import Checkpoint, Overrides, Run
+from onward.runs.folder import RunFolder
+
+
+def predict(
+    run: Run,
+    inputs: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="An .npz of fields, or an .npy of x.", show_default=False)
+    ],
+    out: Annotated[Path, typer.Option(help="An .npy, .npz or .csv file to write.", show_default=False)],
+    overrides: Overrides = None,
+    checkpoint: Checkpoint = "latest",
+) -> None:
+    """Write one prediction for each example, in input order."""
+    from onward.config import using
+
+    rows = using.predict(RunFolder(run), overrides or [], checkpoint, inputs, out)
+    print(f"Wrote {rows:,} predictions to {out}.", file=sys.stderr)

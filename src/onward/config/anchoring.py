@@ -1,0 +1,68 @@
+"""Spells out one file's short forms, and makes its paths absolute while it is known whose they are."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+_CODE_KEYS = {("model",), ("loss",), ("predict",), ("state",), ("context",)}
+
+
+class ShortForm(dict[str, Any]):
+    """A file or an optimizer given by its bare name. It takes the place of code, and is no argument to it."""
+
+
+def split_reference(reference: str) -> tuple[Path | str, str]:
+    """`file.py:name` or `package.module:name`, as a path or a module's name, and the name inside it."""
+    home, _, name = reference.rpartition(":")
+    return (Path(home) if home.endswith(".py") else home), name
+
+
+def anchor(value: Any, base: Path, path: tuple[str, ...] = ()) -> Any:
+    """`value`, which stands at `path` in a file in the folder `base`."""
+    is_data = path == ("data", "train") or (len(path) == 3 and path[:2] == ("data", "eval"))
+    is_code = path in _CODE_KEYS or (len(path) == 2 and path[0] == "callbacks")
+    if isinstance(value, str) and path[-1:] != ("use",):
+        if is_code or ((is_data or path == ("optimizer",)) and _names_code(value)):
+            value = {"use": value}
+        elif is_data:
+            return ShortForm(path=absolute(value, base))
+        elif path == ("optimizer",):
+            return ShortForm(name=value)
+        elif path in {("checkpoint", "best"), ("early_stopping",)}:
+            value = {"metric": value}
+    if isinstance(value, dict):
+        anchored = {name: anchor(item, base, (*path, str(name))) for name, item in value.items()}
+        if is_data and "use" not in value and isinstance(value.get("path"), str):
+            anchored["path"] = absolute(value["path"], base)
+        return anchored
+    if isinstance(value, list):
+        return [anchor(item, base, (*path, str(index))) for index, item in enumerate(value)]
+    if isinstance(value, str) and path[-1:] == ("use",):
+        home, name = split_reference(value)
+        return f"{absolute(str(home), base)}:{name}" if isinstance(home, Path) else value
+    if isinstance(value, str) and path[-1:] != ("metric",) and _is_path(value, base):
+        return absolute(value, base)
+    return value
+
+
+def absolute(text: str, base: Path) -> str:
+    path = base / os.path.expanduser(text)  # noqa: PTH111  Path.expanduser raises on an unknown user.
+    if "\\" in text and not os.path.lexists(path):  # Written on Windows.
+        path = base / text.replace("\\", "/")
+    # Dropping `x/..` is wrong where x is a link.
+    return os.path.realpath(path) if ".." in path.parts else os.path.normpath(path)
+
+
+def _names_code(text: str) -> bool:
+    home, name = split_reference(text)
+    return (
+        bool(home)
+        and all(part.isidentifier() for part in name.split("."))
+        and not name.endswith((".npz", ".npy"))
+    )
+
+
+def _is_path(text: str, base: Path) -> bool:
+    """Nothing says which of a function's arguments are paths, so one counts if it looks it and exists."""
+    looks_like_one = ("." in text or "/" in text) and any(map(str.isalnum, text)) and "\0" not in text
+    return looks_like_one and os.path.exists(base / text)  # noqa: PTH110  Path.exists raises on long text.

@@ -1,0 +1,105 @@
+"""Builds the objects that a config describes."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from onward.callbacks import Callback
+from onward.config.importing import resolve
+from onward.config.schema import Code, Config, Data
+from onward.data.files import read_file
+from onward.data.seeding import seed_globals
+from onward.data.sources import Source, Spec, open_source
+from onward.engine.settings import TrainerSettings
+from onward.errors import UsageError, brief
+from onward.optim.optimizers import optimizer
+from onward.plan import EvalSet
+from onward.signatures import check_arguments, named_parameters, requested
+from onward.trainer import Trainer
+
+
+def bind(reference: str, arguments: Mapping[str, Any], key: str, also: tuple[str, ...] = ()) -> Any:
+    """The named object, with the config's arguments checked and attached."""
+    target = resolve(reference, key)
+    if not arguments:
+        return target
+    if not callable(target):
+        raise UsageError(f"{reference} is {brief(target)}, which takes no arguments. Remove them.", key)
+    values = {name: _argument(value, f"{key}.{name}") for name, value in arguments.items()}
+    check_arguments(target, values, key, also)
+    return functools.partial(target, **values)
+
+
+def call(reference: str, arguments: Mapping[str, Any], key: str) -> Any:
+    """What the named function returns, or the named object itself if it is no function."""
+    target = bind(reference, arguments, key)
+    if not callable(target):
+        return target
+    requested(target, key, (), offered=())
+    return target()
+
+
+def _argument(value: Any, key: str) -> Any:
+    """Inside arguments, `{use: name}` is that object, and `{use: name, ...}` is the result of calling it."""
+    if isinstance(value, dict) and isinstance(value.get("use"), str):
+        arguments = {name: item for name, item in value.items() if name != "use"}
+        return call(value["use"], arguments, key) if arguments else resolve(value["use"], key)
+    if isinstance(value, dict):
+        return {name: _argument(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, list):
+        return [_argument(item, f"{key}.{index}") for index, item in enumerate(value)]
+    return value
+
+
+def build_function(code: Code, key: str, also: tuple[str, ...] = ()) -> Any:
+    """A loss, a predict function or a callback. A class gets the arguments, and its instance is called."""
+    if inspect.isclass(resolve(code.use, key)):
+        return call(code.use, code.arguments, key)
+    return bind(code.use, code.arguments, key, also)
+
+
+def build_data(data: Data, key: str, seed: int) -> Source:
+    if data.use is None:
+        assert data.file is not None
+        return read_file(data.file, key)
+    seed_globals(seed)  # For each set anew, so that it is the same whichever others are loaded.
+    return open_source(
+        call(data.use, data.arguments, key), key, f"the data from {data.use.rpartition('/')[2]}"
+    )
+
+
+def build_eval_sets(config: Config) -> dict[str, EvalSet]:
+    return {
+        name: EvalSet(build_data(data, f"data.eval.{name}", config.seed), **config.eval.of(name).model_dump())
+        for name, data in config.data.eval.items()
+    }
+
+
+def build_callbacks(config: Config) -> list[Callback]:
+    return [
+        Callback(build_function(code, f"callbacks.{index}", also=("every",)), str(code.every))
+        for index, code in enumerate(config.callbacks)
+    ]
+
+
+def build_optimizer(config: Config) -> Any:
+    block = config.optimizer
+    if block.use:
+        return call(block.use, block.model_dump(exclude_unset=True, exclude={"use"}), "optimizer")
+    given = {name: value for name, value in block.model_dump().items() if value is not None or name == "lr"}
+    return optimizer(**_argument(given, "optimizer"))
+
+
+def build_trainer(config: Config, spec: Spec, optimizer: Any = None) -> Trainer:
+    def constructor(code: Code | None, key: str) -> Any:
+        target = code and bind(code.use, code.arguments, key)
+        if code and callable(target) and "spec" in named_parameters(target).keys() - code.arguments:
+            return functools.partial(target, spec=spec)
+        return target
+
+    model, state, context = (constructor(getattr(config, key), key) for key in ("model", "state", "context"))
+    loss = build_function(config.loss, "loss")
+    seed_globals(config.seed)
+    settings = config.model_dump(include=set(TrainerSettings.model_fields))
+    return Trainer(model, loss, optimizer, state=state, context=context, **settings)

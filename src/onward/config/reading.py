@@ -1,0 +1,149 @@
+"""One checked config from a file, the files that it extends, and overrides."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onward.config.anchoring import ShortForm, absolute, anchor
+from onward.config.document import MAX_DEPTH, parse_yaml, read_document
+from onward.config.schema import Config
+from onward.errors import UsageError
+from onward.settings import describe
+
+MAX_FILES = 64
+
+_OVERRIDE = re.compile(r"([\w-]+(?:\.[\w-]+)*)=(.*)", re.DOTALL)
+# `fit`'s names for what a config keeps under `data`.
+_CONFIG_KEYS = {"batch_size": "data.batch_size", "eval": "data.eval"}
+
+
+@dataclass
+class Draft:
+    """Values not yet checked, and where each key was last set."""
+
+    name: str
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)
+
+    def check(self) -> Config:
+        with self.blaming():
+            return Config.parse(self.values)
+
+    @contextlib.contextmanager
+    def blaming(self) -> Iterator[None]:
+        """Adds the file and line to any error that names a key."""
+        try:
+            yield
+        except UsageError as error:
+            if error.key is None:
+                raise
+            key = _CONFIG_KEYS.get(error.key, error.key)
+            parts = key.split(".")
+            enclosing = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+            origin = next((self.origins[name] for name in enclosing if name in self.origins), self.name)
+            raise UsageError(f"{origin}: {key}: {error.problem}").with_traceback(
+                error.__traceback__
+            ) from None
+
+    def override(self, overrides: Sequence[str]) -> None:
+        """Applies each `key.path=value`. The value is YAML, and a path in it is relative to here."""
+        seen = set()
+        for override in overrides:
+            match, origin = _OVERRIDE.fullmatch(override), "command line"
+            if not match or match[1].count(".") >= MAX_DEPTH:
+                raise UsageError(
+                    f"{override!r} isn't an override. Write key=value, such as optimizer.lr=1e-3."
+                )
+            key, path = match[1], tuple(match[1].split("."))
+            if key in seen:
+                raise UsageError(f"{origin}: {key}: given twice. Remove one.")
+            seen.add(key)
+            document = parse_yaml(match[2], f"{origin}: {key}")
+            value = anchor(document.values, Path.cwd(), path)
+            if path[0] == "data" and path[-1] == "path" and isinstance(value, str):
+                value = absolute(value, Path.cwd()) if "use" not in _get(self.values, path[:-1]) else value
+            with self.blaming():
+                new_keys = [
+                    ".".join(path[:n]) for n in range(1, len(path)) if not _get(self.values, path[:n])
+                ]
+                self.origins |= dict.fromkeys(
+                    [*new_keys, key, *(f"{key}.{k}" for k in document.lines)], origin
+                )
+                self.values = _assign(self.values, path, value, key)
+
+
+def is_override(argument: str) -> bool:
+    return _OVERRIDE.fullmatch(argument) is not None and not os.path.isfile(argument)  # noqa: PTH113
+
+
+def read_config(path: Path) -> Draft:
+    draft = Draft(str(path))
+    _include(draft, path, str(path), chain={})
+    return draft
+
+
+def _include(draft: Draft, path: Path, shown: str, chain: dict[Path, str]) -> None:
+    """Lays the files that `path` extends, and then `path` itself, over the draft."""
+    resolved, base = Path(os.path.realpath(path)), path.absolute().parent
+    if resolved in chain:
+        cycle = " -> ".join([*chain.values(), shown])
+        raise UsageError(f"{draft.name}: extends: these files form a cycle: {cycle}. Remove one `extends`.")
+    if resolved in draft.files:
+        return  # A base that two parents share must not undo what the first one changed.
+    if len(chain) + len(draft.files) >= MAX_FILES:
+        raise UsageError(f"{draft.name}: extends: more than {MAX_FILES} files, a config's limit. Merge some.")
+    document = read_document(path, shown)
+    values = {} if document.values is None else document.values
+    if not isinstance(values, dict):
+        raise UsageError(f"{shown}: expected `key: value` lines, but got {describe(values)}.")
+
+    parents = values.pop("extends", None) or []
+    for parent in parents if isinstance(parents, list) else [parents]:
+        where = f"{shown}, line {document.lines.get('extends', 1)}: extends"
+        if not isinstance(parent, str):
+            raise UsageError(
+                f"{where}: expected a file's path or a list of them, but got {describe(parent)}."
+            )
+        parent_path = Path(absolute(parent, base))
+        if not os.path.isfile(parent_path):  # noqa: PTH113
+            raise UsageError(f"{where}: {parent_path} doesn't exist. Give its path relative to {shown}.")
+        _include(draft, parent_path, os.path.relpath(parent_path), chain | {resolved: shown})
+
+    draft.files.append(resolved)
+    draft.values = _merge(draft.values, anchor(values, base))
+    draft.origins |= {key: f"{shown}, line {line}" for key, line in document.lines.items()}
+
+
+def _merge(old: Any, new: Any) -> Any:
+    """Mappings merge, and anything else replaces. Arguments belong to their code, and leave with it."""
+    if not isinstance(old, dict) or not isinstance(new, dict):
+        return new
+    if (isinstance(new, ShortForm) and "use" in old) or new.get("use", old.get("use")) != old.get("use"):
+        return dict(new)
+    return old | {name: _merge(old.get(name), value) for name, value in new.items()}
+
+
+def _get(values: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        values = values.get(name, {}) if isinstance(values, dict) else {}
+    return values or {}
+
+
+def _assign(values: Any, path: tuple[str, ...], value: Any, key: str) -> Any:
+    if not path:
+        return _merge(values, value)
+    name, rest = path[0], path[1:]
+    if isinstance(values, list):
+        if not name.isdecimal() or int(name) >= len(values):
+            raise UsageError(f"{name!r} isn't a position in a list of {len(values)}. Count from 0.", key)
+        return [_assign(item, rest, value, key) if i == int(name) else item for i, item in enumerate(values)]
+    if values is not None and not isinstance(values, dict):
+        raise UsageError(f"{describe(values)} has no key {name!r}. Override the whole value.", key)
+    values = values or {}
+    found: Any = int(name) if name.isdecimal() and int(name) in values else name
+    return values | {found: _assign(values.get(found), rest, value, key)}

@@ -1,0 +1,65 @@
+"""Finds the user's source files: those that a config names, and those beside them that they import."""
+
+import ast
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onward.config.anchoring import split_reference
+from onward.config.values import references
+
+
+@dataclass(frozen=True)
+class Sources:
+    root: Path  # The folder that holds them all.
+    files: dict[str, bytes]  # By path from the root.
+    import_folders: list[Path]
+
+
+def find_sources(values: Any, search: Sequence[Path]) -> Sources:
+    """`search` holds the folders that modules are imported from, besides those of the named files."""
+    homes = [split_reference(reference)[0] for _, reference in references(values)]
+    pending = [home for home in homes if isinstance(home, Path)]
+    folders = list(dict.fromkeys([*(file.parent for file in pending), *search]))
+    used = {file.parent for file in pending}
+
+    def follow(module: str, among: Sequence[Path]) -> None:
+        for folder in among:
+            if files := list(_module_files(folder, module)):
+                pending.extend(files)
+                used.add(folder)
+                return
+
+    for home in homes:
+        if isinstance(home, str):
+            follow(home, folders)
+    contents: dict[Path, bytes] = {}
+    while pending:
+        if (file := pending.pop()) not in contents and file.is_file():
+            contents[file] = file.read_bytes()
+            for module, level in _imports(contents[file]):
+                follow(module, file.parents[level - 1 : level] if level else folders)
+
+    root = Path(os.path.commonpath(used)) if used else folders[0]
+    files = {file.relative_to(root).as_posix(): content for file, content in sorted(contents.items())}
+    return Sources(root, files, folders)
+
+
+def _module_files(folder: Path, module: str) -> Iterator[Path]:
+    """The files that importing `module` from `folder` would run."""
+    for part in filter(str.isidentifier, module.split(".")):
+        folder = folder / part
+        yield from filter(Path.is_file, [folder / "__init__.py", folder.with_suffix(".py")])
+
+
+def _imports(source: bytes) -> Iterator[tuple[str, int]]:
+    """Read from the text, so that an import inside a function that hasn't run yet counts too."""
+    with contextlib.suppress(SyntaxError, ValueError):  # Importing the file reports these properly.
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from ((alias.name, 0) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((f"{node.module or ''}.{alias.name}", node.level) for alias in node.names)

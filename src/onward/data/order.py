@@ -1,0 +1,55 @@
+"""Which examples make up batch n. It is computed from the seed and n, so a resumed run seeks there."""
+
+import numpy as np
+import numpy.typing as npt
+
+from onward.data.hashing import Words, combine, scramble
+
+Indices = npt.NDArray[np.int64]
+
+_TABLE_LIMIT = 2**16  # Up to here a shuffle is a sorted table. Beyond, each position is computed alone.
+_BLOCK = 2**14  # Positions computed at once, to spread NumPy's cost per call.
+_ROUNDS = 6
+
+
+class ShuffledOrder:
+    """Each epoch is `size // batch_size` full batches from a fresh permutation."""
+
+    def __init__(self, size: int, batch_size: int, seed: int) -> None:
+        self.size = size
+        self.batch_size = batch_size
+        self.seed = seed
+        self.steps_per_epoch = size // batch_size
+        self._steps_per_block = self.steps_per_epoch if size <= _TABLE_LIMIT else max(1, _BLOCK // batch_size)
+        self._block: tuple[tuple[int, int], Indices] | None = None
+
+    def indices(self, step: int) -> Indices:
+        """The examples in the batch that follows `step` earlier ones."""
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        block, offset = divmod(batch, self._steps_per_block)
+        if self._block is None or self._block[0] != (epoch, block):
+            length = self._steps_per_block * self.batch_size
+            positions = np.arange(block * length, min((block + 1) * length, self.size), dtype=np.uint64)
+            self._block = (epoch, block), _permute(positions, self.size, combine(self.seed, epoch))
+        return self._block[1][offset * self.batch_size : (offset + 1) * self.batch_size]
+
+
+def _permute(positions: Words, size: int, key: Words) -> Indices:
+    if size <= _TABLE_LIMIT:
+        return np.argsort(scramble(np.arange(size, dtype=np.uint64) ^ key))[positions]
+    # The cipher permutes a larger range. Repeating it until a value lands inside `size` permutes that.
+    half_bits = np.uint64(((size - 1).bit_length() + 1) // 2)
+    values = _feistel(positions, half_bits, key)
+    while (outside := np.flatnonzero(values >= size)).size:
+        values[outside] = _feistel(values[outside], half_bits, key)
+    return values.astype(np.int64)
+
+
+def _feistel(values: Words, half_bits: np.uint64, key: Words) -> Words:
+    mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    left, right = values >> half_bits, values & mask
+    for _ in range(_ROUNDS):
+        key = scramble(key)
+        left, right = right, left ^ (scramble(right ^ key) & mask)
+    joined: Words = (left << half_bits) | right
+    return joined

@@ -1,0 +1,79 @@
+"""Lengths and periods, written as `500 steps`, `10 epochs` or `5 minutes`."""
+
+import math
+import numbers
+import re
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import pydantic
+
+from onward.errors import UsageError, nearest
+from onward.settings import describe
+
+Unit = Literal["step", "epoch", "second"]
+
+_UNITS: dict[str, tuple[Unit, int]] = {
+    "step": ("step", 1),
+    "epoch": ("epoch", 1),
+    "second": ("second", 1),
+    "minute": ("second", 60),
+    "hour": ("second", 3600),
+    "day": ("second", 86400),
+}
+_ABBREVIATIONS = {"": "step", "s": "second", "sec": "second", "min": "minute", "h": "hour"}
+_EXAMPLES = {"step": "'500 steps'", "epoch": "'10 epochs'", "second": "'5 minutes'"}
+_FORM = re.compile(r"(-?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
+
+
+@dataclass(frozen=True)
+class Span:
+    """An amount of training. `word` is the unit as it was written, in the singular."""
+
+    amount: float
+    word: str
+
+    @property
+    def seconds(self) -> float | None:
+        """Its length on the clock, if it is measured by the clock."""
+        unit, factor = _UNITS[self.word]
+        return self.amount * factor if unit == "second" else None
+
+    def steps(self, steps_per_epoch: int) -> int:
+        """Its length in steps. A fraction of an epoch goes to the nearest step, and is at least one."""
+        return max(1, round(self.amount * {"step": 1, "epoch": steps_per_epoch}[self.word]))
+
+    def __str__(self) -> str:
+        return f"{self.amount:.15g} {self.word}{'' if self.amount == 1 else 's'}"
+
+
+def parse_span(value: object, *units: Unit) -> Span:
+    """Reads a span in one of `units`. A bare number counts steps."""
+    repair = f"Write it like {' or '.join(_EXAMPLES[unit] for unit in units)}."
+    readable = isinstance(value, str | numbers.Real | Span)
+    match = _FORM.fullmatch(str(value).strip().lower()) if readable else None
+    if not match:
+        raise UsageError(f"expected a number and a unit, but got {describe(value)}. {repair}")
+    amount, written = float(match[1]), match[2]
+    singular = written if written == "s" else written.removesuffix("s")
+    word = _ABBREVIATIONS.get(singular, singular)
+    if word not in _UNITS:
+        near = nearest(word, _UNITS)
+        raise UsageError(f"{value!r} has an unknown unit. {f'Did you mean {near}s?' if near else repair}")
+    if _UNITS[word][0] not in units:
+        raise UsageError(f"{value!r} counts {word}s, which this setting can't. {repair}")
+    if not 0 < amount < math.inf or (word == "step" and amount % 1):
+        raise UsageError(f"{value!r} isn't a positive {'whole ' * (word == 'step')}number. {repair}")
+    return Span(amount, word)
+
+
+def _reader(*units: Unit) -> pydantic.PlainValidator:
+    return pydantic.PlainValidator(lambda value: parse_span(value, *units))
+
+
+_AS_TEXT = pydantic.PlainSerializer(str)
+
+# Whatever is logged follows steps and never the clock, so that every run of a config logs the same rows.
+Period = Annotated[Span, _reader("step", "epoch"), _AS_TEXT]
+PeriodOrTime = Annotated[Span, _reader("step", "epoch", "second"), _AS_TEXT]
+Time = Annotated[Span, _reader("second"), _AS_TEXT]

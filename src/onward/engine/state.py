@@ -1,0 +1,78 @@
+"""The one state that an update carries, and its form on the host and on disk."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict, TypeVar
+
+import jax
+import numpy as np
+
+from onward.trees import Arrays, is_key
+
+T = TypeVar("T")
+
+HAND_STATE = "state/"  # Starts the names of the buffers that a loss passes by hand.
+
+
+class State(TypedDict):
+    """Flat dicts only, so that a call to the update costs the same however the model is nested."""
+
+    params: Arrays
+    buffers: Arrays
+    optimizer: Arrays
+    ema: Arrays
+    # `step` counts batches consumed. `skipped` and `streak` count the non-finite ones, in all and in a
+    # row. `halted` is set by the one that is too many, and turns every later update into nothing.
+    counters: Arrays
+
+
+def new_counters(seed: int) -> dict[str, Any]:
+    zero = np.int32(0)
+    return {"seed": np.uint32(seed), "step": zero, "skipped": zero, "streak": zero, "halted": np.False_}
+
+
+def own(tree: T) -> T:
+    """A copy on the device that shares no memory with `tree`, and so can be donated.
+
+    Every array that enters the state passes through here, and comes out committed and strongly typed
+    like an update's results. Otherwise the second update would compile again.
+    """
+    device = jax.device_put(np.int32(0)).device  # Follows `jax.default_device`.
+
+    def copy(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array) or getattr(leaf, "weak_type", False):
+            leaf = np.asarray(leaf)
+        return jax.device_put(leaf, device, may_alias=False)
+
+    return jax.tree.map(copy, tree)  # type: ignore[no-any-return]
+
+
+def _saved_name(group: str, name: str) -> str:
+    # Whether an array is trained is the program's choice, so a checkpoint doesn't record it.
+    return f"{'model' if group in ('params', 'buffers') else group}/{name}"
+
+
+def _groups(state: State) -> Mapping[str, Arrays]:
+    return state  # type: ignore[return-value]
+
+
+def flatten(state: State) -> Arrays:
+    """Every array under the name that it has in a checkpoint, with random keys as their raw data."""
+    return {
+        _saved_name(group, name): jax.random.key_data(array) if is_key(array) else array
+        for group, arrays in _groups(state).items()
+        for name, array in arrays.items()
+    }
+
+
+def unflatten(saved: Mapping[str, Any], like: State) -> State:
+    def restore(group: str, name: str, current: jax.Array) -> Any:
+        array = saved[_saved_name(group, name)]
+        return (
+            jax.random.wrap_key_data(array, impl=jax.random.key_impl(current)) if is_key(current) else array
+        )
+
+    restored: Any = {
+        group: {name: restore(group, name, current) for name, current in arrays.items()}
+        for group, arrays in _groups(like).items()
+    }
+    return own(restored)  # type: ignore[no-any-return]

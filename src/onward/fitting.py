@@ -1,0 +1,167 @@
+"""What surrounds the loop: finding where to go on from, and leaving the run in order however it ends."""
+
+import contextlib
+import inspect
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from onward.data.feed import Feed
+from onward.engine.learner import Learner
+from onward.errors import CheckpointError, Interrupted, UsageError
+from onward.interrupts import CtrlC, Interrupts
+from onward.loop import Loop
+from onward.plan import Plan
+from onward.rehearsal import rehearse
+from onward.reporting import Reporter
+from onward.runs.changes import SCHEDULE, flatten
+from onward.runs.checkpoint import check_structure
+from onward.runs.destination import Destination
+from onward.runs.display import Display, in_notebook
+from onward.runs.environment import describe_environment
+from onward.runs.logs import Row
+from onward.runs.memory import MemorySession
+from onward.runs.progress import Progress
+from onward.runs.record import Record, RunState
+from onward.runs.resuming import ways_out
+from onward.runs.session import Session
+from onward.signatures import function_name
+
+
+@dataclass(frozen=True)
+class Fitting:
+    learner: Learner
+    plan: Plan
+    destination: Destination | None
+    display: Display
+
+    def run(self, fresh: bool, accept_changes: bool) -> list[Row]:
+        learner, plan, display = self.learner, self.plan, self.display
+        interrupts = Interrupts(plan.settings.time_limit)
+        session: Session | MemorySession = MemorySession()
+        if self.destination:
+            session = Session(
+                self.destination, self._record(self.destination), plan.settings.checkpoint.keep, display
+            )
+        with contextlib.closing(session), contextlib.closing(display):
+            resumed = self._resume(session, fresh, accept_changes) if isinstance(session, Session) else None
+            progress = resumed or Progress(learner.step)
+            feed = Feed(plan.train, plan.batch_size, learner.seed)
+            if done := plan.has_ended(progress) and progress.settled:
+                self._explain_idleness(progress)
+            elif not plan.has_ended(progress):
+                display.detail("compiling")
+                rehearse(learner, plan, feed)
+
+            with interrupts.listening():
+                session.begin(progress, plan.settings.log.tensorboard)
+                reporter = Reporter(display, plan, progress)
+                if not done:
+                    folder = (
+                        str(self.destination.path) if self.destination else "no folder, so nothing is saved"
+                    )
+                    reporter.opening(learner, folder, resumed is not None)
+                loop = Loop(learner, plan, feed, progress, session, reporter, interrupts)
+                self._run_to_a_stop(loop, session)
+                if not done:
+                    reporter.closing(loop.progress)
+                interrupts.check_signals()  # One that came during the last save still ends the program.
+            return session.history()
+
+    def _resume(self, session: Session, fresh: bool, accept_changes: bool) -> Progress | None:
+        if fresh and self.learner.step:
+            problem = (
+                f"this trainer has made {self.learner.step} steps, and deleting the run won't undo them."
+            )
+            raise UsageError(f"{problem} Build a new Trainer to start over.", "fresh")
+        resumption = session.claim(fresh, accept_changes)
+        if resumption is None:
+            return None
+        arrays, resumption.arrays = resumption.arrays, {}  # The session outlives its need for them.
+        repair = ways_out(session.record, can_accept=False)
+        check_structure(resumption.checkpoint, arrays, self.learner.arrays(), repair)
+        self.learner.load(arrays, seed=self.learner.seed)
+        for warning in resumption.warnings:
+            self.display.warn(warning)
+        resumption.progress.adopt(
+            self.plan.best, self.plan.settings.early_stopping, len(session.record.changes)
+        )
+        return resumption.progress
+
+    def _run_to_a_stop(self, loop: Loop, session: Session | MemorySession) -> None:
+        try:
+            loop.run()
+            session.stop("finished", loop.progress.stop_reason, loop.progress.step)
+        except Interrupted as interruption:
+            self.display.close()
+            self._rescue(loop, session, "interrupted", interruption.reason)
+            self.display.warn(
+                f"Stopped by {interruption.reason} at step {loop.progress.step:,}. {self._how_to_go_on()}"
+            )
+            if isinstance(interruption, CtrlC) and in_notebook():
+                raise KeyboardInterrupt from None  # A notebook would take SystemExit for a wish to quit.
+            raise
+        except (Exception, SystemExit) as error:
+            self.display.close()
+            try:
+                self._rescue(loop, session, "failed", f"{type(error).__name__}: {error}".splitlines()[0])
+                if self.destination:
+                    self.display.warn(
+                        f"The run failed. Its last good state, step {loop.progress.step:,}, is saved."
+                    )
+            except Exception as failure:  # The first error is the one to raise.
+                if not isinstance(error, CheckpointError):
+                    self.display.warn(f"The run failed, and its state could not be saved. {failure}")
+            raise
+
+    def _rescue(self, loop: Loop, session: Session | MemorySession, state: RunState, reason: str) -> None:
+        try:
+            session.save(self.learner.snapshot, loop.progress)
+            session.stop(state, reason, loop.progress.step)
+        except Exception as failure:
+            with contextlib.suppress(CheckpointError):
+                session.stop("failed", reason if state == "failed" else str(failure), loop.progress.step)
+            raise
+
+    def _how_to_go_on(self) -> str:
+        if self.destination is None:
+            return "Without `out`, nothing was saved. Call fit on the same trainer to go on."
+        if self.destination.project is None:
+            return f"It is saved in {self.destination.path}. Call fit with the same arguments to go on."
+        command = f"onward resume {shlex.quote(str(self.destination.path))}"
+        return f"It is saved. To go on: {command}"
+
+    def _explain_idleness(self, progress: Progress) -> None:
+        subject = self.destination.path if self.destination else "The trainer"
+        if progress.stop_reason:
+            self.display.say(f"{subject} finished early, at step {progress.step:,}: {progress.stop_reason}.")
+        else:
+            repair = "The duration is the run's total: raise it to train on."
+            self.display.say(f"{subject} has finished, at step {progress.step:,}. {repair}")
+
+    def _record(self, destination: Destination) -> Record:
+        learner, plan, project = self.learner, self.plan, destination.project
+        optimizer = learner.program.optimizer
+        settings = flatten(learner.program.settings.model_dump() | plan.describe() | {"seed": learner.seed})
+        settings |= flatten({SCHEDULE: learner.sample_schedule()})
+        settings |= flatten(project.settings if project else {"optimizer": optimizer and optimizer.settings})
+        code = project.sources if project else self._user_code()
+        return Record(
+            seed=learner.seed,
+            total_steps=plan.total_steps,
+            steps_per_epoch=plan.steps_per_epoch,
+            environment=describe_environment(
+                learner.describe_devices(), code, project.folder if project else Path()
+            ),
+            settings=settings,
+            project={"folder": str(project.folder), **project.notes} if project else None,
+        )
+
+    def _user_code(self) -> dict[str, bytes]:
+        """The text of the loss and of the model's class, where Python still has it."""
+        code = {}
+        for definition in (self.learner.program.loss.function, self.learner.model_class):
+            with contextlib.suppress(OSError, TypeError, SyntaxError):
+                source = inspect.getsource(getattr(definition, "func", definition))
+                code[function_name(definition)] = source.encode()
+        return code

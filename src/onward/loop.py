@@ -1,0 +1,145 @@
+"""The managed loop. Updates run until something is due; then come log, evaluate, callbacks and save."""
+
+import copy
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from onward import callbacks
+from onward.data.feed import Feed
+from onward.data.seeding import borrowed_globals
+from onward.dispatch import Dispatcher
+from onward.divergence import explain_divergence
+from onward.engine.learner import Learner
+from onward.interrupts import Interrupts
+from onward.metrics import Totals
+from onward.plan import Call, Evaluation, Plan
+from onward.reporting import Reporter
+from onward.runs.logs import Row
+from onward.runs.memory import MemorySession
+from onward.runs.progress import Progress
+from onward.runs.session import Session
+
+
+class Task(NamedTuple):
+    """Logging, an evaluation or a callback: each returns a row of metrics."""
+
+    every: int
+    perform: Callable[[Progress], Row]
+
+
+class Loop:
+    """However `run` ends, `progress` and the learner's state belong together, and can be saved."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        plan: Plan,
+        feed: Feed,
+        progress: Progress,
+        session: Session | MemorySession,
+        reporter: Reporter,
+        interrupts: Interrupts,
+    ) -> None:
+        self.progress = progress
+        self._learner = learner
+        self._plan = plan
+        self._feed = feed
+        self._session = session
+        self._reporter = reporter
+        self._interrupts = interrupts
+        self._dispatcher = Dispatcher(learner, plan.skips_allowed)
+        self._clock_zero = time.monotonic() - progress.seconds
+        self._tasks = [
+            Task(plan.log_every, self._training_metrics),
+            *(Task(each.every, functools.partial(self._evaluate, each)) for each in plan.evaluations),
+            *(Task(each.every, functools.partial(self._call, each)) for each in plan.calls),
+        ]
+
+    def run(self) -> None:
+        if not self.progress.settled:
+            self._settle()
+        while not self._plan.has_ended(self.progress):
+            self._train(until=self._plan.next_stop(self.progress.step))
+            self._settle()
+        self._session.save(self._learner.snapshot, self.progress)
+
+    def _train(self, until: int) -> None:
+        """Makes updates up to step `until`, or until the clock calls for a checkpoint."""
+        progress, dispatcher, first, began = self.progress, self._dispatcher, self.progress.step, self._now()
+        dispatcher.begin(progress)
+        try:
+            for step in range(first, until):
+                dispatcher.submit(self._interrupts.abandonable(self._feed.batch, step))
+                self._interrupts.enforce_time_limit()
+                self._reporter.refresh(progress, dispatcher)
+                if dispatcher.halted or self._plan.clock_rings(progress.seconds, self._now()):
+                    break
+        finally:
+            dispatcher.finish()
+            self._reporter.trained(progress.step - first, self._now() - began, dispatcher.skipped)
+        if dispatcher.halted:
+            raise explain_divergence(self._learner, self._feed, self._plan.skips_allowed)
+
+    def _settle(self) -> None:
+        """Does what is due at this step. It works on a copy, so that all of it counts or none does."""
+        plan, progress = self._plan, copy.deepcopy(self.progress)
+        step, since = progress.step, progress.seconds
+        progress.seconds = self._now()
+
+        due = [task for task in self._tasks if step % task.every == 0 or step == plan.total_steps]
+        logged = self._perform(due, progress)
+        if progress.stop_reason:  # This turns out to be the end, where everything is due.
+            logged |= self._perform([task for task in self._tasks if task not in due], progress)
+        progress.watch_best(plan.best, logged)
+
+        for_good = plan.keep_for_good.due(step, since, progress.seconds)
+        progress.kept += [step] * for_good
+        progress.settled = True
+        self.progress = progress
+        self._reporter.settled(progress, logged)
+        is_best = progress.best is not None and progress.best.step == step
+        if for_good or is_best or plan.save.due(step, since, progress.seconds):
+            self._session.save(self._learner.snapshot, progress)
+
+    def _perform(self, tasks: list[Task], progress: Progress) -> Row:
+        logged: Row = {}
+        for task in tasks:
+            if metrics := task.perform(progress):
+                epoch = progress.step / self._plan.steps_per_epoch
+                self._session.log({"step": progress.step, "epoch": epoch, **metrics})
+                progress.latest |= metrics
+                logged |= metrics
+            # Only values on the period use up patience, so that ending and extending a run uses none.
+            if progress.step % task.every == 0:
+                progress.watch_plateau(self._plan.settings.early_stopping, metrics)
+        return logged
+
+    def _training_metrics(self, progress: Progress) -> Row:
+        row = Totals(progress.window).means("train/")
+        progress.window = {}
+        if row and progress.lr is not None:
+            row["lr"] = progress.lr
+        if self._plan.skips_allowed:
+            row["skipped_steps"] = self._learner.skipped_steps
+        return row | self._reporter.performance(progress)
+
+    def _evaluate(self, evaluation: Evaluation, progress: Progress) -> Row:
+        def batches() -> Iterator[Any]:
+            for index in range(evaluation.batches):
+                self._interrupts.check()
+                self._reporter.refresh(progress, activity=f"{evaluation.name} {index}/{evaluation.batches}")
+                yield evaluation.source.batch_in_order(index, evaluation.batch_size, self._learner.seed)
+
+        self._reporter.display.detail(f"evaluating {evaluation.name} at step {progress.step}")
+        metrics = self._interrupts.abandonable(self._learner.evaluate, batches())
+        return {f"{evaluation.name}/{name}": value for name, value in metrics.items()}
+
+    def _call(self, call: Call, progress: Progress) -> Row:
+        view = callbacks.RunView(self._learner, progress, self._plan.steps_per_epoch, self._session.path)
+        with borrowed_globals(self._learner.seed, "callback", progress.step):
+            return self._interrupts.abandonable(callbacks.call, call.function, view)
+
+    def _now(self) -> float:
+        return time.monotonic() - self._clock_zero

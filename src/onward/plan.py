@@ -1,0 +1,178 @@
+"""`fit`'s arguments, checked against the data and with every period counted in steps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onward.callbacks import Callback
+from onward.data.sources import Source, open_source
+from onward.duration import Span
+from onward.engine.learner import MAX_STEPS
+from onward.errors import UsageError, brief
+from onward.fit_settings import Batching, CallbackSettings, EvalSettings, FitSettings
+from onward.runs.progress import Progress
+from onward.runs.scores import Watched
+from onward.signatures import function_name, requested
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    """An evaluation set with settings of its own, for `fit(eval={"test": EvalSet(test, every="5 epochs")})`.
+
+    Args:
+        data: The examples.
+        every: How often to evaluate. The end is always evaluated.
+        batch_size: Defaults to the training batch size.
+        max_batches: Evaluates only this many batches, from the start.
+    """
+
+    data: Any
+    every: str | int = "1 epoch"
+    batch_size: int | None = None
+    max_batches: int | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    name: str
+    every: int
+    source: Source
+    batch_size: int
+    batches: int
+
+
+@dataclass(frozen=True)
+class Call:
+    every: int
+    function: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """A period in steps or on the clock."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+    def due(self, step: int, since: float, now: float) -> bool:
+        return step % self.steps == 0 if self.steps else self.rings(since, now)
+
+    def rings(self, since: float, now: float) -> bool:
+        return self.seconds is not None and now // self.seconds > since // self.seconds
+
+
+class Plan:
+    def __init__(
+        self,
+        train: Any,
+        batch_size: int,
+        eval_sets: Mapping[str, Any],
+        callbacks: Sequence[Any],
+        settings: FitSettings,
+    ) -> None:
+        self.settings = settings
+        self.train = open_source(train, "train")
+        self.batch_size = Batching.parse({"batch_size": batch_size}).batch_size
+        if self.batch_size > self.train.size:
+            size, label = self.train.size, self.train.label
+            problem = f"{self.batch_size} is more than the {size} examples in {label}. Use {size} or less."
+            raise UsageError(problem, "batch_size")
+        self.steps_per_epoch = self.train.size // self.batch_size
+        self.total_steps = self._steps(settings.duration)
+        if self.total_steps > MAX_STEPS:
+            raise UsageError(
+                f"{settings.duration} is too long. The limit is {MAX_STEPS:,} steps.", "duration"
+            )
+
+        usual_log = max(1, min(50, self.steps_per_epoch, self.total_steps // 10))
+        self.log_every = self._steps(settings.log.every) if settings.log.every else usual_log
+        self.evaluations = self._evaluations(eval_sets)
+        self.calls = self._calls(callbacks)
+        self.tasks: list[Evaluation | Call] = [*self.evaluations, *self.calls]
+        self.save = self._cadence(settings.checkpoint.every)
+        self.keep_for_good = self._cadence(settings.checkpoint.keep_every)
+        self.best: Watched | None = settings.checkpoint.best or settings.early_stopping
+        self.skips_allowed = settings.nonfinite_limit if settings.nonfinite == "skip" else 0
+
+    def next_stop(self, step: int) -> int:
+        """The first step after `step` at which anything is due."""
+        periods = [
+            self.log_every,
+            self.save.steps,
+            self.keep_for_good.steps,
+            *(task.every for task in self.tasks),
+        ]
+        return min(self.total_steps, *((step // every + 1) * every for every in periods if every))
+
+    def clock_rings(self, since: float, now: float) -> bool:
+        """Whether a checkpoint has come due between two readings of the run's clock."""
+        return self.save.rings(since, now) or self.keep_for_good.rings(since, now)
+
+    def has_ended(self, progress: Progress) -> bool:
+        return progress.step >= self.total_steps or progress.stop_reason is not None
+
+    def watched(self) -> dict[str, Watched]:
+        rules = {
+            "checkpoint.best": self.settings.checkpoint.best,
+            "early_stopping": self.settings.early_stopping,
+        }
+        return {key: rule for key, rule in rules.items() if rule}
+
+    def describe(self) -> dict[str, Any]:
+        """The settings that a resumed run is compared by, under the config file's names."""
+
+        def identity(source: Source) -> dict[str, Any]:
+            return {"(examples)": source.size, "(checksum)": source.checksum}
+
+        return self.settings.model_dump() | {
+            "data": {
+                "batch_size": self.batch_size,
+                "train": identity(self.train),
+                "eval": {each.name: identity(each.source) for each in self.evaluations},
+            },
+            "eval": {
+                each.name: {
+                    "every": f"{each.every} steps",
+                    "batch_size": each.batch_size,
+                    "batches": each.batches,
+                }
+                for each in self.evaluations
+            },
+            "callbacks": [f"{function_name(call.function)} every {call.every} steps" for call in self.calls],
+        }
+
+    def _steps(self, span: Span) -> int:
+        return span.steps(self.steps_per_epoch)
+
+    def _cadence(self, span: Span | None) -> Cadence:
+        if span is None:
+            return Cadence()
+        return Cadence(seconds=span.seconds) if span.seconds else Cadence(steps=self._steps(span))
+
+    def _evaluations(self, eval_sets: Mapping[str, Any]) -> list[Evaluation]:
+        repair = "Give each set a name, as in eval={'val': data}."
+        if not isinstance(eval_sets, Mapping):
+            raise UsageError(f"expected a dict, but got {brief(eval_sets)}. {repair}", "eval")
+        evaluations = []
+        for name, given in eval_sets.items():
+            if not isinstance(name, str) or name in ("train", "perf", "") or "/" in name:
+                problem = f"{name!r} can't name a set. Use text without '/', other than 'train' and 'perf'."
+                raise UsageError(problem, "eval")
+            if hasattr(given, "__array__") and set(eval_sets) >= {"x", "y"}:
+                raise UsageError(f"{name!r} looks like a field, not a set. {repair}", "eval")
+            options = dict(vars(given if isinstance(given, EvalSet) else EvalSet(given)))
+            source = open_source(options.pop("data"), f"eval.{name}")
+            settings = EvalSettings.parse(options, key=f"eval.{name}")
+            batch_size = settings.batch_size or self.batch_size
+            batches = min(source.count_batches(batch_size), settings.max_batches or source.size)
+            evaluations.append(Evaluation(name, self._steps(settings.every), source, batch_size, batches))
+        return evaluations
+
+    def _calls(self, callbacks: Any) -> list[Call]:
+        calls = []
+        for index, given in enumerate(callbacks if isinstance(callbacks, list | tuple) else [callbacks]):
+            callback, key = given if isinstance(given, Callback) else Callback(given), f"callbacks.{index}"
+            requested(callback.function, key, ("run",), offered=())
+            every = CallbackSettings.parse({"every": callback.every}, key).every
+            calls.append(Call(self._steps(every), callback.function))
+        return calls

@@ -1,0 +1,98 @@
+"""Tells the user how a run is going: its opening, its pace and its closing summary."""
+
+import time
+from collections.abc import Mapping
+
+from onward.dispatch import Dispatcher
+from onward.engine.learner import Learner
+from onward.errors import listing, suggest
+from onward.plan import Plan
+from onward.runs.display import Display, Reading
+from onward.runs.formatting import format_metrics, format_seconds, format_value
+from onward.runs.logs import Row
+from onward.runs.progress import Progress
+
+_SECONDS_BETWEEN_REFRESHES = 0.2
+_ROUTINE = ("train/", "perf/", "lr", "skipped_steps")
+
+
+class Reporter:
+    def __init__(self, display: Display, plan: Plan, progress: Progress) -> None:
+        self.display = display
+        self._plan = plan
+        self._first_step = progress.step
+        self._began = self._refreshed = time.monotonic()
+        self._examples_per_second: float | None = None
+        self._training = (0, 0.0)  # Steps and seconds since the last log row.
+        self._unchecked = plan.watched()
+
+    def opening(self, learner: Learner, folder: str, resumed: bool) -> None:
+        plan, parameters = self._plan, sum(array.size for array in learner.state["params"].values())
+        epochs = format_value(plan.total_steps / plan.steps_per_epoch)
+        facts = {
+            "run": folder + (f", going on from step {self._first_step:,}" if resumed else ""),
+            "devices": learner.describe_devices(),
+            "parameters": f"{parameters:,}",
+            "data": f"{plan.train.size:,} examples in batches of {plan.batch_size:,}: "
+            f"{plan.steps_per_epoch:,} steps per epoch",
+            "duration": f"{plan.total_steps:,} steps, {epochs} epochs",
+        }
+        self.display.facts(facts | ({"best": str(plan.best)} if plan.best else {}))
+
+    def refresh(self, progress: Progress, dispatcher: Dispatcher | None = None, activity: str = "") -> None:
+        """Cheap enough to call after every update."""
+        if time.monotonic() - self._refreshed < _SECONDS_BETWEEN_REFRESHES:
+            return
+        self._refreshed = time.monotonic()
+        metrics = dict(progress.latest)
+        if dispatcher:
+            lr = dispatcher.lr()
+            metrics |= dispatcher.window.means("train/") | ({} if lr is None else {"lr": lr})
+        self.display.update(self._reading(progress, metrics, activity))
+
+    def trained(self, steps: int, seconds: float, skipped: list[int]) -> None:
+        self._training = (self._training[0] + steps, self._training[1] + seconds)
+        if skipped:
+            self.display.warn(f"Not finite, and skipped: step {listing(skipped)}.")
+
+    def performance(self, progress: Progress) -> Row:
+        """The `perf/` part of a log row."""
+        (steps, seconds), self._training = self._training, (0, 0.0)
+        row = {"perf/seconds": round(progress.seconds, 3)}
+        if steps and seconds:
+            self._examples_per_second = round(steps * self._plan.batch_size / seconds, 1)
+            row["perf/examples_per_second"] = self._examples_per_second
+        return row
+
+    def settled(self, progress: Progress, logged: Mapping[str, float]) -> None:
+        if logged:
+            notable = any(not name.startswith(_ROUTINE) for name in logged)
+            self.display.logged(self._reading(progress, logged), dict(logged), notable)
+        periods = [self._plan.log_every, *(task.every for task in self._plan.tasks)]
+        if self._unchecked and progress.step >= min(self._first_step + max(periods), self._plan.total_steps):
+            for key, watched in self._unchecked.items():  # By now every callback has had its turn.
+                if watched.metric not in progress.latest:
+                    problem = f"{key} watches {watched.metric!r}, which nothing has logged so far."
+                    self.display.warn(f"{problem} {suggest(watched.metric, progress.latest)}")
+            self._unchecked = {}
+
+    def closing(self, progress: Progress) -> None:
+        steps, seconds = progress.step - self._first_step, time.monotonic() - self._began
+        self.display.update(self._reading(progress, progress.latest, ""))
+        self.display.close()
+        early = f", early: {progress.stop_reason}" if progress.stop_reason else ""
+        work = f"{steps:,} steps took {format_seconds(seconds)}"
+        facts = {"finished": f"at step {progress.step:,}{early} ({work})"}
+        if metrics := format_metrics({name: v for name, v in progress.latest.items() if name != "lr"}):
+            facts["last"] = metrics
+        if best := progress.best:
+            facts["best"] = f"{best.metric} {format_value(best.value)} at step {best.step:,}"
+        self.display.facts(facts)
+
+    def _reading(self, progress: Progress, metrics: Mapping[str, float], activity: str = "") -> Reading:
+        plan, done = self._plan, progress.step - self._first_step
+        pace = (time.monotonic() - self._began) / done if done else None
+        remaining = 0 if progress.stop_reason else plan.total_steps - progress.step
+        speed = self._examples_per_second or (pace and plan.batch_size / pace)
+        left = pace and pace * remaining
+        return Reading(progress.step, plan.total_steps, plan.steps_per_epoch, metrics, speed, left, activity)

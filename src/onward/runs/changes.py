@@ -1,0 +1,88 @@
+"""What differs between a run's recorded settings and those that it is resumed with."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onward.errors import brief
+from onward.runs.record import Record
+
+# These leave the weights alone. A setting that isn't listed is taken to affect them.
+_HARMLESS = {
+    "callbacks",
+    "checkpoint",
+    "eval",
+    "log",
+    "nonfinite",
+    "nonfinite_limit",
+    "predict",
+    "time_limit",
+}
+
+SCHEDULE = "optimizer.lr (sampled)"
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: Any
+    new: Any
+    harmless: bool
+
+    def __str__(self) -> str:
+        old, new = ("not set" if value is None else brief(value, 200) for value in (self.old, self.new))
+        return f"{self.key}: {old} -> {new}"
+
+
+def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key, as they will read back from JSON. `None` is the same as not set."""
+    flat = {}
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        elif isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+            flat.update(flatten(dict(enumerate(value)), f"{prefix}{name}."))
+        elif value is not None:
+            flat[f"{prefix}{name}"] = json.loads(json.dumps(value, default=_name_of))
+    return flat
+
+
+def _name_of(value: Any) -> Any:
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return value.tolist()
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def compare(old: Record, new: Record) -> list[Change]:
+    longer = new.total_steps > old.total_steps
+    watched = new.settings.get("early_stopping.metric", "").rpartition("/")[0]
+
+    def harmless(key: str) -> bool:
+        if key.startswith("data.eval."):
+            return not key.startswith(f"data.eval.{watched}.")  # Early stopping's data decides the end.
+        if key == "duration":
+            return new.total_steps >= old.total_steps
+        return key.partition(".")[0] in _HARMLESS or (key == SCHEDULE and longer)
+
+    changes = [
+        Change(key, old.settings.get(key), new.settings.get(key), harmless(key))
+        for key in old.settings | new.settings
+        if not _same(old.settings.get(key), new.settings.get(key), old, new)
+    ]
+    # A schedule's samples say nothing new where the settings that it is built from have changed.
+    explained = any(change.key.startswith("optimizer.") and change.key != SCHEDULE for change in changes)
+    return [change for change in changes if not (explained and change.key == SCHEDULE)]
+
+
+def _same(before: Any, after: Any, old: Record, new: Record) -> bool:
+    if json.dumps(before) == json.dumps(after) or before == after:  # The first is for NaN.
+        return True
+    if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        return all(_same(*pair, old, new) for pair in zip(before, after, strict=True))
+    # A file that moved together with its project is the same file.
+    if old.project and new.project and all(isinstance(v, str) and v.startswith("/") for v in (before, after)):
+        relative_before = os.path.relpath(str(before), old.project["folder"])
+        return relative_before == os.path.relpath(str(after), new.project["folder"])
+    return False

@@ -1,0 +1,68 @@
+"""What a run's bits depend on besides its settings: library versions, hardware and the user's code."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import os
+import platform
+import subprocess
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from onward.errors import listing
+from onward.version import __version__
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+
+
+def describe_environment(devices: str, code: Mapping[str, bytes], project: Path) -> dict[str, Any]:
+    versions = {"onward": __version__, "python": platform.python_version()}
+    for library in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {
+        "versions": versions,
+        "hardware": {
+            "devices": devices,
+            "processor": _processor(),
+            "cores": cores,
+            "XLA_FLAGS": os.environ.get("XLA_FLAGS", ""),
+        },
+        "code": {name: digest(content) for name, content in code.items()},
+        "git_commit": _git_commit(project),
+    }
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def environment_notices(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    for group, subject in (("versions", "Library versions have"), ("hardware", "The hardware has")):
+        before, after = old[group], new[group]
+        if names := [name for name in before if before[name] != after.get(name)]:
+            changes = listing(f"{name} {before[name]!r} -> {after.get(name)!r}" for name in names)
+            yield f"{subject} changed ({changes}). Results will agree up to rounding, not bit for bit."
+    before, after = old["code"], new["code"]
+    if names := sorted(name for name in before | after if before.get(name) != after.get(name)):
+        yield f"Your code has changed since this run last started ({listing(names)}). The new code is used."
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _git_commit(project: Path) -> str | None:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "rev-parse", "--verify", "HEAD"]
+        return (
+            subprocess.run(command, cwd=project, capture_output=True, text=True, timeout=5).stdout.strip()
+            or None
+        )
+    return None

@@ -1,0 +1,71 @@
+"""File operations that a kill or a power cut can't leave half done."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def scratch_path(path: Path) -> Path:
+    """Where `path` stays while it is being made or deleted. Whatever is found there is litter."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def is_scratch(path: Path) -> bool:
+    return path.name.startswith(".") and path.name.endswith(".partial")
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts can't sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
+@contextlib.contextmanager
+def appearing(path: Path) -> Iterator[Path]:
+    """Yields a place to make a file or folder, which becomes `path` in one step, or not at all."""
+    scratch = scratch_path(path)
+    discard(scratch)
+    try:
+        yield scratch
+        sync(scratch)
+        scratch.replace(path)
+        sync(path.parent)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            discard(scratch)
+        raise
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with appearing(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def remove_atomically(path: Path) -> None:
+    """Renames first, so that nobody ever finds a half-deleted folder under its real name."""
+    scratch = scratch_path(path)
+    discard(scratch)
+    path.rename(scratch)
+    sync(path.parent)
+    discard(scratch)
+
+
+def discard(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

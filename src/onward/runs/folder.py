@@ -1,0 +1,121 @@
+"""The layout of a run folder, and what can be read from it without taking its lock."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from onward.errors import CheckpointError, UsageError, listing
+from onward.runs.files import is_scratch
+from onward.runs.lock import LOCK_NAME, in_use, is_locked
+from onward.runs.manifest import Manifest
+from onward.runs.record import Record
+
+_IGNORABLE = {LOCK_NAME, ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoints = self.path / "checkpoints"
+        self.damaged = self.path / "damaged"
+        self.source = self.path / "source"
+
+    def record(self) -> Record:
+        if record := Record.read(self.path):
+            return record
+        problem = (
+            "isn't an Onward run: it has no run.json of Onward's" if self.path.exists() else "doesn't exist"
+        )
+        home = self.path if self.path.is_dir() else self.path.parent
+        runs = sorted(
+            found.parent for pattern in ("*/run.json", "runs/*/run.json") for found in home.glob(pattern)
+        )
+        repair = f"Runs near it: {listing(runs)}." if runs else "Give the folder that the run was written to."
+        raise UsageError(f"{self.path} {problem}. {repair}")
+
+    def is_vacant(self) -> bool:
+        """Whether a new run could start here without mixing with anyone's files."""
+        if not self.path.is_dir():
+            return not self.path.exists()
+        return all(entry.name in _IGNORABLE or is_scratch(entry) for entry in self.path.iterdir())
+
+    def check_available(self) -> None:
+        """Refuses a folder that is in use, or that is neither a run nor vacant."""
+        if is_locked(self.path):
+            raise in_use(self.path)
+        if Record.read(self.path) is None and not self.is_vacant():
+            problem = f"{self.path} isn't an Onward run, and isn't an empty folder."
+            raise UsageError(f"{problem} Onward won't write to it or delete it. Choose another folder.")
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, whole or not, oldest first."""
+        return sorted(int(path.name) for path in self.checkpoints.glob("[0-9]*") if path.name.isdecimal())
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / str(step)
+
+    def find(self, which: str | int) -> Path:
+        """The checkpoint that `latest`, `best` or a step names."""
+        steps, name = self.steps(), str(which).lower()
+        if not steps:
+            raise UsageError(f"{self.path} has no checkpoint. Train it until its first save.")
+        choices = f"Choose latest, best, or one of these steps: {listing(steps, 20)}."
+        if name == "latest":
+            return self.checkpoint(steps[-1])
+        if name == "best":
+            if (best := self.status()["best"]) is None:
+                repair = "Train with checkpoint.best set to a metric, or use latest."
+                raise UsageError(f"{self.path} has no best checkpoint that is whole. {repair}")
+            return self.checkpoint(best)
+        if not name.isdecimal() or int(name) not in steps:
+            raise UsageError(f"{self.path} has no checkpoint {which!r}. {choices}")
+        return self.checkpoint(int(name))
+
+    def status(self) -> dict[str, Any]:
+        locked = is_locked(self.path)  # Before the record, or a run that ends in between looks killed.
+        record = self.record()
+        manifests, damaged = {}, []
+        for step in self.steps():
+            try:
+                manifests[step] = Manifest.read(self.checkpoint(step))
+            except CheckpointError:
+                if self.checkpoint(step).exists():  # Otherwise a running trainer has just retired it.
+                    damaged.append(step)
+        latest = manifests[max(manifests)] if manifests else None
+        progress = (latest and latest.progress) or {}
+        best = progress.get("best") or {}
+        killed = record.state == "running" and not locked and not is_locked(self.path)
+        return {
+            "state": "interrupted" if killed else record.state,
+            "reason": "killed" if killed else record.reason,
+            "step": latest.step if latest else 0,
+            "total_steps": record.total_steps,
+            "epoch": (latest.step if latest else 0) / record.steps_per_epoch,
+            "checkpoints": list(manifests),
+            "damaged": damaged,
+            "best": best["step"] if best.get("step") in manifests else None,
+            "best_metric": best.get("metric"),
+            "best_value": best.get("value"),
+            "fingerprint": latest.fingerprint if latest else None,
+            "metrics": progress.get("latest", {}),
+            "starts": len(record.starts),
+        }
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether it was written as one. It may since have been damaged."""
+    return any(path.glob("arrays-[ab]"))
+
+
+def find_checkpoint(path: str | os.PathLike[str], which: str | int = "latest") -> Path:
+    """`path` if it is a checkpoint itself, or else one of the run's at `path`."""
+    run = RunFolder(path)
+    if is_checkpoint(run.path):
+        if which != "latest":
+            raise UsageError(f"{run.path} is a single checkpoint, so {which!r} can't be chosen from it.")
+        return run.path
+    run.record()
+    return run.find(which)

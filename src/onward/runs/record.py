@@ -1,0 +1,72 @@
+"""`run.json`: what a run is, and each time that it started and stopped."""
+
+import dataclasses
+import datetime
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from onward.errors import CheckpointError, UsageError
+from onward.runs.files import write_atomically
+from onward.version import __version__
+
+FORMAT = 1
+RECORD_NAME = "run.json"
+
+RunState = Literal["running", "finished", "interrupted", "failed"]
+
+
+@dataclass
+class Record:
+    format: int = FORMAT
+    onward: str = __version__  # The version that wrote it last. The key also marks the folder as a run.
+    state: RunState = "running"
+    reason: str | None = None
+    seed: int = 0
+    total_steps: int = 0
+    steps_per_epoch: int = 1
+    # Kept apart from the checkpoints, so that losing all of them is never taken for a new run.
+    latest_checkpoint: int | None = None
+    environment: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    starts: list[dict[str, Any]] = field(default_factory=list)
+    forked_from: dict[str, Any] | None = None
+    project: dict[str, Any] | None = None  # None for a run begun from Python.
+
+    @classmethod
+    def read(cls, folder: Path) -> "Record | None":
+        """The folder's record, or None if it isn't an Onward run."""
+        path = folder / RECORD_NAME
+        if not path.is_file():
+            return None
+        try:
+            values = json.loads(path.read_bytes())
+        except ValueError as error:
+            if not (folder / "checkpoints").is_dir():
+                return None
+            repair = "Restore it from a copy. Trainer.restore still reads the folders in checkpoints/."
+            raise CheckpointError(f"{path} is damaged: {error}. {repair}") from None
+        if not isinstance(values, dict) or not {"format", "onward"} <= values.keys():
+            return None
+        check_format(values, path)
+        return cls(
+            **{known.name: values[known.name] for known in dataclasses.fields(cls) if known.name in values}
+        )
+
+    def write(self, folder: Path) -> None:
+        self.onward = __version__
+        write_atomically(folder / RECORD_NAME, json.dumps(vars(self), indent=2).encode() + b"\n")
+
+
+def check_format(values: dict[str, Any], path: Path) -> None:
+    if values["format"] != FORMAT:
+        raise UsageError(
+            f"{path} has run format {values['format']}, from Onward {values['onward']}, but Onward "
+            f"{__version__} knows formats up to {FORMAT}. Upgrade Onward to open it."
+        )
+
+
+def timestamp() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

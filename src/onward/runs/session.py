@@ -1,0 +1,214 @@
+"""One process's hold on a run folder, from taking its lock to recording how it stopped."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from onward.errors import CheckpointError, UsageError
+from onward.runs import resuming
+from onward.runs.background import BackgroundWork
+from onward.runs.checkpoint import write_checkpoint
+from onward.runs.destination import Destination
+from onward.runs.display import Display
+from onward.runs.files import (
+    appearing,
+    discard,
+    is_scratch,
+    remove_atomically,
+    scratch_path,
+    sync_tree,
+    write_atomically,
+)
+from onward.runs.folder import RunFolder
+from onward.runs.lock import LOCK_NAME, Lock, in_use
+from onward.runs.logs import Row, merge_by_step, read_rows
+from onward.runs.progress import Progress
+from onward.runs.record import RECORD_NAME, Record, RunState, timestamp
+from onward.runs.resuming import Resumption
+from onward.runs.retention import expendable
+from onward.runs.writers import Writers
+
+
+class Session:
+    """`claim` only reads, so that a run which is refused stays as it was. `begin` is the first to write."""
+
+    def __init__(self, destination: Destination, record: Record, keep: int, display: Display) -> None:
+        # Absolute, since the user's code may change the working folder.
+        self.folder = RunFolder(destination.path.absolute())
+        self.path = self.folder.path
+        self.record = record
+        self._destination = destination
+        self._keep = keep
+        self._display = display
+        self._lock: Lock | None = None
+        self._resumption: Resumption | None = None
+        self._fresh = False
+        self._saved: tuple[int, bool] | None = None
+        self._writers = Writers()
+        self._saving = BackgroundWork()
+
+    def claim(self, fresh: bool, accept_changes: bool) -> Resumption | None:
+        """Locks the folder if it holds a run, and finds the checkpoint to go on from."""
+        named, fork = RunFolder(self._destination.path), self._destination.fork
+        with self._writing(UsageError):
+            named.check_available()
+            if Record.read(named.path) is None:
+                self._resumption = resuming.resume_fork(fork, self.record) if fork else None
+            else:
+                self._lock = Lock(named.path)
+                old = named.record()
+                if fork and not resuming.is_fork_of(old, fork):
+                    raise UsageError(f"{named.path} already holds another run. Fork into a new folder.")
+                if fresh:
+                    resuming.check_deletable(self._destination)
+                else:
+                    self._resumption = resuming.resume_own(named, old, self.record, accept_changes)
+                    self.record.starts = old.starts
+                self._fresh = fresh
+        if self._resumption:
+            self._inherit(self._resumption)
+        return self._resumption
+
+    def _inherit(self, resumption: Resumption) -> None:
+        old, step = resumption.record, resumption.progress.step
+        self._saved = (step, resumption.progress.settled)
+        self.record.latest_checkpoint = step
+        self.record.forked_from = old.forked_from
+        self.record.changes = old.changes + [
+            {"step": step, "time": timestamp(), "key": change.key, "old": change.old, "new": change.new}
+            for change in resumption.changes
+            if not change.harmless
+        ]
+        best = resumption.progress.best
+        if best and best.step not in set(resumption.run.steps()) - set(resumption.damaged):
+            resumption.progress.best = None  # A score is only worth defending with its weights.
+
+    def begin(self, progress: Progress, tensorboard: bool) -> None:
+        """Makes the folder what it was when `progress` was saved, and records this start."""
+        path, environment = self.folder.path, self.record.environment
+        with self._writing(UsageError):
+            if self._lock is None:
+                self._create()
+            assert self._lock is not None
+            self._lock.sign()
+            if self._fresh:
+                self._empty()
+            for step in self._resumption.damaged if self._resumption else ():
+                self._set_aside(step)
+            for litter in filter(is_scratch, [*path.iterdir(), *self.folder.checkpoints.glob("*")]):
+                discard(litter)
+            self.record.starts.append({"started": timestamp(), "from_step": progress.step, **environment})
+            self.record.write(path)
+            self._write_project()
+            self.folder.checkpoints.mkdir(exist_ok=True)
+            probe = scratch_path(self.folder.checkpoints / "probe")  # Fails now, not at the first save.
+            probe.mkdir()
+            probe.rmdir()
+            self._retire(progress)
+            first_step = progress.step + progress.settled if self._resumption else 0
+            self._writers.open(self.folder, tensorboard, first_step)
+
+    def _create(self) -> None:
+        path = self.folder.path
+        if self._resumption:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with appearing(path) as scratch:
+                self._copy_parent(self._resumption, RunFolder(scratch))
+        path.mkdir(parents=True, exist_ok=True)
+        self._lock = Lock(path)
+        if not self._resumption and not self.folder.is_vacant():  # Someone was quicker.
+            raise in_use(path)
+
+    def _copy_parent(self, resumption: Resumption, fork: RunFolder) -> None:
+        assert self._destination.fork is not None
+        parent, progress = resumption.run, resumption.progress
+        for step in {progress.step, (progress.best or progress).step}:
+            shutil.copytree(parent.checkpoint(step), fork.checkpoint(step))
+        if parent.metrics.exists():
+            shutil.copyfile(parent.metrics, fork.metrics)
+        if parent.tensorboard.exists():
+            shutil.copytree(parent.tensorboard, fork.tensorboard)
+        self.record.forked_from = {**resuming.describe_fork(self._destination.fork), "step": progress.step}
+        self.record.write(fork.path)
+        sync_tree(fork.path)
+
+    def _empty(self) -> None:
+        # Checkpoints first, and the record never: a kill in between must leave a folder known as a run.
+        if self.folder.checkpoints.exists():
+            remove_atomically(self.folder.checkpoints)
+        for entry in list(self.folder.path.iterdir()):
+            if entry.name not in (RECORD_NAME, LOCK_NAME):
+                discard(entry)
+
+    def _set_aside(self, step: int) -> None:
+        self.folder.damaged.mkdir(exist_ok=True)
+        earlier = len(list(self.folder.damaged.glob(f"{step}-*")))
+        self.folder.checkpoint(step).rename(self.folder.damaged / f"{step}-{earlier + 1}")
+
+    def _write_project(self) -> None:
+        if project := self._destination.project:
+            for name, content in project.sources.items():
+                (self.folder.source / name).parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(self.folder.source / name, content)
+            write_atomically(self.folder.config, project.config.encode())
+
+    def log(self, row: Row) -> None:
+        self._saving.check()
+        with self._writing(CheckpointError):
+            self._writers.write(row)
+
+    def save(self, snapshot: Callable[[], Mapping[str, np.ndarray]], progress: Progress) -> None:
+        """Starts a save, unless this very moment is saved already. The one before must end first."""
+        self._saving.wait()
+        if self._saved == (progress.step, progress.settled):
+            return
+        arrays, saved = snapshot(), progress.saved()
+
+        def write() -> None:
+            self._display.detail(f"saving step {saved['step']}")
+            with self._writing(CheckpointError):
+                self._writers.sync()  # A checkpoint must never be ahead of the logs.
+                write_checkpoint(self.folder.checkpoint(saved["step"]), arrays, saved)
+                self._saved = (saved["step"], saved["settled"])
+                self.record.latest_checkpoint = saved["step"]
+                self.record.write(self.folder.path)
+                self._retire(Progress.from_saved(saved))
+            self._display.detail(f"saved step {saved['step']}")
+
+        self._saving.start(write)
+
+    def _retire(self, progress: Progress) -> None:
+        for step in expendable(self.folder.steps(), self._keep, progress):
+            self._display.detail(f"deleting step {step}")
+            remove_atomically(self.folder.checkpoint(step))
+
+    def history(self) -> list[Row]:
+        return merge_by_step(read_rows(self.folder.metrics))
+
+    def stop(self, state: RunState, reason: str | None, step: int) -> None:
+        self._saving.wait()
+        stop = {"stopped": timestamp(), "to_step": step, "state": state, "reason": reason}
+        self.record.starts[-1].update(stop)
+        self.record.state, self.record.reason = state, reason
+        with self._writing(CheckpointError):
+            self.record.write(self.folder.path)
+
+    def close(self) -> None:
+        def release() -> None:
+            self._writers.close()
+            if self._lock:
+                self._lock.release()
+
+        self._saving.afterwards(release)
+
+    @contextlib.contextmanager
+    def _writing(self, kind: type[UsageError | CheckpointError]) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            where = Path(error.filename) if isinstance(error.filename, str) else self.folder.path
+            repair = "Free some space or mend the permissions, or choose another folder."
+            raise kind(f"Could not write to {where}: {error.strerror or error}. {repair}") from error

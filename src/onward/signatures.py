@@ -1,0 +1,103 @@
+"""The user's functions ask for things by naming them as parameters."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+from onward.errors import UsageError, brief, suggest
+from onward.settings import describe
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def function_name(function: object) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    partial = function if isinstance(function, functools.partial) else functools.partial(function)
+    if inspect.isclass(partial.func) and inspect.isfunction(partial.func.__init__):
+        # NNX's metaclass would answer with its own (*args, **kwargs).
+        function = functools.partial(partial.func.__init__, None, *partial.args, **partial.keywords)
+    try:
+        return inspect.signature(function)
+    except ValueError:  # Some built-in functions have none, and are taken to accept anything.
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    parameters = signature_of(function).parameters
+    return {name: parameter for name, parameter in parameters.items() if parameter.kind not in _VARIADIC}
+
+
+def requested(
+    function: Callable[..., Any], key: str, positional: tuple[str, ...], offered: Collection[str]
+) -> dict[str, bool]:
+    """Which of `offered` the function names after its `positional` arguments, and whether it needs each."""
+    if not callable(function):
+        raise UsageError(f"expected a function of ({', '.join(positional)}), but got {brief(function)}.", key)
+    name, signature = function_name(function), signature_of(function)
+    try:
+        taken = set(signature.bind_partial(*positional).arguments)
+    except TypeError:
+        raise UsageError(f"{name}{signature} must take ({', '.join(positional)}) first.", key) from None
+    if isinstance(function, functools.partial):
+        taken |= set(function.keywords)
+    wanted = {}
+    for parameter in named_parameters(function).values():
+        if parameter.name in taken:
+            continue
+        required = parameter.default is parameter.empty
+        if parameter.name in offered:
+            wanted[parameter.name] = required
+        elif required:
+            others = f" Or ask for something that Onward passes. {suggest(parameter.name, offered)}"
+            problem = f"{name} needs the argument {parameter.name!r}. Give it a value or a default."
+            raise UsageError(problem + (others if offered else ""), key)
+    return wanted
+
+
+def check_arguments(
+    function: Callable[..., Any], arguments: dict[str, Any], key: str, also: Collection[str] = ()
+) -> None:
+    """Refuses a keyword argument that `function` doesn't take, or a plain value of the wrong type.
+
+    `also` names the keys that may stand beside the arguments, for suggestions.
+    """
+    parameters, name = named_parameters(function), function_name(function)
+    open_ended = any(p.kind is p.VAR_KEYWORD for p in signature_of(function).parameters.values())
+    for argument, value in arguments.items():
+        if argument in parameters:
+            if expected := _mismatch(parameters[argument], value):
+                raise UsageError(
+                    f"{name} expects {expected}, but got {describe(value)}.", f"{key}.{argument}"
+                )
+        elif not open_ended:
+            problem = f"{name} has no such argument. {suggest(argument, [*also, *parameters])}"
+            raise UsageError(problem, f"{key}.{argument}")
+
+
+_PLAIN_TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
+    "bool": ("true or false", (bool,)),
+    "int": ("a whole number", (int,)),
+    "float": ("a number", (int, float)),
+    "str": ("text", (str,)),
+}
+
+
+def _mismatch(parameter: inspect.Parameter, value: object) -> str | None:
+    """What was expected, if the parameter's annotation or else its default rules `value` out."""
+    if type(value) not in (bool, int, float, str, list, dict):
+        return None
+    annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
+    kind = annotation.replace(" ", "").removesuffix("|None")
+    if kind not in _PLAIN_TYPES and isinstance(value, str):
+        # A default is a weaker hint: `rate=0` may well take 0.5, but hardly text.
+        explicit = parameter.annotation is not parameter.empty and "str" in str(parameter.annotation)
+        default_kind = {bool: "bool", int: "float", float: "float"}.get(type(parameter.default), "")
+        kind = "" if explicit else default_kind
+    description, accepted = _PLAIN_TYPES.get(kind, ("", (type(value),)))
+    return None if type(value) in accepted else description

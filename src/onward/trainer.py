@@ -1,0 +1,240 @@
+"""The public object."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import optax
+
+from onward.callbacks import Callback, RunView
+from onward.engine.contract import Context
+from onward.engine.learner import Learner, make_controls
+from onward.engine.settings import TrainerSettings
+from onward.errors import UsageError, brief
+from onward.fit_settings import FitSettings
+from onward.fitting import Fitting
+from onward.inference import Inference
+from onward.optim.optimizers import Optimizer, as_optimizer, check_rate
+from onward.plan import Plan
+from onward.runs.checkpoint import check_structure, read_checkpoint, write_checkpoint
+from onward.runs.destination import Destination
+from onward.runs.display import make_display
+from onward.runs.folder import RunFolder, find_checkpoint, is_checkpoint
+
+
+class Trainer(Inference):
+    """Trains a model on a loss: one `step` at a time in your own loop, or a whole run with `fit`.
+
+    >>> import numpy as np, onward
+    >>> def loss(model, batch):
+    ...     return (batch["x"] @ model["w"] - batch["y"]) ** 2
+    >>> data = {"x": np.eye(2), "y": np.array([3.0, -1.0])}
+    >>> trainer = Trainer({"w": np.zeros(2)}, loss, onward.optimizer("sgd", lr=0.5))
+    >>> history = trainer.fit(data, batch_size=2, duration="30 epochs", verbose=0)
+    >>> trainer.model["w"].round(3).tolist()
+    [3.0, -1.0]
+
+    Args:
+        model: A Flax NNX module or a pytree of arrays, which is copied and never changed. Or a function
+            that builds one, and may name `rngs` or `key`.
+        loss: A function of `(model, batch)`, which may also name `key`, `step`, `training`, `ema`,
+            `context` and `state`. It returns a value, or a value and a dict of metrics.
+        optimizer: From `onward.optimizer`, or any Optax optimizer. Without one, a trainer still evaluates
+            and predicts.
+        seed: Decides the data's order and every random draw.
+        microbatches: Works through each batch in this many equal parts, and makes one update.
+        ema: The decay of a moving average of the weights, which the loss can ask for.
+        state: Buffers that the loss takes as `state`, and returns as its third result.
+        context: Arrays or a second model that the loss takes as `context`. Not trained, and not saved.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        loss: Callable[..., Any],
+        optimizer: Optimizer | optax.GradientTransformation | None = None,
+        *,
+        seed: int = 0,
+        microbatches: int = 1,
+        ema: float | None = None,
+        state: Any = None,
+        context: Any = None,
+    ) -> None:
+        settings = TrainerSettings.parse({"seed": seed, "microbatches": microbatches, "ema": ema})
+        optimizer = None if optimizer is None else as_optimizer(optimizer)
+        super().__init__(Learner(model, loss, optimizer, settings, state, context))
+        self._usual_controls = make_controls()
+        self._fitting = False
+
+    @property
+    def model(self) -> Any:
+        """A native model in evaluation mode, with a copy of the current weights.
+
+        Assigning a model of the same structure takes over its weights, and keeps the optimizer's state.
+        """
+        return self._learner.model()
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._changeable().assign(model)
+
+    @property
+    def steps_done(self) -> int:
+        """Batches consumed, skipped ones included."""
+        return self._learner.step
+
+    @property
+    def steps_skipped(self) -> int:
+        """Steps that changed nothing because their loss or gradient was not finite."""
+        return self._learner.skipped_steps
+
+    def step(
+        self,
+        batch: Any,
+        *,
+        lr: float | jax.Array | None = None,
+        loss_weight: float | jax.Array | None = None,
+        context: Any = None,
+    ) -> dict[str, jax.Array]:
+        """Makes one update, and returns the loss and metrics from before it, without waiting for them.
+
+        A step whose loss or gradient is not finite changes no weight, and returns NaN as its loss.
+
+        Args:
+            batch: Any nest of arrays.
+            lr: The learning rate for this step alone.
+            loss_weight: Multiplies the loss's gradient for this step alone. The loss returned is unweighted.
+            context: Replaces the trainer's context for this step alone.
+        """
+        learner, controls = self._changeable(), self._usual_controls
+        optimizer = self._optimizer()
+        if lr is not None and optimizer.schedule is None:
+            problem = "a ready-built Optax optimizer hides its rate. Use onward.optimizer('adam', lr=...)."
+            raise UsageError(problem, "lr")
+        if lr is not None and not isinstance(lr, jax.Array):
+            lr = check_rate(lr, "lr")
+        if lr is not None or loss_weight is not None:
+            controls = make_controls(lr, 1.0 if loss_weight is None else loss_weight)
+        if context is not None and "context" not in learner.program.loss.wants:
+            raise UsageError("it is given, but the loss has no `context` parameter. Add one.", "context")
+        return learner.update(batch, controls, None if context is None else Context.of(context))["metrics"]
+
+    def reset_optimizer(self) -> None:
+        """Returns the optimizer's moments and counts to their initial values. `steps_done` goes on."""
+        self._changeable().reset_optimizer()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the whole state to the folder `path`. An earlier save there is replaced in one step."""
+        folder = RunFolder(path)
+        if not folder.is_vacant() and not is_checkpoint(folder.path):
+            raise UsageError(f"{folder.path} holds something other than a checkpoint. Save to another path.")
+        write_checkpoint(folder.path.absolute(), self._learner.snapshot())
+
+    def restore(self, path: str | os.PathLike[str], checkpoint: str | int = "latest") -> None:
+        """Takes over the weights, optimizer state, step and seed that were saved.
+
+        Args:
+            path: A folder that `save` wrote, or a run folder.
+            checkpoint: Which of a run's: `"latest"`, `"best"` or a step.
+        """
+        learner, folder = self._changeable(), find_checkpoint(path, checkpoint)
+        trains = learner.program.optimizer is not None
+        unused = () if trains else ("optimizer/",) if learner.state["ema"] else ("optimizer/", "ema/")
+        arrays = read_checkpoint(folder, lambda name: not name.startswith(unused))
+        repair = "Build the trainer as it was built then, or read the weights with onward.load_weights."
+        check_structure(folder, arrays, learner.arrays(), repair)
+        learner.load(arrays, seed=int(arrays["counters/seed"]))
+
+    def fit(
+        self,
+        train: Any,
+        *,
+        batch_size: int,
+        duration: str | int,
+        eval: Mapping[str, Any] | None = None,
+        out: str | os.PathLike[str] | Destination | None = None,
+        callbacks: Sequence[Callback | Callable[[RunView], Mapping[str, Any] | None]] = (),
+        log: Mapping[str, Any] | None = None,
+        checkpoint: Mapping[str, Any] | None = None,
+        early_stopping: str | Mapping[str, Any] | None = None,
+        nonfinite: Literal["stop", "skip"] | None = None,
+        nonfinite_limit: int | None = None,
+        time_limit: str | None = None,
+        fresh: bool = False,
+        accept_changes: bool = False,
+        verbose: int = 1,
+    ) -> list[dict[str, float]]:
+        """Trains until `duration` is reached, going on from the latest checkpoint in `out` if there is one.
+
+        The settings from `log` to `time_limit` are those of a config file, listed in `docs/settings.md`.
+
+        Args:
+            train: A dict of arrays, or anything with a length whose items are examples.
+            batch_size: Examples per update. An epoch is `len(train) // batch_size` updates.
+            duration: The run's total, such as `"10 epochs"` or `"5000 steps"`. Not an amount to add.
+            eval: Data sets by name, evaluated each epoch and at the end. See also `EvalSet`.
+            out: The run folder. Without it, nothing is written.
+            callbacks: Functions of a `RunView`, called each epoch. `Callback` gives one its own period.
+            log: Such as `{"every": "50 steps", "tensorboard": False}`.
+            checkpoint: Such as `{"every": "10 minutes", "keep": 3, "best": "val/accuracy"}`.
+            early_stopping: Such as `{"metric": "val/loss", "patience": 5, "min_gain": 0.001}`.
+            nonfinite: `"stop"`, the default, or `"skip"`.
+            nonfinite_limit: How many steps in a row may be skipped.
+            time_limit: Such as `"4 hours"`.
+            fresh: Deletes the run in `out`, and starts over.
+            accept_changes: Goes on even with changed settings that affect the weights, and records them.
+            verbose: 0 shows warnings only, 1 progress, and 2 every logged row and save.
+
+        Returns:
+            The history: one dict for each step at which anything was logged, from the start of the run.
+
+        Raises:
+            NonFiniteError: Training diverged.
+            KeyboardInterrupt: Ctrl-C was pressed.
+            SystemExit: SIGTERM arrived (143), or the time limit (75). In every case the state is saved first.
+        """
+        learner = self._changeable()
+        self._optimizer()
+        given = {
+            "log": log,
+            "checkpoint": checkpoint,
+            "early_stopping": early_stopping,
+            "nonfinite": nonfinite,
+            "nonfinite_limit": nonfinite_limit,
+            "time_limit": time_limit,
+        }
+        settings = FitSettings.parse(
+            {"duration": duration} | {k: v for k, v in given.items() if v is not None}
+        )
+        if verbose not in (0, 1, 2):
+            raise UsageError(f"expected 0, 1 or 2, but got {brief(verbose)}.", "verbose")
+        for key, value in {
+            "checkpoint": checkpoint,
+            "fresh": fresh,
+            "accept_changes": accept_changes,
+        }.items():
+            if value and out is None:
+                raise UsageError("it needs a run folder. Pass out='runs/first', say.", key)
+        plan = Plan(train, batch_size, {} if eval is None else eval, callbacks, settings)
+        destination = (
+            out if out is None or isinstance(out, Destination) else Destination(Path(out).expanduser())
+        )
+        self._fitting = True
+        try:
+            return Fitting(learner, plan, destination, make_display(verbose)).run(fresh, accept_changes)
+        finally:
+            self._fitting = False
+
+    def _changeable(self) -> Learner:
+        if self._fitting:
+            raise UsageError(
+                "A trainer can't be changed during its own fit. Use Trainer.step in a loop instead."
+            )
+        return self._learner
+
+    def _optimizer(self) -> Optimizer:
+        if self._learner.program.optimizer is None:
+            raise UsageError("This trainer has no optimizer. Build it with onward.optimizer('adam'), say.")
+        return self._learner.program.optimizer

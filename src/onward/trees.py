@@ -1,0 +1,61 @@
+"""Pytrees as flat dicts, with `/`-joined paths as keys: how weights are held, saved and named."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onward.errors import UsageError
+
+Arrays = dict[str, jax.Array]
+KeyPath = tuple[Any, ...]
+
+
+def path_name(path: KeyPath) -> str:
+    # An NNX variable keeps its array in `.value`, which nobody counts as part of the name.
+    parts = [entry for entry in path if entry != jax.tree_util.GetAttrKey("value")]
+    return jax.tree_util.keystr(tuple(parts), simple=True, separator="/") or "value"
+
+
+def named_leaves(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """The leaves of `tree` by path, in JAX's order."""
+    leaves = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = prefix + path_name(path)
+        if name in leaves:
+            raise UsageError(f"Two arrays are both named {name!r}. Rename the key that has a '/' in it.")
+        leaves[name] = leaf
+    return leaves
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What it takes to rebuild a tree from its named leaves."""
+
+    structure: Any
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, tree: Any, prefix: str = "") -> "Layout":
+        return cls(jax.tree.structure(tree), tuple(named_leaves(tree, prefix)))
+
+    def fill(self, leaves: Mapping[str, Any]) -> Any:
+        """The tree, with `None` for each leaf that isn't given."""
+        return jax.tree.unflatten(self.structure, [leaves.get(name) for name in self.names])
+
+
+def is_key(array: Any) -> bool:
+    return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def is_floating(leaf: Any) -> bool:
+    """Whether a gradient can be taken with respect to `leaf`."""
+    return not is_key(leaf) and jnp.issubdtype(jnp.result_type(leaf), np.inexact)
+
+
+def count_rows(batch: Any) -> int:
+    """The number of examples in a batch: the first axis of its arrays."""
+    return next((np.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if np.ndim(leaf)), 1)
