@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -95,9 +96,9 @@ def _mismatch(parameter: inspect.Parameter, value: object) -> str | None:
     annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
     kind = annotation.replace(" ", "").removesuffix("|None")
     if kind not in _PLAIN_TYPES and isinstance(value, str):
-        # A default is a weaker hint: `rate=0` may well take 0.5, but hardly text.
-        explicit = parameter.annotation is not parameter.empty and "str" in str(parameter.annotation)
-        default_kind = {bool: "bool", int: "float", float: "float"}.get(type(parameter.default), "")
-        kind = "" if explicit else default_kind
+        # Weaker hints rule out text alone: `rate=0` may well take 0.5, and a union may take anything in it.
+        words = {*re.findall(r"\w+", str(parameter.annotation)), type(parameter.default).__name__}
+        hinted = [name for name in ("float", "int", "bool") if name in words]
+        kind = hinted[0] if hinted and not words & {"str", "Any", "Literal"} else ""
     description, accepted = _PLAIN_TYPES.get(kind, ("", (type(value),)))
     return None if type(value) in accepted else description

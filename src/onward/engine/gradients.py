@@ -43,8 +43,6 @@ def differentiate(
         tallies, buffers = measure(params, buffers, *part)
         return buffers, tallies["loss"][1]
 
-    weights = jax.lax.scan(weigh, buffers, parts)[1].sum(0)
-
     def accumulate(carry: tuple[Arrays, Arrays], part: tuple[Any, jax.Array]) -> Any:
         gradients, tallies, buffers = backward(carry[1], *part, weights)
         return (jax.tree.map(jnp.add, carry[0], gradients), buffers), tallies
@@ -52,6 +50,7 @@ def differentiate(
     # On the CPU, a convolution's gradient is over ten times slower inside a loop.
     first = jax.tree.map(lambda leaf: leaf[0], parts)
     unroll = jax.default_backend() == "cpu" and _convolves(jax.make_jaxpr(weigh)(buffers, first).jaxpr)
+    weights = jax.lax.scan(weigh, buffers, parts, unroll=unroll)[1].sum(0)
     start = (jax.tree.map(jnp.zeros_like, params), buffers)
     (gradients, buffers), tallies = jax.lax.scan(accumulate, start, parts, unroll=unroll)
     return Backward(gradients, {name: tally.sum(0) for name, tally in tallies.items()}, buffers)

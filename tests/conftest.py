@@ -1,0 +1,63 @@
+import contextlib
+import dataclasses
+import os
+import sys
+
+import pytest
+
+os.environ["JAX_PLATFORMS"] = "cpu"  # Also keeps JAX from looking for a cloud's metadata service.
+
+import jax
+
+from onward.cli.app import app
+from onward.cli.failures import report
+from tests.support import write_project
+
+
+@pytest.fixture
+def compilations():
+    """The name of each function that XLA compiles during the test."""
+    names = []
+
+    def listen(event, duration, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@dataclasses.dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def onward_cli(capsys):
+    """Runs a command in this process, which saves starting JAX each time."""
+
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        try:
+            app([str(argument) for argument in arguments], prog_name="onward")
+        except SystemExit as end:
+            actual = end.code
+        except Exception as error:
+            actual = report(error)
+        result = Result(actual, *capsys.readouterr())
+        assert actual == code, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A small project in `tmp_path/project`, with `tmp_path` as the working folder."""
+    path = list(sys.path)
+    with contextlib.chdir(tmp_path):
+        yield write_project(tmp_path / "project")
+    assert sys.path == path

@@ -1,0 +1,112 @@
+import random
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import onward
+from onward.data.files import read_file
+from tests.support import Examples, assert_close, blobs, line_trainer, same_bits
+
+X, Y = blobs(10).values()
+
+
+def batches(data):
+    return line_trainer().predict(data, lambda model, batch: batch, batch_size=4)
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        ({"x": X.tolist(), "more": {"y": jnp.asarray(Y)}}, {"x": X, "more": {"y": Y}}),
+        ({"x": X.astype(">f8"), "id": [f"row {i}" for i in range(10)]}, {"x": X}),
+        ((X, Y), (X, Y)),
+        (X, X),
+        (list(zip(X, Y.tolist(), strict=True)), (X, Y)),
+        ([{"x": row.tolist(), "id": "text"} for row in X], {"x": X}),
+        (Examples({"x": X, "y": Y}), {"x": X, "y": Y}),
+    ],
+)
+def test_forms_of_data(data, expected):
+    assert_close(batches(data), expected)
+
+
+def test_indexed_data_trains_like_arrays():
+    one, other = line_trainer(), line_trainer()
+    one.fit(blobs(), batch_size=8, duration=12, verbose=0)
+    other.fit(Examples(blobs()), batch_size=8, duration=12, verbose=0)
+    assert same_bits(one.model, other.model)
+
+
+def test_global_generators_in_getitem_follow_the_step_and_are_put_back():
+    def draws(stops):
+        seen, trainer = [], line_trainer()
+        data = Examples(blobs(), lambda reads: seen.extend([np.random.rand(), random.random()]))
+        for stop in stops:
+            np.random.seed(stop), random.seed(stop)
+            trainer.fit(data, batch_size=8, duration=stop, verbose=0)
+            assert np.random.rand() == np.random.RandomState(stop).rand()
+            assert random.random() == random.Random(stop).random()
+        return seen
+
+    straight = draws([7])
+    assert straight == draws([3, 7])
+    assert len(set(straight)) == 2 * 8 * 7
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({}, "no examples"),
+        ([], "no examples"),
+        ({"x": X[:0]}, "no examples"),
+        ({"x": X, "y": Y[:9]}, "unequal length: 'x' has 10 rows, 'y' has 9 rows"),
+        ({"x": X, "classes": 3}, "single value, 3, as its field 'classes'"),
+        ({"x": [[1], [1, 2]]}, "different shapes in its field 'x'"),
+        ({"x": np.array([None, 1])}, "type object in its field 'x'"),
+        ({"x": ["a", "b"]}, "no field that holds numbers"),
+        ([{"x": X[0]}, {"x": X[0, :2]}], r"example 0 has x\[4\], but example 1 has x\[2\]"),
+        (iter(X), "Give a dict of arrays"),
+        ("train.npz", "is a str"),
+    ],
+)
+def test_bad_data_is_explained(data, message):
+    with pytest.raises(onward.UsageError, match=message):
+        batches(data)
+
+
+def test_an_error_in_getitem_names_the_example():
+    with pytest.raises(ZeroDivisionError, match="reading example 6"):
+        batches(Examples({"x": X}, lambda reads: 1 / (7 - reads)))
+
+
+def test_files_and_their_checksums(tmp_path):
+    np.savez(tmp_path / "plain.npz", x=X, y=Y)
+    np.savez_compressed(tmp_path / "packed.npz", y=Y, x=X)
+    np.savez(tmp_path / "other.npz", x=X + 1, y=Y)
+    np.save(tmp_path / "x.npy", X)
+    plain, packed, other = (
+        read_file(tmp_path / f"{name}.npz", "key") for name in ("plain", "packed", "other")
+    )
+    assert_close(batches(packed), {"x": X, "y": Y})
+    assert_close(batches(read_file(tmp_path / "x.npy", "key")), {"x": X})
+    assert plain.checksum == packed.checksum != other.checksum
+
+
+def test_bad_files_are_explained(tmp_path):
+    np.savez(tmp_path / "pickled.npz", x=np.array([[1], None], object))
+    np.save(tmp_path / "pickled.npy", np.array([[1], None], object))
+    np.savez(tmp_path / "whole.npz", x=X)
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "whole.npz").read_bytes()[:100])
+    (tmp_path / "empty.npy").touch()
+    (tmp_path / "table.csv").touch()
+    for name, message in {
+        "pickled.npz": "pickled Python objects",
+        "pickled.npy": "pickled Python objects",
+        "cut.npz": "can't be read",
+        "empty.npy": "can't be read",
+        "table.csv": "neither an .npz nor an .npy",
+        "hole.npz": "doesn't exist. Did you mean 'whole.npz'",
+    }.items():
+        with pytest.raises(onward.UsageError, match=message):
+            read_file(tmp_path / name, "key")
