@@ -108,6 +108,7 @@ def test_a_kill_before_any_operation_leaves_a_run_that_recovers(job, tmp_path):
         job.assert_recovers(image)
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # Orbax drops its own on a failure.
 def test_a_fault_at_any_operation_is_reported_and_harms_nothing(job, tmp_path):
     reported = 0
     for target in itertools.count():
@@ -115,7 +116,7 @@ def test_a_fault_at_any_operation_is_reported_and_harms_nothing(job, tmp_path):
 
         def fail(number, event, path, target=target, hits=hits):
             if number == target:
-                hits.append(event)
+                hits.append((event, Path(path).exists()))
                 raise OSError(errno.ENOSPC, "No space left on device", path)
 
         try:
@@ -125,8 +126,9 @@ def test_a_fault_at_any_operation_is_reported_and_harms_nothing(job, tmp_path):
             assert "No space left" in str(error)
             reported += 1
         else:
-            assert hits in ([], ["os.mkdir"])  # Making a folder that exists already may fail unnoticed.
-        assert hits[:1] in (["os.remove"], ["os.rmdir"]) or not list(run.rglob("*.partial")), hits
+            assert hits in ([], [("os.mkdir", True)], [("os.remove", False)])  # It had nothing to do.
+        was_deleting = any(event in ("os.remove", "os.rmdir") for event, _ in hits)
+        assert was_deleting or not list(run.rglob("*.partial")), hits
         job.assert_recovers(run)
         if not hits:
             break
@@ -173,7 +175,8 @@ def limit(run):
             pass
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
-trainer = onward.Trainer({"w": np.random.default_rng(0).normal(size=100_000)}, lambda m, b: m["w"] ** 2, optax.sgd(1.0))
+model = {"w": np.random.default_rng(0).normal(size=100_000)}
+trainer = onward.Trainer(model, lambda model, batch: model["w"] ** 2, optax.sgd(1.0))
 try:
     trainer.fit({"x": np.ones(4)}, batch_size=1, duration=int(sys.argv[2]), out=sys.argv[1], verbose=0,
                 checkpoint={"every": 1}, callbacks=[onward.Callback(limit, every=1)])

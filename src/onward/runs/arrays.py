@@ -2,12 +2,16 @@
 
 import contextlib
 import logging
+import sys
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+_SECONDS_TO_DIE_DOWN = 0.3
 
 
 def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
@@ -41,13 +45,25 @@ def _apart(work: Any) -> Any:
 
 @contextlib.contextmanager
 def _orbax() -> Iterator[Any]:
+    """Keeps Orbax from changing the user's logging, and from burying an error under its echoes."""
+    placeholder, report = logging.NullHandler(), sys.unraisablehook
+
+    def without_echoes(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
     # Orbax logs through absl, which configures the root logger whenever that has no handler. The user's
     # own `logging.basicConfig` would then do nothing.
-    placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)
+    sys.unraisablehook = without_echoes
     try:
         from orbax.checkpoint import v1
 
         yield v1
+    except Exception:
+        time.sleep(_SECONDS_TO_DIE_DOWN)  # The first write to fail is raised while the others are under way.
+        raise
     finally:
+        if sys.unraisablehook is without_echoes:
+            sys.unraisablehook = report
         logging.root.removeHandler(placeholder)

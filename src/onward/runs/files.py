@@ -60,8 +60,10 @@ def remove_atomically(path: Path) -> None:
     scratch = scratch_path(path)
     discard(scratch)
     path.rename(scratch)
-    sync(path.parent)
-    discard(scratch)
+    try:
+        sync(path.parent)
+    finally:
+        discard(scratch)
 
 
 def discard(path: Path) -> None:

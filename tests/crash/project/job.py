@@ -1,0 +1,50 @@
+import random
+import time
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+
+class Net(nnx.Module):
+    def __init__(self, width, rngs):
+        self.hidden = nnx.Linear(4, width, rngs=rngs)
+        self.norm = nnx.BatchNorm(width, rngs=rngs)
+        self.dropout = nnx.Dropout(0.3, rngs=rngs)
+        self.head = nnx.Linear(width, 3, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.dropout(nnx.relu(self.norm(self.hidden(x)))))
+
+
+def loss(model, batch, key, ema):
+    logits = model(batch["x"] + 0.1 * jax.random.normal(key, batch["x"].shape))
+    errors = optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])
+    return errors + 0.1 * ((logits - ema(batch["x"])) ** 2).mean(-1), {
+        "accuracy": logits.argmax(-1) == batch["y"]
+    }
+
+
+class Noisy:
+    """Augments with the global generators, and is slow enough to leave time between saves."""
+
+    def __init__(self, size, spoilt=None):
+        self.x = np.random.normal(size=(size, 4))
+        self.y = self.x[:, :3].argmax(-1)
+        if spoilt is not None:
+            self.x[spoilt] = np.nan
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        time.sleep(0.001)
+        return {
+            "x": self.x[index] * random.uniform(0.9, 1.1) + np.random.normal(0, 0.05, 4),
+            "y": self.y[index],
+        }
+
+
+def probe(run):
+    return {"probe": run.predict({"x": np.random.normal(size=(2, 4))}).sum()}

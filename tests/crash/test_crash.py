@@ -1,0 +1,34 @@
+import random
+
+import pytest
+
+from tests.crash.killing import AIMS, kill, phase_after, run_to_the_end, train
+from tests.support import steps_with
+
+
+def test_a_run_killed_in_every_phase_ends_like_one_left_alone(tmp_path):
+    rng, run = random.Random(0), tmp_path / "killed"
+    expected = run_to_the_end(tmp_path / "alone")
+    phases = [kill(train(run), aim, rng) for aim in AIMS]
+    assert None not in phases, phases
+    assert run_to_the_end(run) == expected
+
+    rows = expected["metrics.jsonl"]
+    assert expected["state"][0] == "finished" and not expected["litter"]
+    assert [step for step, _ in expected["tensorboard"]["val/loss"]] == steps_with(rows, "val/loss") != []
+    assert max(row.get("skipped_steps", 0) for row in rows) > 0 and steps_with(rows, "probe")
+
+
+@pytest.mark.parametrize(
+    ("said", "phase"),
+    [
+        ("", "start-up"),
+        ("compiling", "compiling"),
+        ("compiling run evaluating", "evaluating"),
+        ("run saving step", "saving"),
+        ("run saving deleting evaluating", "deleting"),
+        ("run evaluating step saving saved", "training"),
+    ],
+)
+def test_a_kill_is_counted_by_where_it_landed(said, phase):
+    assert phase_after(said.split()) == phase
