@@ -157,7 +157,7 @@ class Plan:
         for name, given in eval_sets.items():
             if not isinstance(name, str) or name in ("train", "perf", "") or "/" in name:
                 problem = f"{name!r} can't name a set. Use text without '/', other than 'train' and 'perf'."
-                raise UsageError(problem, "eval")
+                raise UsageError(problem, f"eval.{name}")
             if hasattr(given, "__array__") and set(eval_sets) >= {"x", "y"}:
                 raise UsageError(f"{name!r} looks like a field, not a set. {repair}", "eval")
             options = dict(vars(given if isinstance(given, EvalSet) else EvalSet(given)))

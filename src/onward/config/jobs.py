@@ -28,7 +28,11 @@ class Job:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Within this, the user's code can be imported, and errors name the file and line."""
-        with importing_from(self.sources.import_folders), self.draft.blaming():
+        # `fit` has these two at the top level.
+        with (
+            importing_from(self.sources.import_folders),
+            self.draft.blaming(under_data=("batch_size", "eval")),
+        ):
             yield
 
 

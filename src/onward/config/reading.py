@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,6 @@ from onward.settings import describe
 MAX_FILES = 64
 
 _OVERRIDE = re.compile(r"([\w-]+(?:\.[\w-]+)*)=(.*)", re.DOTALL)
-# `fit`'s names for what a config keeps under `data`.
-_CONFIG_KEYS = {"batch_size": "data.batch_size", "eval": "data.eval"}
 
 
 @dataclass
@@ -35,14 +33,14 @@ class Draft:
             return Config.parse(self.values)
 
     @contextlib.contextmanager
-    def blaming(self) -> Iterator[None]:
-        """Adds the file and line to any error that names a key."""
+    def blaming(self, under_data: Collection[str] = ()) -> Iterator[None]:
+        """Adds the file and line to any error that names a key, which may leave out a leading `data.`."""
         try:
             yield
         except UsageError as error:
             if error.key is None:
                 raise
-            key = _CONFIG_KEYS.get(error.key, error.key)
+            key = f"data.{error.key}" if error.key.partition(".")[0] in under_data else error.key
             parts = key.split(".")
             enclosing = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
             origin = next((self.origins[name] for name in enclosing if name in self.origins), self.name)

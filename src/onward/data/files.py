@@ -40,7 +40,8 @@ def check_file(path: Path, key: str) -> None:
     if not path.exists():
         neighbours = [other.name for other in path.parent.glob("*.np[yz]")]
         repair = suggest(path.name, neighbours) if neighbours else "Correct the path."
-        raise UsageError(f"{path} doesn't exist. {repair}", key)
+        override = f" To use another file, add {key}=FILE to the command." if key and not neighbours else ""
+        raise UsageError(f"{path} doesn't exist. {repair}{override}", key)
     if path.suffix.lower() not in (".npz", ".npy"):
         repair = "Convert it, or read it in a function of your own: {use: data.py:load}."
         raise UsageError(f"{path} is neither an .npz nor an .npy file. {repair}", key)

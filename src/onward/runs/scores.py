@@ -8,27 +8,14 @@ from typing import Literal, Self
 import pydantic
 from pydantic import Field
 
-from onward.errors import UsageError
+from onward.errors import UsageError, nearest
 from onward.settings import Count, Settings
 
 Mode = Literal["min", "max"]
 
 _WORDS: dict[Mode, set[str]] = {
     "min": {"cer", "err", "error", "fid", "loss", "mae", "mse", "nll", "perplexity", "ppl", "rmse", "wer"},
-    "max": {
-        "acc",
-        "accuracy",
-        "auc",
-        "bleu",
-        "dice",
-        "f1",
-        "iou",
-        "precision",
-        "psnr",
-        "r2",
-        "recall",
-        "reward",
-    },
+    "max": {"acc", "accuracy", "auc", "bleu", "dice", "f1", "iou", "precision", "psnr", "r2", "recall"},
 }
 
 
@@ -46,13 +33,14 @@ class Watched(Settings):
 
     @pydantic.model_validator(mode="after")
     def _infer_mode(self) -> Self:
-        words = set(re.split(r"[^a-z0-9]+", self.metric.rpartition("/")[2].lower()))
+        group, slash, name = self.metric.rpartition("/")
+        words = set(re.split(r"[^a-z0-9]+", name.lower()))
         modes = [self.mode] if self.mode else [mode for mode, known in _WORDS.items() if words & known]
         if len(modes) != 1:
-            repair = f"Write {{metric: {self.metric}, mode: min}}, or max."
-            raise UsageError(
-                f"the name {self.metric!r} doesn't say whether lower or higher is better. {repair}"
-            )
+            problem = f"the name {self.metric!r} doesn't say whether lower or higher is better."
+            near = None if modes else nearest(name, _WORDS["min"] | _WORDS["max"])
+            guess = f" Did you mean {group + slash + near!r}?" if near else ""
+            raise UsageError(f"{problem} Write {{metric: {self.metric}, mode: min}}, or max.{guess}")
         return self.model_copy(update={"mode": modes[0]})
 
     def improves(self, value: float, score: "Score | None", margin: float = 0.0) -> bool:

@@ -1,0 +1,32 @@
+"""Every released run format opens and resumes.
+
+Each fixture holds a run that SIGTERM stopped in the middle of a log period, and the log of the same run
+left alone. Never regenerate one: add a folder when the format changes.
+"""
+
+import json
+import shutil
+
+import pytest
+
+import onward
+from onward.runs.record import FORMAT
+from tests.support import ROOT, logged, steps_with, tensorboard_scalars
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_released_format_opens_and_resumes(version, onward_cli, tmp_path):
+    fixture = ROOT / f"tests/fixtures/format-{version}"
+    run = shutil.copytree(fixture / "run", tmp_path / "run")
+    expected = [json.loads(line) for line in (fixture / "left-alone.jsonl").read_text().splitlines()]
+
+    status = json.loads(onward_cli("status", run, "--json").out)
+    assert (status["state"], status["checkpoints"], status["best"]) == ("interrupted", [5, 6], 5)
+    assert onward.load_weights(run)["hidden/kernel"].shape == (2, 4)
+    best = json.loads(onward_cli("eval", run, "--checkpoint", "best", "--json").out)
+    assert best["val/loss"] == pytest.approx(expected[1]["val/loss"], rel=1e-5)
+
+    assert "Changed from step" not in onward_cli("resume", run).err
+    # Up to rounding: the machine and the versions may differ from those that wrote it.
+    assert logged(run) == [pytest.approx(row, rel=1e-3) for row in expected]
+    assert [step for step, _ in tensorboard_scalars(run)["val/loss"]] == steps_with(expected, "val/loss")
