@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint soak
+.PHONY: demo test test-all lint soak docs
 
 demo: $(VENV)/has-demo
 	$(BIN)/onward train examples/digits/config.yaml --out runs/digits --fresh
@@ -23,6 +23,9 @@ lint: $(VENV)/has-lint
 
 soak: $(VENV)/has-test
 	$(BIN)/python -m tests.crash.soak --kills 200
+
+docs: $(VENV)/has-test
+	$(BIN)/python docs/write_settings.py > docs/settings.md
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Onward needs Python 3.11 or newer. Try: make PYTHON=python3.12")'

@@ -7,6 +7,7 @@ import pytest
 import onward
 from tests.support import (
     Examples,
+    assert_close,
     blobs,
     line_trainer,
     logged,
@@ -39,9 +40,13 @@ def bad_at(*steps):
     return loss
 
 
-def test_a_bad_step_leaves_no_trace_in_any_array():
-    trainer = net_trainer(ema=0.9)
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])  # One branches, and the other selects.
+def test_a_bad_step_leaves_no_trace_in_any_array(backend, monkeypatch):
+    trainer, usual = net_trainer(ema=0.9), net_trainer(ema=0.9)
+    usual.step(blobs(8))
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
     trainer.step(blobs(8))
+    assert_close(trainer.model.head, usual.model.head)
     before = trainer._learner.snapshot()
     assert np.isnan(trainer.step(blobs(8) | {"x": poisoned(3)["x"][:8]})["loss"])
     changed = {
@@ -90,12 +95,31 @@ def test_updates_queued_behind_a_bad_one_change_nothing():
     ("loss", "optimizer", "message"),
     [
         (lambda model, batch: jnp.sqrt(model["b"]), optax.clip(1.0), "Not finite: the gradient of b."),
-        (lambda model, batch: model["b"], optax.adam(0.1, eps=0), "Not finite: the optimizer's update to w."),
+        (regress, onward.optimizer("sgd", lambda step: step**-0.5), "step 1. Not finite: the learning rate."),
     ],
 )
 def test_a_finite_loss_can_still_diverge(loss, optimizer, message):
     with pytest.raises(onward.NonFiniteError, match=message):
         line_trainer(loss, optimizer).fit(blobs(), duration=3, **QUIET)
+
+
+@pytest.mark.parametrize("nonfinite", ["stop", "skip"])
+@pytest.mark.parametrize("every", [2, 3])
+def test_weights_that_the_optimizer_spoils_are_never_saved(nonfinite, every, tmp_path):
+    spoiler = optax.scale_by_schedule(lambda count: jnp.where(count == 3, jnp.nan, -0.01))
+    options = {"checkpoint": {"every": every}, "nonfinite": nonfinite, **QUIET}
+    with pytest.raises(
+        onward.NonFiniteError, match=r"the optimizer made weights that are not finite: b, w\."
+    ):
+        line_trainer(optimizer=spoiler).fit(blobs(), duration=9, out=tmp_path, **options)
+    assert (saved_steps(tmp_path), record_of(tmp_path)["state"]) == ([every], "failed")
+
+
+def test_a_weight_that_was_infinite_from_the_start_is_no_divergence(tmp_path):
+    model = {"logits": np.array([0, 0, -np.inf])}
+    trainer = onward.Trainer(model, lambda model, batch: jax.nn.softmax(model["logits"])[0], optax.sgd(1))
+    trainer.fit(blobs(), duration=1, out=tmp_path, **QUIET)
+    assert onward.load_weights(tmp_path)["logits"].tolist() == [-0.25, 0.25, -np.inf]
 
 
 def test_skipping_advances_the_data_and_the_schedule_and_nothing_else(tmp_path, capsys):

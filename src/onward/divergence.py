@@ -1,4 +1,4 @@
-"""Explains a step that was not finite."""
+"""Finds and explains what is not finite."""
 
 import numpy as np
 
@@ -8,16 +8,33 @@ from onward.errors import NonFiniteError, listing
 from onward.trees import is_floating, named_leaves
 
 
+class WeightCheck:
+    """The update refuses a bad loss or gradient, but an optimizer can spoil a good one, as by 0 / 0.
+
+    Looking for that at each step would cost a copy of the state, so it is looked for before each save.
+    """
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self._intended = set(learner.nonfinite_weights())  # Such as a mask of -inf.
+
+    def __call__(self) -> None:
+        if spoilt := [name for name in self._learner.nonfinite_weights() if name not in self._intended]:
+            raise NonFiniteError(
+                f"Training diverged by step {self._learner.step}. From finite gradients, the optimizer made "
+                f"weights that are not finite: {listing(spoilt, 5)}.\n"
+                "They were not saved. Lower the rate, raise the optimizer's eps, or keep weights in float32."
+            )
+
+
 def explain_divergence(learner: Learner, feed: Feed, skips_allowed: int) -> NonFiniteError:
     """Works out the halted update again, from the state that it left untouched."""
     step = learner.step
     batch, indices = feed.batch(step), feed.order.indices(step)
     bad = learner.diagnose(batch)
-    tensors = ["the loss"] if bad["loss"] else []
-    if bad["gradient"]:
-        tensors.append(f"the gradient of {listing(bad['gradient'], 5)}")
-    elif bad["update"]:
-        tensors.append(f"the optimizer's update to {listing(bad['update'], 5)}")
+    tensors = bad["scalars"]
+    if bad["gradients"]:
+        tensors.append(f"the gradient of {listing(bad['gradients'], 5)}")
     after = f", after {skips_allowed} skipped steps in a row" if skips_allowed else ""
     lines = [f"Training diverged at step {step + 1}{after}. Not finite: {', and '.join(tensors)}."]
     for name, rows in named_leaves(batch).items():

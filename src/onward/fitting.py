@@ -110,13 +110,13 @@ class Fitting:
                         f"The run failed. Its last good state, step {loop.progress.step:,}, is saved."
                     )
             except Exception as failure:  # The first error is the one to raise.
-                if not isinstance(error, CheckpointError):
+                if type(failure) is not type(error):
                     self.display.warn(f"The run failed, and its state could not be saved. {failure}")
             raise
 
     def _rescue(self, loop: Loop, session: Session | MemorySession, state: RunState, reason: str) -> None:
         try:
-            session.save(self.learner.snapshot, loop.progress)
+            loop.save()
             session.stop(state, reason, loop.progress.step)
         except Exception as failure:
             with contextlib.suppress(CheckpointError):

@@ -10,7 +10,7 @@ from onward import callbacks
 from onward.data.feed import Feed
 from onward.data.seeding import borrowed_globals
 from onward.dispatch import Dispatcher
-from onward.divergence import explain_divergence
+from onward.divergence import WeightCheck, explain_divergence
 from onward.engine.learner import Learner
 from onward.interrupts import Interrupts
 from onward.metrics import Totals
@@ -50,6 +50,7 @@ class Loop:
         self._reporter = reporter
         self._interrupts = interrupts
         self._dispatcher = Dispatcher(learner, plan.skips_allowed)
+        self._check_weights = WeightCheck(learner)
         self._clock_zero = time.monotonic() - progress.seconds
         self._tasks = [
             Task(plan.log_every, self._training_metrics),
@@ -63,6 +64,10 @@ class Loop:
         while not self._plan.has_ended(self.progress):
             self._train(until=self._plan.next_stop(self.progress.step))
             self._settle()
+        self.save()
+
+    def save(self) -> None:
+        self._check_weights()
         self._session.save(self._learner.snapshot, self.progress)
 
     def _train(self, until: int) -> None:
@@ -80,6 +85,7 @@ class Loop:
             dispatcher.finish()
             self._reporter.trained(progress.step - first, self._now() - began, dispatcher.skipped)
         if dispatcher.halted:
+            self._check_weights()
             raise explain_divergence(self._learner, self._feed, self._plan.skips_allowed)
 
     def _settle(self) -> None:
@@ -101,7 +107,7 @@ class Loop:
         self._reporter.settled(progress, logged)
         is_best = progress.best is not None and progress.best.step == step
         if for_good or is_best or plan.save.due(step, since, progress.seconds):
-            self._session.save(self._learner.snapshot, progress)
+            self.save()
 
     def _perform(self, tasks: list[Task], progress: Progress) -> Row:
         logged: Row = {}

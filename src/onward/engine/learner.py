@@ -11,7 +11,7 @@ from onward.engine import state as states
 from onward.engine.building import build
 from onward.engine.contract import Caller, Context, UserFunction
 from onward.engine.keys import Purpose, derive_key
-from onward.engine.program import Controls, Program, Report
+from onward.engine.program import Controls, Program, Report, finiteness
 from onward.engine.settings import TrainerSettings
 from onward.engine.state import HAND_STATE, State, own
 from onward.errors import UsageError, brief, listing
@@ -115,9 +115,12 @@ class Learner:
         self._step = None
 
     def diagnose(self, batch: Any) -> dict[str, list[str]]:
-        """The non-finite tensors in the update that `batch` would make: losses, gradients and updates."""
-        finite = jax.device_get(self.program.diagnose(self.state, batch, self.context, make_controls()))
-        return {kind: [name for name, ok in flags.items() if not ok] for kind, flags in finite.items()}
+        """The `scalars` and `gradients` that are not finite in the update that `batch` would make."""
+        finite = self.program.diagnose(self.state, batch, self.context, make_controls())
+        return {kind: _failing(flags) for kind, flags in finite.items()}
+
+    def nonfinite_weights(self) -> list[str]:
+        return _failing(finiteness(self.state["params"]))
 
     def evaluate(self, batches: Iterable[Any], context: Context | None = None) -> dict[str, float]:
         totals = Totals()
@@ -192,6 +195,10 @@ class Learner:
         self.state = states.unflatten({**saved, "counters/seed": np.uint32(seed)}, like=self.state)
         self.seed = seed
         self._step = None
+
+
+def _failing(flags: Arrays) -> list[str]:
+    return [name for name, passed in jax.device_get(flags).items() if not passed]
 
 
 def _shapes(arrays: Arrays) -> dict[str, str]:

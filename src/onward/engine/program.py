@@ -40,8 +40,7 @@ class Report(TypedDict):
 class _Proposal(NamedTuple):
     backward: Backward
     lr: jax.Array
-    updates: Arrays
-    optimizer: Arrays
+    finite: dict[str, Arrays]  # For each tensor that decides whether the step is applied, by kind.
 
 
 class Program:
@@ -67,37 +66,19 @@ class Program:
         proposal = self._propose(state, batch, context, controls)
         tallies = proposal.backward.tallies
         metrics = {name: ratio(tally) for name, tally in tallies.items()}
-        finite = jnp.stack(jax.tree.leaves(_finiteness(proposal))).all()
+        finite = jnp.stack(jax.tree.leaves(proposal.finite)).all()
 
         counters = state["counters"]
         halted = counters["halted"] | (~finite & (counters["streak"] >= controls["skips_allowed"]))
         applied, skipped = finite & ~halted, ~finite & ~halted
-
-        def if_applied(new: Arrays, old: Arrays) -> Arrays:
-            # Select rather than branch: on the CPU, convolutions are slow inside `cond`.
-            return {
-                name: jnp.where(applied, jnp.asarray(new[name], old[name].dtype), old[name]) for name in old
-            }
-
-        params = optax.apply_updates(state["params"], proposal.updates)
-        ema = (
-            optax.incremental_update(params, state["ema"], 1 - (self.settings.ema or 0))
-            if state["ema"]
-            else {}
-        )
-        new_state = State(
-            params=if_applied(params, state["params"]),
-            buffers=if_applied(proposal.backward.buffers, state["buffers"]),
-            optimizer=if_applied(proposal.optimizer, state["optimizer"]),
-            ema=if_applied(ema, state["ema"]),
-            counters={
-                "seed": counters["seed"],
-                "step": counters["step"] + ~halted,
-                "skipped": counters["skipped"] + skipped,
-                "streak": jnp.where(applied, 0, counters["streak"] + skipped),
-                "halted": halted,
-            },
-        )
+        new_state = _only_if(applied, lambda state: self._apply(state, proposal, controls), state)
+        new_state["counters"] = {
+            "seed": counters["seed"],
+            "step": counters["step"] + ~halted,
+            "skipped": counters["skipped"] + skipped,
+            "streak": jnp.where(applied, 0, counters["streak"] + skipped),
+            "halted": halted,
+        }
         # A finite loss with a non-finite gradient would otherwise be skipped unseen.
         metrics["loss"] = jnp.where(finite, metrics["loss"], jnp.nan)
         outcome = jnp.where(applied, APPLIED, jnp.where(skipped, SKIPPED, HALTED))
@@ -105,7 +86,7 @@ class Program:
 
     def _propose(self, state: State, batch: Any, context: Context | None, controls: Controls) -> _Proposal:
         assert self.optimizer is not None
-        nest, params, step = self.caller.adapter.nest, state["params"], state["counters"]["step"]
+        params, step = state["params"], state["counters"]["step"]
 
         def measure(params: Arrays, buffers: Arrays, batch: Any, key: jax.Array) -> Any:
             current: State = {**state, "params": params, "buffers": buffers}
@@ -113,17 +94,29 @@ class Program:
 
         key = derive_key(state["counters"]["seed"], Purpose.TRAIN, step)
         backward = differentiate(measure, params, state["buffers"], batch, key, self.settings.microbatches)
-        weight = controls["loss_weight"]
-        gradients = {name: g * weight.astype(g.dtype) for name, g in backward.gradients.items()}
-
+        scalars = {"the loss": ratio(backward.tallies["loss"]) * controls["loss_weight"]}
         lr = controls["lr"]
         if self.optimizer.schedule is not None:
-            lr = jnp.where(jnp.isnan(lr), self.optimizer.schedule(step), lr)
-        optimizer_state = Layout.of(jax.eval_shape(self._init_optimizer, params)).fill(state["optimizer"])
-        updates, optimizer_state = self.optimizer.at_rate(lr).update(
-            nest(gradients), optimizer_state, nest(params)
+            lr = scalars["the learning rate"] = jnp.where(jnp.isnan(lr), self.optimizer.schedule(step), lr)
+        return _Proposal(backward, lr, finiteness({"scalars": scalars, "gradients": backward.gradients}))
+
+    def _apply(self, state: State, proposal: _Proposal, controls: Controls) -> State:
+        assert self.optimizer is not None
+        nest, params, weight = self.caller.adapter.nest, state["params"], controls["loss_weight"]
+        gradients = {name: g * weight.astype(g.dtype) for name, g in proposal.backward.gradients.items()}
+        moments = Layout.of(jax.eval_shape(self._init_optimizer, params)).fill(state["optimizer"])
+        updates, moments = self.optimizer.at_rate(proposal.lr).update(nest(gradients), moments, nest(params))
+        params, ema = optax.apply_updates(params, named_leaves(updates)), state["ema"]
+        if self.settings.ema is not None:
+            ema = optax.incremental_update(params, ema, 1 - self.settings.ema)
+        new = State(
+            params=params,
+            buffers=proposal.backward.buffers,
+            optimizer=named_leaves(moments),
+            ema=ema,
+            counters=state["counters"],
         )
-        return _Proposal(backward, lr, named_leaves(updates), named_leaves(optimizer_state))
+        return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state)  # type: ignore[no-any-return]
 
     def _init_optimizer(self, params: Arrays) -> Any:
         if self.optimizer is None:
@@ -132,7 +125,7 @@ class Program:
         return self.optimizer.at_rate(lr).init(self.caller.adapter.nest(params))
 
     def _diagnose(self, state: State, batch: Any, context: Context | None, controls: Controls) -> Any:
-        return _finiteness(self._propose(state, batch, context, controls))
+        return self._propose(state, batch, context, controls).finite
 
     def _evaluate(self, state: State, batch: Any, context: Context | None, index: int) -> dict[str, Tally]:
         key = derive_key(state["counters"]["seed"], Purpose.EVALUATE, index)
@@ -148,12 +141,14 @@ class Program:
         return jax.jit(predict)
 
 
-def _finiteness(proposal: _Proposal) -> dict[str, Arrays]:
-    """Whether each tensor that decides if a step is applied is finite."""
-    checked = {
-        "loss": {"loss": ratio(proposal.backward.tallies["loss"])},
-        "gradient": proposal.backward.gradients,
-        # Clipping can hide a bad gradient, and an optimizer can spoil a good one, so both are checked.
-        "update": proposal.updates,
-    }
-    return jax.tree.map(lambda array: jnp.isfinite(array).all(), checked)  # type: ignore[no-any-return]
+@jax.jit
+def finiteness(tree: Any) -> Any:
+    return jax.tree.map(lambda array: jnp.isfinite(array).all(), tree)
+
+
+def _only_if(condition: jax.Array, change: Callable[[State], State], state: State) -> Any:
+    # The CPU can't select in place, which takes over twice as long as a branch for a large model. An
+    # accelerator can, and there a branch would wait for the host to read its condition.
+    if jax.default_backend() == "cpu":
+        return jax.lax.cond(condition, change, lambda state: state, state)
+    return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(state), state)
