@@ -33,7 +33,7 @@ class Trainer(Inference):
     >>> data = {"x": np.eye(2), "y": np.array([3.0, -1.0])}
     >>> trainer = Trainer({"w": np.zeros(2)}, loss, onward.optimizer("sgd", lr=0.5))
     >>> history = trainer.fit(data, batch_size=2, duration="30 epochs", verbose=0)
-    >>> trainer.model["w"].round(3).tolist()
+    >>> [round(w, 3) for w in trainer.model["w"].tolist()]
     [3.0, -1.0]
 
     Args:

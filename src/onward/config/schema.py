@@ -12,6 +12,20 @@ from onward.fit_settings import Batching, CallbackSettings, EvalSettings, FitSet
 from onward.optim.settings import OptimizerSettings
 from onward.settings import Settings, describe
 
+# Shown in this order, before the rest.
+LEADING_KEYS = (
+    "seed",
+    "duration",
+    "model",
+    "loss",
+    "predict",
+    "state",
+    "context",
+    "data",
+    "optimizer",
+    "eval",
+)
+
 
 class Open(Settings):
     """A block whose other keys are arguments for the code that it names."""
@@ -128,5 +142,4 @@ class Config(TrainerSettings, FitSettings):
         }
         if self.optimizer.use:
             values["optimizer"] = self.optimizer.model_dump(exclude_unset=True)
-        first = ["seed", "duration", "model", "loss", "predict", "state", "context", "data", "optimizer"]
-        return {name: values[name] for name in first} | values
+        return {name: values[name] for name in LEADING_KEYS} | values
