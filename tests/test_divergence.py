@@ -95,6 +95,7 @@ def test_updates_queued_behind_a_bad_one_change_nothing():
     ("loss", "optimizer", "message"),
     [
         (lambda model, batch: jnp.sqrt(model["b"]), optax.clip(1.0), "Not finite: the gradient of b."),
+        (lambda model, batch: jnp.take(model["w"], batch["y"] + 3), optax.sgd(1), "Check the labels"),
         (regress, onward.optimizer("sgd", lambda step: step**-0.5), "step 1. Not finite: the learning rate."),
     ],
 )

@@ -32,7 +32,7 @@ def explain_divergence(learner: Learner, feed: Feed, skips_allowed: int) -> NonF
     step = learner.step
     batch, indices = feed.batch(step), feed.order.indices(step)
     bad = learner.diagnose(batch)
-    tensors = bad["scalars"]
+    tensors = list(bad["scalars"])
     if bad["gradients"]:
         tensors.append(f"the gradient of {listing(bad['gradients'], 5)}")
     after = f", after {skips_allowed} skipped steps in a row" if skips_allowed else ""
@@ -41,6 +41,8 @@ def explain_divergence(learner: Learner, feed: Feed, skips_allowed: int) -> NonF
         if is_floating(rows) and (spoilt := ~np.isfinite(rows).reshape(len(indices), -1).all(1)).any():
             examples = listing(np.sort(indices[spoilt]), 20)
             lines.append(f"The field {name!r} is not finite in these examples: {examples}.")
+    if len(lines) == 1 and bad == {"scalars": ["the loss"], "gradients": []}:
+        lines.append("Check the labels: JAX answers an index that is out of range with NaN.")
     lines.append(f"The batch holds these examples: {listing(np.sort(indices), 256)}.")
     skipping = "raise nonfinite_limit" if skips_allowed else "set nonfinite to 'skip'"
     lines.append(f"The weights are those of step {step}. Mend the data, lower the rate, or {skipping}.")

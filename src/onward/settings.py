@@ -15,15 +15,15 @@ from pydantic_core import ErrorDetails
 from onward.errors import UsageError, brief, nearest, suggest
 
 
-def _whole(value: object) -> object:
+def as_whole(value: object) -> object:
     # Lets through `1e3` and NumPy's integers, but not `true`.
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0:
         return int(value)  # type: ignore[call-overload]
     return value
 
 
-Whole = Annotated[int, pydantic.BeforeValidator(_whole)]
-Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_whole)]
+Whole = Annotated[int, pydantic.BeforeValidator(as_whole)]
+Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(as_whole)]
 
 _EXPECTED = {
     "bool_type": "true or false",

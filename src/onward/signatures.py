@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from onward.errors import UsageError, brief, suggest
-from onward.settings import describe
+from onward.settings import as_whole, describe
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -61,24 +61,27 @@ def requested(
     return wanted
 
 
-def check_arguments(
+def checked_arguments(
     function: Callable[..., Any], arguments: dict[str, Any], key: str, also: Collection[str] = ()
-) -> None:
+) -> dict[str, Any]:
     """Refuses a keyword argument that `function` doesn't take, or a plain value of the wrong type.
 
-    `also` names the keys that may stand beside the arguments, for suggestions.
+    Returns the arguments, with `1e3` made an integer where one is needed. `also` names the keys that may
+    stand beside them, for suggestions.
     """
-    parameters, name = named_parameters(function), function_name(function)
+    parameters, name, checked = named_parameters(function), function_name(function), dict(arguments)
     open_ended = any(p.kind is p.VAR_KEYWORD for p in signature_of(function).parameters.values())
     for argument, value in arguments.items():
-        if argument in parameters:
-            if expected := _mismatch(parameters[argument], value):
+        if argument not in parameters and not open_ended:
+            problem = f"{name} has no such argument. {suggest(argument, [*also, *parameters])}"
+            raise UsageError(problem, f"{key}.{argument}")
+        if argument in parameters and (expected := _mismatch(parameters[argument], value)):
+            checked[argument] = as_whole(value)
+            if _mismatch(parameters[argument], checked[argument]):
                 raise UsageError(
                     f"{name} expects {expected}, but got {describe(value)}.", f"{key}.{argument}"
                 )
-        elif not open_ended:
-            problem = f"{name} has no such argument. {suggest(argument, [*also, *parameters])}"
-            raise UsageError(problem, f"{key}.{argument}")
+    return checked
 
 
 _PLAIN_TYPES: dict[str, tuple[str, tuple[type, ...]]] = {

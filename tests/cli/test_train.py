@@ -104,6 +104,10 @@ def test_a_mistake_in_a_later_config_shows_before_the_first_trains(onward_cli, p
     assert not Path("runs").exists()
 
 
+def test_a_duration_without_its_quotes_is_explained(onward_cli, project):
+    assert "in quotes if it has a space" in onward_cli(*TRAIN, "duration=3", "epochs", code=2).err
+
+
 def test_fresh_deletes_a_run_and_nothing_else(onward_cli, project):
     onward_cli(*TRAIN, "duration=5", "--out", "run")
     before = contents(project.parent)
@@ -114,7 +118,7 @@ def test_fresh_deletes_a_run_and_nothing_else(onward_cli, project):
         "would also delete" in onward_cli("train", "run/config.yaml", "--out", "run", "--fresh", code=2).err
     )
     assert contents(project.parent) == before
-    onward_cli(*TRAIN, "duration=2", "model.width=3", "--out", "run", "--fresh")
+    onward_cli(*TRAIN, "duration=2", "model.width=1e1", "--out", "run", "--fresh")
     assert (saved_steps("run"), steps_with(logged("run"), "lr")) == ([2], [1, 2])
 
 

@@ -119,6 +119,7 @@ def test_an_argument_that_names_a_file_beside_the_config_becomes_its_path(tmp_pa
         ("  batch_size: 8", "  batch_size: 8\n  batch_size: 9", "line 8: data.batch_size: given twice"),
         ("{val: val.npz}", "val.npz", "line 6: data.eval: expected sets by name"),
         ("  train", "\ttrain", "line 5: not valid YAML"),
+        ("duration: ", "duration:\xa0", "Line 1 has a no-break space"),
         ("4 epochs", "!!python/object/apply:os.getpid []", "A config has no tags"),
         ("checkpoint", "eval: 1 epoch\ncheckpoint", "line 9: eval: expected a mapping with keys such as"),
         ("checkpoint", "eval: {sets: {vall: {}}}\ncheckpoint", "eval.sets.vall: data.eval has no such set"),

@@ -10,7 +10,7 @@ from onward.errors import UsageError
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides for the run's config.", show_default=False),
+    typer.Argument(metavar="KEY=VALUE", help="Overrides for the run's config.", show_default=False),
 ]
 Checkpoint = Annotated[str, typer.Option("--checkpoint", metavar="WHICH", help="latest, best or a step.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

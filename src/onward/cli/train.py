@@ -15,7 +15,7 @@ def train(
     arguments: Annotated[
         list[str],
         typer.Argument(
-            metavar="CONFIG... [KEY=VALUE]...",
+            metavar="CONFIG|KEY=VALUE",
             help="YAML or JSON files, and overrides such as optimizer.lr=1e-3.",
             show_default=False,
         ),
@@ -34,12 +34,11 @@ def train(
 ) -> None:
     """Train each config in turn, or go on where its run stopped."""
     from onward.config.jobs import job_from_file
-    from onward.config.reading import is_override
+    from onward.config.reading import split_arguments
 
     level = verbosity(quiet, verbose)
-    overrides = [*filter(is_override, arguments), *([] if seed is None else [f"seed={seed}"])]
-    configs = [Path(argument) for argument in arguments if not is_override(argument)]
-    configs = [path / "config.yaml" if path.is_dir() else path for path in configs]
+    configs, overrides = split_arguments(arguments)
+    overrides += [] if seed is None else [f"seed={seed}"]
     jobs = [job_from_file(path, overrides) for path in configs]
     folders = _folders(configs, out)
     for folder in folders:

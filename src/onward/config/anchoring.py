@@ -46,7 +46,7 @@ def anchor(value: Any, base: Path, path: tuple[str, ...] = ()) -> Any:
 
 
 def absolute(text: str, base: Path) -> str:
-    path = base / os.path.expanduser(text)  # noqa: PTH111  Path.expanduser raises on an unknown user.
+    path = base / os.path.expanduser(text)  # Path.expanduser raises on an unknown user.
     if "\\" in text and not os.path.lexists(path):  # Written on Windows.
         path = base / text.replace("\\", "/")
     # Dropping `x/..` is wrong where x is a link.
@@ -65,4 +65,4 @@ def _names_code(text: str) -> bool:
 def _is_path(text: str, base: Path) -> bool:
     """Nothing says which of a function's arguments are paths, so one counts if it looks it and exists."""
     looks_like_one = ("." in text or "/" in text) and any(map(str.isalnum, text)) and "\0" not in text
-    return looks_like_one and os.path.exists(base / text)  # noqa: PTH110  Path.exists raises on long text.
+    return looks_like_one and os.path.exists(base / text)  # Path.exists raises on long text.

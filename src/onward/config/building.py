@@ -15,7 +15,7 @@ from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError, brief
 from onward.optim.optimizers import optimizer
 from onward.plan import EvalSet
-from onward.signatures import check_arguments, named_parameters, requested
+from onward.signatures import checked_arguments, named_parameters, requested
 from onward.trainer import Trainer
 
 
@@ -27,8 +27,7 @@ def bind(reference: str, arguments: Mapping[str, Any], key: str, also: tuple[str
     if not callable(target):
         raise UsageError(f"{reference} is {brief(target)}, which takes no arguments. Remove them.", key)
     values = {name: _argument(value, f"{key}.{name}") for name, value in arguments.items()}
-    check_arguments(target, values, key, also)
-    return functools.partial(target, **values)
+    return functools.partial(target, **checked_arguments(target, values, key, also))
 
 
 def call(reference: str, arguments: Mapping[str, Any], key: str) -> Any:

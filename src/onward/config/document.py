@@ -84,6 +84,9 @@ def parse_yaml(text: str, shown: str) -> Document:
             repair = "Indent with spaces, not tabs."
         elif "constructor for the tag" in problem:
             repair = "A config has no tags: name code with {use: file.py:name}."
+        elif "\xa0" in text:
+            line = text.count("\n", 0, text.index("\xa0")) + 1
+            repair = f"Line {line} has a no-break space, as pasted text often does. Retype it as a space."
         where = f"{shown}, line {mark.line + 1}" if mark else shown
         raise UsageError(
             f"{where}: not valid YAML: {f'{context}, ' if context else ''}{problem}. {repair}"

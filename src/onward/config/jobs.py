@@ -39,7 +39,7 @@ class Job:
 def job_from_file(path: Path, overrides: Sequence[str]) -> Job:
     draft = read_config(path)
     draft.override(overrides)
-    project = Path(os.path.abspath(path)).parent  # noqa: PTH100  Keeps links as the user named them.
+    project = Path(os.path.abspath(path)).parent  # Keeps links as the user named them.
     return Job(draft, draft.check(), project, find_sources(draft.values, [project, Path.cwd()]))
 
 
@@ -59,7 +59,7 @@ def job_from_run(run: RunFolder, overrides: Sequence[str], exact_code: bool) -> 
     def follow(path: str) -> str:
         """Where `path` is now, if it moved along with the run."""
         moved = os.path.normpath(here / os.path.relpath(path, notes["run"]))
-        return moved if not os.path.exists(path) and os.path.exists(moved) else path  # noqa: PTH110
+        return moved if not os.path.exists(path) and os.path.exists(moved) else path
 
     old_root, digests, notices = Path(notes["root"]), record.environment["code"], []
     root = Path(follow(notes["root"]))
@@ -90,5 +90,5 @@ def job_from_run(run: RunFolder, overrides: Sequence[str], exact_code: bool) -> 
 
 def run_name(config: Path) -> str:
     """The config's name, or its folder's for a `config.yaml`."""
-    folder = Path(os.path.abspath(config)).parent  # noqa: PTH100
+    folder = Path(os.path.abspath(config)).parent
     return folder.name if config.stem == "config" and folder.name else config.stem

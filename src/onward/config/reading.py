@@ -54,9 +54,8 @@ class Draft:
         for override in overrides:
             match, origin = _OVERRIDE.fullmatch(override), "command line"
             if not match or match[1].count(".") >= MAX_DEPTH:
-                raise UsageError(
-                    f"{override!r} isn't an override. Write key=value, such as optimizer.lr=1e-3."
-                )
+                repair = "Write key=value, in quotes if it has a space: optimizer.lr=1e-3 'duration=5 epochs'"
+                raise UsageError(f"{override!r} isn't an override. {repair}")
             key, path = match[1], tuple(match[1].split("."))
             if key in seen:
                 raise UsageError(f"{origin}: {key}: given twice. Remove one.")
@@ -75,8 +74,18 @@ class Draft:
                 self.values = _assign(self.values, path, value, key)
 
 
-def is_override(argument: str) -> bool:
-    return _OVERRIDE.fullmatch(argument) is not None and not os.path.isfile(argument)  # noqa: PTH113
+def split_arguments(arguments: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """Tells config files from overrides. A stray word after an override is taken for a broken one."""
+    configs: list[Path] = []
+    overrides: list[str] = []
+    for argument in arguments:
+        if not os.path.exists(argument) and (
+            _OVERRIDE.fullmatch(argument) or (overrides and argument.isalpha())
+        ):
+            overrides.append(argument)
+        else:
+            configs.append(Path(argument, "config.yaml") if os.path.isdir(argument) else Path(argument))
+    return configs, overrides
 
 
 def read_config(path: Path) -> Draft:
@@ -108,7 +117,7 @@ def _include(draft: Draft, path: Path, shown: str, chain: dict[Path, str]) -> No
                 f"{where}: expected a file's path or a list of them, but got {describe(parent)}."
             )
         parent_path = Path(absolute(parent, base))
-        if not os.path.isfile(parent_path):  # noqa: PTH113
+        if not os.path.isfile(parent_path):
             raise UsageError(f"{where}: {parent_path} doesn't exist. Give its path relative to {shown}.")
         _include(draft, parent_path, os.path.relpath(parent_path), chain | {resolved: shown})
 

@@ -13,7 +13,7 @@ import optax
 from onward.errors import UsageError, brief, suggest
 from onward.optim.settings import OptimizerSettings
 from onward.settings import describe
-from onward.signatures import check_arguments, function_name, named_parameters
+from onward.signatures import checked_arguments, function_name, named_parameters
 from onward.trees import KeyPath, path_name
 
 Schedule = Callable[[jax.Array], Any]
@@ -60,7 +60,7 @@ def optimizer(
     )
     if "learning_rate" in options:
         raise UsageError("unknown key. Did you mean 'lr'?", "optimizer.learning_rate")
-    check_arguments(factory, options, key="optimizer", also=OptimizerSettings.model_fields)
+    options = checked_arguments(factory, options, key="optimizer", also=OptimizerSettings.model_fields)
     schedule = lr if callable(lr) else optax.constant_schedule(check_rate(lr, "optimizer.lr"))
 
     # Those that take a mask place the decay themselves: LAMB's comes before its trust ratio.

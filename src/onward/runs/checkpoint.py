@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import json
+import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 
 from onward.errors import CheckpointError, UsageError, listing
 from onward.runs.arrays import read_arrays, write_arrays
-from onward.runs.files import appearing, discard, sync, sync_tree
+from onward.runs.files import DISK_REPAIR, appearing, discard, sync, sync_tree
 from onward.runs.manifest import MANIFEST_NAME, Manifest, describe_file
 
 MODEL = "model/"
@@ -30,7 +32,8 @@ def write_checkpoint(
                 scratch.mkdir()
                 _fill(scratch, arrays, progress)
     except Exception as error:  # Orbax's storage layer raises ValueError and bare Exception too.
-        cause = str(error).split(" [source locations")[0]
+        code = re.search(r"os_error_code='(\d+)'|\[Errno (\d+)\]", str(error))
+        cause = f"{os.strerror(int(code[1] or code[2]))}. {DISK_REPAIR}" if code else error
         raise CheckpointError(f"Could not save the checkpoint {folder}: {cause}") from error
 
 

@@ -7,6 +7,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+DISK_REPAIR = "Free some space or mend the permissions, or choose another folder."
+
 
 def scratch_path(path: Path) -> Path:
     """Where `path` stays while it is being made or deleted. Whatever is found there is litter."""

@@ -14,6 +14,7 @@ from onward.runs.checkpoint import write_checkpoint
 from onward.runs.destination import Destination
 from onward.runs.display import Display
 from onward.runs.files import (
+    DISK_REPAIR,
     appearing,
     discard,
     is_scratch,
@@ -210,5 +211,4 @@ class Session:
             yield
         except OSError as error:
             where = Path(error.filename) if isinstance(error.filename, str) else self.folder.path
-            repair = "Free some space or mend the permissions, or choose another folder."
-            raise kind(f"Could not write to {where}: {error.strerror or error}. {repair}") from error
+            raise kind(f"Could not write to {where}: {error.strerror or error}. {DISK_REPAIR}") from error
