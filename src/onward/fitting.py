@@ -80,6 +80,8 @@ class Fitting:
         arrays, resumption.arrays = resumption.arrays, {}  # The session outlives its need for them.
         repair = ways_out(session.record, can_accept=False)
         check_structure(resumption.checkpoint, arrays, self.learner.arrays(), repair)
+        if (own := self.learner.step) > (saved := resumption.progress.step):
+            self.display.warn(f"The trainer was at step {own:,}, and goes back to the run's step {saved:,}.")
         self.learner.load(arrays, seed=self.learner.seed)
         for warning in resumption.warnings:
             self.display.warn(warning)

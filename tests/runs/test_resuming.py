@@ -78,6 +78,13 @@ def test_stopping_and_resuming_gives_the_same_bits_and_compiles_once_each_time(t
     ]
 
 
+def test_steps_made_outside_the_run_are_dropped_aloud(run, capsys):
+    trainer = fit(run)
+    trainer.step(blobs(8))
+    assert fit(run, trainer).steps_done == 12
+    assert "was at step 13, and goes back to the run's step 12" in capsys.readouterr().err
+
+
 def test_a_finished_run_makes_no_update(run, compilations):
     data, before = Examples(blobs()), (contents(run / "checkpoints"), logged(run))
     trainer = fit(run, data=data)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class BackgroundWork:
-    """Runs one job at a time, and raises its failure in the thread that next asks."""
+    """Runs one job at a time, and none after a failure: a later save would retire what that one replaced."""
 
     def __init__(self) -> None:
         # An event and not `Thread.join`, which takes a thread for ended if Ctrl-C interrupts it.
@@ -33,12 +33,12 @@ class BackgroundWork:
 
     def check(self) -> None:
         if self._failure:
-            failure, self._failure = self._failure, None
-            raise failure
+            raise self._failure
 
-    def wait(self) -> None:
+    def wait(self, check: bool = True) -> None:
         self._idle.wait()
-        self.check()
+        if check:
+            self.check()
 
     def afterwards(self, action: Callable[[], None]) -> None:
         """Does `action` now if nothing is running, and otherwise when the job ends, without waiting."""

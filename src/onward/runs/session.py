@@ -190,7 +190,7 @@ class Session:
         return merge_by_step(read_rows(self.folder.metrics))
 
     def stop(self, state: RunState, reason: str | None, step: int) -> None:
-        self._saving.wait()
+        self._saving.wait(check=state != "failed")
         stop = {"stopped": timestamp(), "to_step": step, "state": state, "reason": reason}
         self.record.starts[-1].update(stop)
         self.record.state, self.record.reason = state, reason
