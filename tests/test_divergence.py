@@ -116,6 +116,17 @@ def test_weights_that_the_optimizer_spoils_are_never_saved(nonfinite, every, tmp
     assert (saved_steps(tmp_path), record_of(tmp_path)["state"]) == ([every], "failed")
 
 
+def test_a_buffer_that_overflows_under_a_finite_loss_is_not_kept():
+    def loss(model, batch, state):
+        return model["b"], {}, {"least": jnp.minimum(state["least"], 1), "mean": jnp.exp(batch["x"]).mean()}
+
+    trainer = line_trainer(loss, state={"least": np.inf, "mean": 0.0})
+    trainer.step({"x": np.zeros(8)})
+    with pytest.raises(onward.NonFiniteError, match="Not finite: the new value of state/mean"):
+        trainer.fit({"x": np.full(8, 1e3)}, duration=2, **QUIET)
+    assert trainer.state == {"least": 1, "mean": 1}
+
+
 def test_a_weight_that_was_infinite_from_the_start_is_no_divergence(tmp_path):
     model = {"logits": np.array([0, 0, -np.inf])}
     trainer = onward.Trainer(model, lambda model, batch: jax.nn.softmax(model["logits"])[0], optax.sgd(1))

@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 import onward
-from tests.support import Examples, blobs, line_trainer, logged, record_of, same_bits, saved_steps, steps_with
+from tests.support import (
+    Examples,
+    blobs,
+    line_trainer,
+    logged,
+    record_of,
+    same_bits,
+    saved_steps,
+    steps_with,
+    without_perf,
+)
 
 QUIET = {"batch_size": 8, "verbose": 0}
 
@@ -85,6 +95,35 @@ def test_even_the_shortest_time_limit_lets_each_start_gain_something(tmp_path):
     line_trainer().fit(blobs(), out=tmp_path / "limited", time_limit="0.001 seconds", **options)
     line_trainer().fit(blobs(), out=tmp_path / "straight", **options)
     assert logged(tmp_path / "limited") == logged(tmp_path / "straight")
+
+
+def test_the_time_limit_cuts_a_callback_short(tmp_path):
+    def endless(run):
+        time.sleep(60)
+        pytest.fail("The callback went on past the time limit.")
+
+    trainer = line_trainer()
+    trainer.fit(blobs(), duration=1, **QUIET)  # Compiles, so that the limit falls in the callback.
+    with pytest.raises(SystemExit) as caught:
+        trainer.fit(blobs(), duration=5, callbacks=[endless], time_limit="1 second", out=tmp_path, **QUIET)
+    assert caught.value.code == 75 and record_of(tmp_path)["state"] == "interrupted"
+
+
+def test_without_a_folder_the_same_call_still_goes_on_where_it_was_cut():
+    def score(run):
+        if cuts and run.step == cuts[0]:
+            del cuts[0]
+            signal.raise_signal(signal.SIGINT)
+        return {"score": run.step}
+
+    cuts, trainer = [5, 10], line_trainer()
+    options = {"duration": 10, "callbacks": [score], "log": {"every": 3}, **QUIET}
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            trainer.fit(blobs(), **options)
+    assert without_perf(trainer.fit(blobs(), **options)) == without_perf(
+        line_trainer().fit(blobs(), **options)
+    )
 
 
 def test_fit_works_outside_the_main_thread(tmp_path):

@@ -92,3 +92,8 @@ def test_evaluation_holds_a_constant_number_of_arrays():
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises(onward.UsageError, match=message):
         mistake()
+
+
+def test_a_loss_that_is_jitted_already_can_return_a_mean():
+    loss = jax.jit(lambda model, batch: onward.mean(model["w"] * batch["x"], where=batch["x"] > 1) + 1)
+    assert onward.Trainer({"w": 2.0}, loss).evaluate({"x": np.arange(4.0)}, batch_size=3) == {"loss": 6}

@@ -32,16 +32,18 @@ def explain_divergence(learner: Learner, feed: Feed, skips_allowed: int) -> NonF
     step = learner.step
     batch, indices = feed.batch(step), feed.order.indices(step)
     bad = learner.diagnose(batch)
-    tensors = list(bad["scalars"])
+    tensors = bad["scalars"]
     if bad["gradients"]:
         tensors.append(f"the gradient of {listing(bad['gradients'], 5)}")
+    elif bad["buffers"]:
+        tensors.append(f"the new value of {listing(bad['buffers'], 5)}")
     after = f", after {skips_allowed} skipped steps in a row" if skips_allowed else ""
     lines = [f"Training diverged at step {step + 1}{after}. Not finite: {', and '.join(tensors)}."]
     for name, rows in named_leaves(batch).items():
         if is_floating(rows) and (spoilt := ~np.isfinite(rows).reshape(len(indices), -1).all(1)).any():
             examples = listing(np.sort(indices[spoilt]), 20)
             lines.append(f"The field {name!r} is not finite in these examples: {examples}.")
-    if len(lines) == 1 and bad == {"scalars": ["the loss"], "gradients": []}:
+    if len(lines) == 1 and tensors == ["the loss"]:
         lines.append("Check the labels: JAX answers an index that is out of range with NaN.")
     lines.append(f"The batch holds these examples: {listing(np.sort(indices), 256)}.")
     skipping = "raise nonfinite_limit" if skips_allowed else "set nonfinite to 'skip'"

@@ -1,12 +1,11 @@
 """What surrounds the loop: finding where to go on from, and leaving the run in order however it ends."""
 
 import contextlib
-import inspect
 import shlex
 from dataclasses import dataclass
-from pathlib import Path
 
 from onward.data.feed import Feed
+from onward.describing import describe_run
 from onward.engine.learner import Learner
 from onward.errors import CheckpointError, Interrupted, UsageError
 from onward.interrupts import CtrlC, Interrupts
@@ -14,18 +13,15 @@ from onward.loop import Loop
 from onward.plan import Plan
 from onward.rehearsal import rehearse
 from onward.reporting import Reporter
-from onward.runs.changes import SCHEDULE, flatten
 from onward.runs.checkpoint import check_structure
 from onward.runs.destination import Destination
 from onward.runs.display import Display, in_notebook
-from onward.runs.environment import describe_environment
 from onward.runs.logs import Row
 from onward.runs.memory import MemorySession
 from onward.runs.progress import Progress
-from onward.runs.record import Record, RunState
+from onward.runs.record import RunState
 from onward.runs.resuming import ways_out
 from onward.runs.session import Session
-from onward.signatures import function_name
 
 
 @dataclass(frozen=True)
@@ -33,19 +29,28 @@ class Fitting:
     learner: Learner
     plan: Plan
     destination: Destination | None
+    memory: MemorySession
     display: Display
 
     def run(self, fresh: bool, accept_changes: bool) -> list[Row]:
         learner, plan, display = self.learner, self.plan, self.display
         interrupts = Interrupts(plan.settings.time_limit)
-        session: Session | MemorySession = MemorySession()
+        session: Session | MemorySession = self.memory
         if self.destination:
             session = Session(
-                self.destination, self._record(self.destination), plan.settings.checkpoint.keep, display
+                self.destination,
+                describe_run(learner, plan, self.destination.project),
+                plan.settings.checkpoint.keep,
+                display,
             )
         with contextlib.closing(session), contextlib.closing(display):
-            resumed = self._resume(session, fresh, accept_changes) if isinstance(session, Session) else None
+            if isinstance(session, Session):
+                resumed = self._resume(session, fresh, accept_changes)
+            else:
+                resumed = session.claim(learner.step)
             progress = resumed or Progress(learner.step)
+            revision = len(session.record.changes) if isinstance(session, Session) else 0
+            progress.adopt(plan.best, plan.settings.early_stopping, revision)
             feed = Feed(plan.train, plan.batch_size, learner.seed)
             if done := plan.has_ended(progress) and progress.settled:
                 self._explain_idleness(progress)
@@ -79,15 +84,14 @@ class Fitting:
             return None
         arrays, resumption.arrays = resumption.arrays, {}  # The session outlives its need for them.
         repair = ways_out(session.record, can_accept=False)
+        if self.destination and self.destination.fork:
+            repair = "A fork keeps its parent's arrays. Train a new run for this change."
         check_structure(resumption.checkpoint, arrays, self.learner.arrays(), repair)
         if (own := self.learner.step) > (saved := resumption.progress.step):
             self.display.warn(f"The trainer was at step {own:,}, and goes back to the run's step {saved:,}.")
         self.learner.load(arrays, seed=self.learner.seed)
         for warning in resumption.warnings:
             self.display.warn(warning)
-        resumption.progress.adopt(
-            self.plan.best, self.plan.settings.early_stopping, len(session.record.changes)
-        )
         return resumption.progress
 
     def _run_to_a_stop(self, loop: Loop, session: Session | MemorySession) -> None:
@@ -136,34 +140,11 @@ class Fitting:
     def _explain_idleness(self, progress: Progress) -> None:
         subject = self.destination.path if self.destination else "The trainer"
         if progress.stop_reason:
-            self.display.say(f"{subject} finished early, at step {progress.step:,}: {progress.stop_reason}.")
+            flag = "--accept-changes" if self.destination and self.destination.project else "accept_changes"
+            repair = f"To train on, raise the duration and use {flag}."
+            self.display.say(
+                f"{subject} finished early, at step {progress.step:,}: {progress.stop_reason}. {repair}"
+            )
         else:
             repair = "The duration is the run's total: raise it to train on."
             self.display.say(f"{subject} has finished, at step {progress.step:,}. {repair}")
-
-    def _record(self, destination: Destination) -> Record:
-        learner, plan, project = self.learner, self.plan, destination.project
-        optimizer = learner.program.optimizer
-        settings = flatten(learner.program.settings.model_dump() | plan.describe() | {"seed": learner.seed})
-        settings |= flatten({SCHEDULE: learner.sample_schedule()})
-        settings |= flatten(project.settings if project else {"optimizer": optimizer and optimizer.settings})
-        code = project.sources if project else self._user_code()
-        return Record(
-            seed=learner.seed,
-            total_steps=plan.total_steps,
-            steps_per_epoch=plan.steps_per_epoch,
-            environment=describe_environment(
-                learner.describe_devices(), code, project.folder if project else Path()
-            ),
-            settings=settings,
-            project={"folder": str(project.folder), **project.notes} if project else None,
-        )
-
-    def _user_code(self) -> dict[str, bytes]:
-        """The text of the loss and of the model's class, where Python still has it."""
-        code = {}
-        for definition in (self.learner.program.loss.function, self.learner.model_class):
-            with contextlib.suppress(OSError, TypeError, SyntaxError):
-                source = inspect.getsource(getattr(definition, "func", definition))
-                code[function_name(definition)] = source.encode()
-        return code

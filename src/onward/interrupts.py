@@ -1,6 +1,7 @@
 """Ctrl-C, SIGTERM and the time limit, turned into an exception at a moment when that is safe."""
 
 import contextlib
+import math
 import signal
 import threading
 import time
@@ -14,6 +15,9 @@ T = TypeVar("T")
 
 TIME_LIMIT_EXIT_CODE = 75
 
+# Lets the time limit cut a long callback short. By default it is ignored, so a late one does no harm.
+_WAKE = signal.SIGURG
+
 
 class CtrlC(Interrupted, KeyboardInterrupt):
     """Caught by `except KeyboardInterrupt`, and otherwise exits with 130 and no traceback."""
@@ -22,26 +26,36 @@ class CtrlC(Interrupted, KeyboardInterrupt):
 class Interrupts:
     def __init__(self, time_limit: Span | None) -> None:
         self._time_limit = time_limit
-        self._started = time.monotonic()
-        self._deadline = float("inf")
+        self._due = time.monotonic() + ((time_limit and time_limit.seconds) or math.inf)
+        self._deadline = math.inf
         self._signalled: Interrupted | None = None
         self._pressed_ctrl_c = False
         self._at_once = False
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Borrows both signals. Only the main thread can; in another, just the time limit applies."""
-        main = threading.current_thread() is threading.main_thread()
+        """Borrows the signals. Only the main thread can; in another, just the time limit applies."""
         with contextlib.ExitStack() as borrowed:
-            for number in (signal.SIGINT, signal.SIGTERM) if main else ():
-                previous = signal.signal(number, self._handle)
+
+            def borrow(number: int, handler: Callable[[int, object], None]) -> None:
+                previous = signal.signal(number, handler)
                 borrowed.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
+
+            if threading.current_thread() is threading.main_thread():
+                borrow(signal.SIGINT, self._handle)
+                borrow(signal.SIGTERM, self._handle)
+                if self._due < math.inf:
+                    borrow(_WAKE, self._wake)
+                    wait = min(self._due - time.monotonic(), threading.TIMEOUT_MAX)
+                    alarm = threading.Timer(wait, signal.pthread_kill, (threading.get_ident(), _WAKE))
+                    alarm.daemon = True
+                    alarm.start()
+                    borrowed.callback(alarm.cancel)
             yield
 
     def enforce_time_limit(self) -> None:
         """Called once an update is made, so that even the shortest limit lets every start gain something."""
-        if self._time_limit and self._time_limit.seconds:
-            self._deadline = self._started + self._time_limit.seconds
+        self._deadline = self._due
 
     def check_signals(self) -> None:
         if self._signalled:
@@ -60,6 +74,10 @@ class Interrupts:
             return work(*arguments)
         finally:
             self._at_once = False
+
+    def _wake(self, number: int, frame: object) -> None:
+        if self._at_once:
+            self.check()
 
     def _handle(self, number: int, frame: object) -> None:
         if number == signal.SIGINT:

@@ -15,6 +15,7 @@ from onward.errors import UsageError, brief
 Tally: TypeAlias = jax.Array
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mean:
     """A sum of terms `total / weight`. A term without a weight is a scalar: a mean over the batch."""

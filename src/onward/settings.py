@@ -89,6 +89,9 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def _suggest(cls, name: object) -> str:
+        if "." in str(name):
+            outer, _, inner = str(name).partition(".")
+            return f"Dots are for the command line. Nest it: {outer}: {{{inner}: ...}}"
         misplaced = [key for key, _ in cls.walk() if key.endswith(f".{name}")]
         return f"Did you mean {misplaced[0]!r}?" if misplaced else suggest(name, cls.model_fields)
 

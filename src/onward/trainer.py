@@ -22,6 +22,7 @@ from onward.runs.checkpoint import check_structure, read_checkpoint, write_check
 from onward.runs.destination import Destination
 from onward.runs.display import make_display
 from onward.runs.folder import RunFolder, find_checkpoint, is_checkpoint
+from onward.runs.memory import MemorySession
 
 
 class Trainer(Inference):
@@ -66,6 +67,7 @@ class Trainer(Inference):
         optimizer = None if optimizer is None else as_optimizer(optimizer)
         super().__init__(Learner(model, loss, optimizer, settings, state, context))
         self._usual_controls = make_controls()
+        self._memory = MemorySession()
         self._fitting = False
 
     @property
@@ -223,7 +225,9 @@ class Trainer(Inference):
         )
         self._fitting = True
         try:
-            return Fitting(learner, plan, destination, make_display(verbose)).run(fresh, accept_changes)
+            return Fitting(learner, plan, destination, self._memory, make_display(verbose)).run(
+                fresh, accept_changes
+            )
         finally:
             self._fitting = False
 

@@ -84,3 +84,37 @@ def test_a_dict_of_modules_and_optax_labels_by_path():
         for name, net in trainer.model.items()
     }
     assert jax.device_get(moved) == {"frozen": False, "trained": True}
+
+
+@pytest.mark.parametrize("temperature", [2.0, np.float32(2), np.array(2.0), nnx.Param(2.0)])
+def test_a_number_beside_a_module_is_trained(temperature):
+    model = {"net": Net(nnx.Rngs(0)), "temperature": temperature}
+    trainer = onward.Trainer(model, lambda model, batch: model["temperature"][...] ** 2, optax.sgd(0.25))
+    trainer.step(blobs(8))
+    assert trainer.model["temperature"][...] == 1
+
+
+def test_the_optimizer_sees_the_models_pure_dict():
+    model = nnx.Sequential(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), nnx.Linear(3, 3, rngs=nnx.Rngs(1)))
+    frozen = jax.tree.map(lambda array: array.shape == (4, 3), nnx.to_pure_dict(nnx.state(model, nnx.Param)))
+    trainer = onward.Trainer(
+        model, classify, optax.chain(optax.sgd(1), optax.masked(optax.set_to_zero(), frozen))
+    )
+    trainer.step(blobs(8))
+    pairs = zip(trainer.model.layers, model.layers, strict=True)
+    assert [np.array_equal(new.kernel[...], old.kernel[...]) for new, old in pairs] == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore:Using .Module.sow")  # Deprecated by Flax, and still common.
+def test_what_an_earlier_call_sowed_is_forgotten():
+    class Sowing(Dropping):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "seen", self.scale * x)
+
+    def loss(model, batch):
+        model(batch["x"])
+        return nnx.pop(model, nnx.Intermediate)["seen"][0]
+
+    model = Sowing(nnx.Rngs(0))
+    model(np.zeros(3))
+    assert onward.Trainer(model, loss, optax.sgd(0.1)).step(ONES)["loss"] == 1

@@ -138,6 +138,7 @@ def test_fresh_deletes_a_run_and_nothing_else(onward_cli, project):
         ("data.eval.val=uneven.npz", "data.eval.val: uneven.npz has fields of unequal length: 'x' has 5"),
         ("data.eval.val=unlabelled.npz", "data.eval.val: unlabelled.npz has no field 'y'"),
         ("data.batch_size=41", "data.batch_size: 41 is more than the 40 examples in train.npz. Use 40"),
+        ("optimizer.lr={use: optax:cosine_decay_schedule}", "needs the argument 'decay_steps'"),
         ("microbatches=3", "microbatches: a batch of 8 doesn't divide into 3 equal parts."),
         ("checkpoint.best=val/acuracy", "Did you mean 'val/accuracy'?"),
         ("eval=3", "command line: eval: expected a mapping"),
@@ -183,16 +184,45 @@ def test_divergence_exits_with_1_and_the_next_config_still_trains(onward_cli, pr
 def test_the_users_own_random_draws_follow_the_seed(onward_cli, project):
     (project / "drawn.py").write_text(
         "import random, numpy as np\n"
+        "SHIFT = np.random.normal() + random.random()\n"
         "def model(): return {'w': np.random.normal(size=4) + random.random()}\n"
         "def data(): return {'x': np.random.normal(size=(8, 4)) + random.random()}\n"
-        "def loss(model, batch): return (batch['x'] @ model['w']) ** 2\n"
+        "def loss(model, batch): return (batch['x'] @ model['w'] + SHIFT) ** 2\n"
     )
     (project / "drawn.yaml").write_text(
         "duration: 1\nmodel: drawn.py:model\nloss: drawn.py:loss\ndata: {train: drawn.py:data, batch_size: 8}"
     )
     for out, seed in [("a", 1), ("b", 1), ("c", 2)]:
-        onward_cli("train", "project/drawn.yaml", "--seed", seed, "--out", out)
+        onward_cli(
+            "train", "project/drawn.yaml", "data.eval.val=project/drawn.py:data", "--seed", seed, "--out", out
+        )
     assert logged("a") == logged("b") != logged("c")
+    assert json.loads(onward_cli("eval", "a", "--json").out)["val/loss"] == logged("a")[-1]["val/loss"]
+
+
+def test_a_cache_that_appears_or_data_that_moves_is_no_change_but_a_null_is(onward_cli, project, monkeypatch):
+    monkeypatch.chdir(project)
+    Path("cached.py").write_text(
+        "import shutil, model\n"
+        "def loss(net, batch, cache, weight=2):\n"
+        "    shutil.copy('val.npz', cache)\n"
+        "    return model.loss(net, batch)[0] * (weight or 1)\n"
+    )
+    command = ("train", "config.yaml", "duration=1", "loss={use: cached.py:loss, cache: cache.npz}")
+    onward_cli(*command)
+    assert "Changed" not in onward_cli(*command).err
+    onward_cli(*command, f"data.train={shutil.copy('train.npz', 'scratch.npz')}")
+    assert "loss.weight: not set -> 'null'" in onward_cli(*command, "loss.weight=null", code=2).err
+
+
+def test_one_configs_jax_options_never_reach_another(onward_cli, project):
+    (project / "wide.py").write_text(
+        "import jax\nfrom model import loss\njax.config.update('jax_enable_x64', True)"
+    )
+    (project / "wide.yaml").write_text("extends: config.yaml\nloss: wide.py:loss")
+    onward_cli(*TRAIN, "project/wide.yaml", "duration=1")
+    kinds = [record_of(run)["project"]["spec"]["y"][1] for run in ("runs/project", "runs/wide")]
+    assert kinds == ["int32", "int64"]
 
 
 def test_callbacks_evaluation_sets_and_optimizers_can_be_named_in_a_config(onward_cli, project):

@@ -91,6 +91,27 @@ def test_a_run_copied_away_from_its_project_still_evaluates_and_predicts(run, pr
     assert onward_cli("eval", moved, "data.eval.val=held-out.npz", "--json").out == expected
 
 
+def test_code_on_a_path_that_the_user_added_is_kept_too(project, onward_cli):
+    (project / "lib").mkdir()
+    shutil.move(project / "helpers.py", project / "lib")
+    prelude = "import os, sys\nprint('noise')\nsys.path.insert(0, os.path.dirname(__file__) + '/lib')\n"
+    (project / "model.py").write_text(prelude + (project / "model.py").read_text())
+    onward_cli("train", project, "duration=1")
+    shutil.rmtree(project / "lib")
+    assert "val/loss" in json.loads(onward_cli("eval", "runs/project", "--json").out)
+
+
+def test_a_run_in_a_copied_project_says_which_one_it_uses(run, project, onward_cli):
+    shutil.copytree(project, "copy/project"), shutil.copytree(run, "copy" / run)
+    assert f"Using the project in {project}, where" in onward_cli("resume", "copy" / run).err
+
+
+def test_a_vanished_latest_checkpoint_is_not_replaced_in_silence(run, onward_cli):
+    shutil.rmtree(run / "checkpoints/20")
+    assert "checkpoints/20, is missing" in onward_cli("eval", run, code=1).err
+    assert json.loads(onward_cli("status", run, "--json").out)["damaged"] == [20]
+
+
 def test_a_run_that_moved_with_its_project_goes_on(run, onward_cli, monkeypatch):
     onward_cli("train", "project", "duration=30", "--out", "straight")
     Path("moved").mkdir()
@@ -115,6 +136,8 @@ def test_a_fork_goes_on_from_its_checkpoint_and_leaves_the_first_run_alone(run, 
     assert "already holds another run" in onward_cli("resume", run, "--from", 15, "--out", "same", code=2).err
     assert "Name its folder with --out" in onward_cli("resume", run, "--from", 15, code=2).err
     assert "has no checkpoint '11'" in onward_cli("resume", run, "--from", 11, "--out", "new", code=2).err
+    for override, message in [("duration=8", "must reach the fork's start"), ("ema=0.9", "A fork keeps")]:
+        assert message in onward_cli("resume", run, override, "--from", 15, "--out", "new", code=2).err
     assert contents(run) == before and not Path("new").exists()
 
 

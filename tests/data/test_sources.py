@@ -23,6 +23,8 @@ def batches(data):
         ((X, Y), (X, Y)),
         (X, X),
         (list(zip(X, Y.tolist(), strict=True)), (X, Y)),
+        (list(map(list, zip(X, Y, strict=True))), (X, Y)),
+        (X.tolist(), X),
         ([{"x": row.tolist(), "id": "text"} for row in X], {"x": X}),
         (Examples({"x": X, "y": Y}), {"x": X, "y": Y}),
     ],

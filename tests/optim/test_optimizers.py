@@ -59,3 +59,19 @@ def test_the_logged_rate_is_the_applied_one_and_a_ready_optimizer_logs_none():
 def test_mistakes_are_explained(name, options, message):
     with pytest.raises(onward.UsageError, match=message):
         onward.optimizer(name, **options)
+
+
+def test_a_complex_weight_goes_downhill():
+    model, sgd = {"w": jnp.zeros((), complex)}, onward.optimizer("sgd", lr=0.5)
+    trainer = onward.Trainer(model, lambda model, batch: abs(model["w"] - (1 + 2j)) ** 2, sgd)
+    trainer.step(blobs())
+    assert complex(trainer.model["w"]) == pytest.approx(1 + 2j)
+
+
+def test_an_optimizer_gets_the_loss_and_one_that_needs_more_is_refused():
+    trainer, polyak = onward.Trainer(PARAMS, cubes, optax.polyak_sgd()), optax.polyak_sgd()
+    trainer.step(blobs())
+    updates, _ = polyak.update(jax.grad(cubes)(PARAMS), polyak.init(PARAMS), PARAMS, value=cubes(PARAMS))
+    assert_close(trainer.model, optax.apply_updates(PARAMS, updates))
+    with pytest.raises(onward.UsageError, match="without a line search"):
+        line_trainer(optimizer=onward.optimizer("lbfgs", weight_decay=0.1)).step(blobs())

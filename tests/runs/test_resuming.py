@@ -121,6 +121,23 @@ def test_a_schedule_may_change_only_with_the_duration_and_then_gets_a_notice(tmp
     assert "its rate follows a schedule" in capsys.readouterr().err
 
 
+def test_a_moved_boundary_another_peak_or_another_argument_of_the_loss_is_refused(tmp_path):
+    def trainer(rate=0.1, boundary=8, power=2):
+        loss = functools.partial(lambda model, batch, power: (model["b"] - 1) ** power, power=power)
+        return line_trainer(
+            loss, onward.optimizer("sgd", optax.piecewise_constant_schedule(rate, {boundary: 0.1}))
+        )
+
+    fit(tmp_path, trainer())
+    for changed, duration, message in [
+        (trainer(boundary=10), 12, "optimizer.lr at step 8: 0.01 -> 0.1"),
+        (trainer(rate=0.3), 13, "optimizer.lr at step 0: 0.1 -> 0.3"),
+        (trainer(power=4), 12, "loss.power: 2 -> 4"),
+    ]:
+        with pytest.raises(onward.UsageError, match=message):
+            fit(tmp_path, changed, duration=duration)
+
+
 def test_harmless_changes_are_accepted_aloud(run, tmp_path, capsys):
     changes = {"log": {"every": 7}, "checkpoint": {"every": "1 hour", "keep": 1}, "eval": {"val": blobs(8)}}
     assert same_bits(fit(run, duration=20, **changes).model, fit(tmp_path / "other", duration=20).model)

@@ -99,6 +99,17 @@ def test_an_accepted_change_reopens_a_run_that_stopped_early(tmp_path):
     assert fit(tmp_path, SCORES, early_stopping=EARLY | {"patience": 9}, accept_changes=True).steps_done == 12
 
 
+def test_a_run_that_a_callback_stopped_says_how_to_train_on(tmp_path, capsys):
+    def fit_with(callbacks, **options):
+        trainer = line_trainer()
+        trainer.fit(blobs(), batch_size=8, out=tmp_path, callbacks=callbacks, **options)
+        return trainer.steps_done
+
+    assert fit_with([lambda run: run.stop()], duration=10) == fit_with([], duration=10) == 5
+    assert "raise the duration and use accept_changes" in capsys.readouterr().err
+    assert fit_with([], duration=11, accept_changes=True) == 11
+
+
 def test_ending_off_the_period_uses_no_patience(tmp_path):
     def fit_until(duration):
         trainer, flat = line_trainer(), onward.Callback(lambda run: {"loss": 1}, every=4)

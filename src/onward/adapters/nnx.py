@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from onward.adapters.base import Adapted
-from onward.trees import Arrays, Layout, is_floating, named_leaves
+from onward.trees import Arrays, Layout, is_floating, named_leaves, path_name
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class NnxAdapter:
     training_graph: Any
     evaluation_graph: Any
     layout: Layout
+    params_layout: Layout  # Nested dicts, as from `nnx.to_pure_dict`.
     # Random streams are not state: every call seeds them anew, so only their shapes are kept.
     stream_keys: tuple[tuple[str, tuple[int, ...]], ...]
     stream_counts: tuple[tuple[str, tuple[int, ...]], ...]
@@ -34,19 +36,15 @@ class NnxAdapter:
         return named_leaves(nnx.state(model))
 
     def nest(self, params: Arrays) -> Any:
-        tree: dict[str, Any] = {}
-        for name, array in params.items():
-            *parents, last = name.split("/")
-            branch = tree
-            for parent in parents:
-                branch = branch.setdefault(parent, {})
-            branch[last] = array
-        return tree
+        return self.params_layout.fill(params)
+
+
+def _is_nnx(node: Any) -> bool:
+    return isinstance(node, nnx.Module | nnx.Variable)
 
 
 def _modules(model: Any) -> list[nnx.Module]:
-    leaves = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Module))
-    return [leaf for leaf in leaves if isinstance(leaf, nnx.Module)]
+    return [leaf for leaf in jax.tree.leaves(model, is_leaf=_is_nnx) if isinstance(leaf, nnx.Module)]
 
 
 def recognises(model: Any) -> bool:
@@ -54,15 +52,26 @@ def recognises(model: Any) -> bool:
 
 
 def adapt(model: Any) -> Adapted:
+    # Numbers beside the modules, such as a temperature, are trained as in a plain pytree.
+    model = jax.tree.map(
+        lambda leaf: jnp.asarray(leaf) if isinstance(leaf, float | np.generic) else leaf,
+        model,
+        is_leaf=_is_nnx,
+    )
+    outer = jax.tree.leaves_with_path(model, is_leaf=_is_nnx)
+    loose = {path_name(path) for path, leaf in outer if not _is_nnx(leaf)}
+    trained = nnx.Any(nnx.Param, lambda path, leaf: "/".join(map(str, path)) in loose)
+
     model = nnx.clone(model)  # Switching modes must not touch the user's object.
     for module in _modules(model):
+        nnx.pop(module, nnx.Intermediate)  # Sown by an earlier call.
         module.train()
     training_graph = nnx.graphdef(model)
     for module in _modules(model):
         module.eval()
     evaluation_graph, state = nnx.split(model)
 
-    kinds = nnx.split_state(state, nnx.RngKey, nnx.RngCount, nnx.Param, ...)
+    kinds = nnx.split_state(state, nnx.RngKey, nnx.RngCount, trained, ...)
     keys, counts, declared_params, buffers = (named_leaves(kind) for kind in kinds)
     params = {name: leaf for name, leaf in declared_params.items() if is_floating(leaf)}
     buffers |= {name: leaf for name, leaf in declared_params.items() if name not in params}
@@ -70,6 +79,7 @@ def adapt(model: Any) -> Adapted:
         training_graph,
         evaluation_graph,
         Layout.of(state),
+        Layout.of(nnx.to_pure_dict(kinds[2])),
         stream_keys=tuple((name, key.shape) for name, key in keys.items()),
         stream_counts=tuple((name, count.shape) for name, count in counts.items()),
     )

@@ -1,21 +1,17 @@
 """Prints an error: Onward's own as a message, and the user's with the user's frames."""
 
 import sys
-import sysconfig
 import traceback
-from pathlib import Path
 
-import onward
+from onward.config.importing import is_users
 from onward.errors import OnwardError
 from onward.runs.formatting import printable
-
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(onward.__file__).parent) + "/", "<")
 
 
 def report(error: Exception) -> int:
     """Returns the exit code."""
     summary = traceback.TracebackException.from_exception(error)
-    own_frames = [frame for frame in summary.stack[1:] if _is_users(frame.filename)]
+    own_frames = [frame for frame in summary.stack[1:] if is_users(frame.filename)]
     if isinstance(error, OnwardError):
         where = f"\n  at {own_frames[-1].filename}, line {own_frames[-1].lineno}" if own_frames else ""
         text, code = f"Error: {error}{where}\n", error.exit_code
@@ -36,8 +32,3 @@ _JAX_NOTE = ("-----", "For simplicity, JAX has removed")
 
 def _is_about_jax(error: BaseException | None) -> bool:
     return type(error).__module__.startswith("jax")
-
-
-def _is_users(filename: str) -> bool:
-    installed = {"site-packages", "dist-packages"} & set(Path(filename).parts)
-    return not installed and not filename.startswith(_LIBRARY_FOLDERS)

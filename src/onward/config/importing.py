@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import sysconfig
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any
 
 from onward.config.anchoring import split_reference
 from onward.errors import UsageError, suggest
+
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/", "<")
 
 
 @contextlib.contextmanager
@@ -36,7 +39,13 @@ def importing_from(folders: Sequence[Path]) -> Iterator[None]:
 def _comes_from(module: ModuleType, folders: Sequence[Path]) -> bool:
     spec = getattr(module, "__spec__", None)
     places = (spec.submodule_search_locations or [spec.origin]) if spec else []
-    return any(place and Path(place).parent in folders for place in places)
+    return any(place and is_users(place) and set(Path(place).parents) & set(folders) for place in places)
+
+
+def is_users(filename: str) -> bool:
+    """Whether a source file is neither Python's, nor Onward's, nor an installed package's."""
+    installed = {"site-packages", "dist-packages"} & set(Path(filename).parts)
+    return not installed and not filename.startswith(_LIBRARY_FOLDERS)
 
 
 def resolve(reference: str, key: str) -> Any:

@@ -3,16 +3,18 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from onward.config.anchoring import split_reference
-from onward.config.importing import importing_from
+from onward.config.importing import importing_from, resolve
 from onward.config.reading import Draft, read_config
 from onward.config.schema import Config
 from onward.config.sources import Sources, find_sources
-from onward.config.values import map_texts
+from onward.config.values import map_texts, references
+from onward.data.seeding import seed_globals
 from onward.errors import UsageError
+from onward.runs.display import Display
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
 
@@ -23,17 +25,36 @@ class Job:
     config: Config
     project: Path  # The folder of the config file that began the run.
     sources: Sources
-    notices: list[str] = field(default_factory=list)
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        """Within this, the user's code can be imported, and errors name the file and line."""
-        # `fit` has these two at the top level.
+    def active(self, unneeded: tuple[str, ...] = ()) -> Iterator[None]:
+        """Imports the user's code, but for the keys in `unneeded`. Errors within name the file and line."""
         with (
             importing_from(self.sources.import_folders),
-            self.draft.blaming(under_data=("batch_size", "eval")),
+            self.draft.blaming(under_data=("batch_size", "eval")),  # `fit` has these at the top level.
+            _own_jax_options(),
         ):
+            # Always in one order and newly seeded, so that what a module draws is the same in every command.
+            for key, reference in references(self.config.resolved()):
+                if not key.startswith(unneeded):
+                    seed_globals(self.config.seed)
+                    resolve(reference, key)
             yield
+
+
+@contextlib.contextmanager
+def _own_jax_options() -> Iterator[None]:
+    """One config's code may turn on float64, say, which must not reach the next config's run."""
+    import jax
+
+    before = dict(jax.config.values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if jax.config.values[name] != value:
+                with contextlib.suppress(RuntimeError):  # A few are fixed once the devices are in use.
+                    jax.config.update(name, value)  # type: ignore[no-untyped-call]
 
 
 def job_from_file(path: Path, overrides: Sequence[str]) -> Job:
@@ -56,21 +77,24 @@ def job_from_run(run: RunFolder, overrides: Sequence[str], exact_code: bool) -> 
         )
     here, notes = run.path.resolve(), record.project
 
+    def beside(path: str) -> str:
+        return os.path.normpath(here / os.path.relpath(path, notes["run"]))
+
     def follow(path: str) -> str:
         """Where `path` is now, if it moved along with the run."""
-        moved = os.path.normpath(here / os.path.relpath(path, notes["run"]))
-        return moved if not os.path.exists(path) and os.path.exists(moved) else path
+        return beside(path) if not os.path.exists(path) and os.path.exists(beside(path)) else path
 
-    old_root, digests, notices = Path(notes["root"]), record.environment["code"], []
+    old_root, digests, warn = Path(notes["root"]), record.environment["code"], Display(verbose=0).warn
     root = Path(follow(notes["root"]))
+    twin = Path(beside(notes["root"]))
+    if twin != root and digests and all((twin / name).is_file() for name in digests):
+        warn(f"Using the project in {root}, where it was trained, and not the one in {twin}.")
     if not all((root / name).is_file() for name in digests):
         root = here / run.source.name
     elif exact_code and (
         edited := [n for n, known in digests.items() if digest((root / n).read_bytes()) != known]
     ):
-        notices.append(
-            f"{root / edited[0]} has changed since it was trained with. Using the copy in {run.source}."
-        )
+        warn(f"{root / edited[0]} has changed since it was trained with. Using the copy in {run.source}.")
         root = here / run.source.name
 
     def relocate(key: object, text: str) -> str:
@@ -83,9 +107,7 @@ def job_from_run(run: RunFolder, overrides: Sequence[str], exact_code: bool) -> 
     draft.values = map_texts(relocate, draft.values)
     draft.override(overrides)
     search = [root / folder for folder in notes["imports"]] or [root]
-    return Job(
-        draft, draft.check(), Path(follow(notes["folder"])), find_sources(draft.values, search), notices
-    )
+    return Job(draft, draft.check(), Path(follow(notes["folder"])), find_sources(draft.values, search))
 
 
 def run_name(config: Path) -> str:

@@ -3,12 +3,15 @@
 import ast
 import contextlib
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
 from onward.config.anchoring import split_reference
+from onward.config.importing import is_users
 from onward.config.values import references
 
 
@@ -17,6 +20,14 @@ class Sources:
     root: Path  # The folder that holds them all.
     files: dict[str, bytes]  # By path from the root.
     import_folders: list[Path]
+
+    def with_loaded(self) -> dict[str, bytes]:
+        """`files`, and those below the root that were imported in ways that their text doesn't show."""
+        specs = (getattr(module, "__spec__", None) for module in list(sys.modules.values()))
+        origins = {spec.origin for spec in specs if isinstance(spec, ModuleSpec) and spec.origin}
+        loaded = [Path(os.path.normpath(name)) for name in origins if name.endswith(".py") and is_users(name)]
+        below = sorted(file for file in loaded if file.is_relative_to(self.root) and file.is_file())
+        return {file.relative_to(self.root).as_posix(): file.read_bytes() for file in below} | self.files
 
 
 def find_sources(values: Any, search: Sequence[Path]) -> Sources:

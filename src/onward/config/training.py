@@ -1,16 +1,15 @@
 """Trains from a config, through the same `fit` as a Python program."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from onward.config import building
 from onward.config.document import dump_yaml
-from onward.config.importing import resolve
 from onward.config.jobs import Job
-from onward.config.values import map_texts, references, texts
+from onward.config.values import map_texts, texts
 from onward.data.files import check_file
-from onward.data.seeding import seed_globals
 from onward.data.sources import FieldSpec, IndexedSource, Spec
 from onward.engine.contract import UserFunction
 from onward.fit_settings import FitSettings
@@ -24,7 +23,7 @@ def check(job: Job) -> None:
     """Finds what is wrong with a config's names, arguments and data, without building its model."""
     config = job.config
     with job.active():
-        _check_names(job)
+        _check_early(job)
         building.bind(config.model.use, config.model.arguments, "model")
         UserFunction(building.build_function(config.loss, "loss"), "loss")
         building.build_optimizer(config)
@@ -43,7 +42,7 @@ def train(
 ) -> None:
     config = job.config
     with job.active():
-        _check_names(job)
+        _check_early(job)
         optimizer = building.build_optimizer(config)
         data = building.build_data(config.data.train, "data.train", config.seed)
         eval_sets = building.build_eval_sets(config)
@@ -71,8 +70,8 @@ def stored_spec(run: Path) -> Spec:
     return {name: FieldSpec(tuple(shape), np.dtype(dtype)) for name, (shape, dtype) in stored.items()}
 
 
-def _check_names(job: Job) -> None:
-    """Looks for every file and name, before the first slow thing is loaded."""
+def _check_early(job: Job) -> None:
+    """Finds what is quick to find, before the first slow thing is loaded."""
     config = job.config
     for key, data in {
         "train": config.data.train,
@@ -80,15 +79,12 @@ def _check_names(job: Job) -> None:
     }.items():
         if data.file:
             check_file(data.file, f"data.{key}")
-    seed_globals(config.seed)
-    for key, reference in references(job.draft.values):
-        resolve(reference, key)
     if config.predict:
         UserFunction(building.build_function(config.predict, "predict"), "predict")
 
 
 def _project(job: Job, out: Path, spec: Spec) -> Project:
-    values, sources = job.config.resolved(), job.sources
+    values, sources, code = job.config.resolved(), job.sources, job.sources.with_loaded()
     imports = [
         folder.relative_to(sources.root)
         for folder in sources.import_folders
@@ -104,8 +100,18 @@ def _project(job: Job, out: Path, spec: Spec) -> Project:
         key: values[key] for key in ("model", "loss", "predict", "state", "context", "optimizer", "callbacks")
     }
     settings["data"] = {key: values["data"][key] for key in ("train", "eval")}
+    # A record takes null for "not set", but an argument of null overrides the code's default.
+    settings = {
+        key: block if key == "optimizer" else block and _spell_nulls(block) for key, block in settings.items()
+    }
     paths = [Path(text) for _, text in texts(values) if text.startswith("/")]
-    inputs = [*job.draft.files, *(sources.root / name for name in sources.files), *paths]
+    inputs = [*job.draft.files, *(sources.root / name for name in code), *paths]
     # Code is compared by its name and its text, wherever its file lies.
     settings = map_texts(lambda key, text: text.rpartition("/")[2] if key == "use" else text, settings)
-    return Project(job.project, dump_yaml(values), settings, sources.files, inputs, notes)
+    return Project(job.project, dump_yaml(values), settings, code, inputs, notes)
+
+
+def _spell_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _spell_nulls(item) for name, item in value.items()}
+    return "null" if value is None else value

@@ -11,7 +11,6 @@ from onward.config.values import texts
 from onward.data.files import read_file
 from onward.data.outputs import SUFFIXES, name_outputs, write_outputs
 from onward.errors import UsageError, listing
-from onward.runs.display import Display
 from onward.runs.files import appearing
 from onward.runs.folder import RunFolder
 from onward.trainer import Trainer
@@ -23,7 +22,7 @@ def evaluate(run: RunFolder, overrides: Sequence[str], which: str) -> dict[str, 
     metrics: dict[str, float] = {}
     if not config.data.eval:
         raise UsageError(f"{run.path} has no evaluation set. Add one to the command: data.eval.val=val.npz")
-    with job.active():
+    with job.active(unneeded=("data.train", "optimizer", "callbacks")):
         eval_sets = building.build_eval_sets(config)
         trainer = _restore(job, run, checkpoint)
         for name, each in eval_sets.items():
@@ -45,7 +44,7 @@ def predict(run: RunFolder, overrides: Sequence[str], which: str, inputs: Path, 
     if os.path.realpath(out) in map(os.path.realpath, read):
         raise UsageError(f"--out {out} would overwrite data that the run reads. Choose another name.")
     data = read_file(inputs, key="")
-    with job.active():
+    with job.active(unneeded=("data", "optimizer", "callbacks")):
         function = building.build_function(config.predict, "predict") if config.predict else None
         batch_size = config.eval.batch_size or config.data.batch_size
         trainer = _restore(job, run, checkpoint)
@@ -61,10 +60,7 @@ def predict(run: RunFolder, overrides: Sequence[str], which: str, inputs: Path, 
 
 
 def _open(run: RunFolder, overrides: Sequence[str], which: str) -> tuple[Job, Path]:
-    job = job_from_run(run, overrides, exact_code=True)
-    for notice in job.notices:
-        Display(verbose=0).warn(notice)
-    return job, run.find(which)
+    return job_from_run(run, overrides, exact_code=True), run.find(which)
 
 
 def _restore(job: Job, run: RunFolder, checkpoint: Path) -> Trainer:

@@ -41,7 +41,8 @@ def check_file(path: Path, key: str) -> None:
         neighbours = [other.name for other in path.parent.glob("*.np[yz]")]
         repair = suggest(path.name, neighbours) if neighbours else "Correct the path."
         override = f" To use another file, add {key}=FILE to the command." if key and not neighbours else ""
-        raise UsageError(f"{path} doesn't exist. {repair}{override}", key)
+        removal = f" To leave it out, add {key}=null." if override and key.startswith("data.eval.") else ""
+        raise UsageError(f"{path} doesn't exist. {repair}{override}{removal}", key)
     if path.suffix.lower() not in (".npz", ".npy"):
         repair = "Convert it, or read it in a function of your own: {use: data.py:load}."
         raise UsageError(f"{path} is neither an .npz nor an .npy file. {repair}", key)

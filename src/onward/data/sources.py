@@ -160,7 +160,10 @@ class IndexedSource(Source):
 
     def _read(self, index: int) -> tuple[list[np.ndarray], Any]:
         try:
-            leaves, structure = jax.tree.flatten(_plain(self._examples[index]), is_leaf=_is_list)
+            example = self._examples[index]
+            if _is_list(example) and any(np.ndim(item) for item in example):  # [x, y], and not one vector.
+                example = tuple(example)
+            leaves, structure = jax.tree.flatten(_plain(example), is_leaf=_is_list)
             return [np.asarray(leaf) for leaf in leaves], structure
         except Exception as error:
             error.add_note(f"Onward was reading example {index} of {self.key}.")

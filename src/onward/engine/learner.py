@@ -84,14 +84,16 @@ class Learner:
         devices = self.state["counters"]["step"].devices()
         return f"{len(devices)} x {next(iter(devices)).device_kind}"
 
-    def sample_schedule(self) -> list[float] | None:
-        """The rate at a few steps, rounded, which is how a changed schedule is noticed."""
+    def sample_schedule(self, total_steps: int) -> dict[int, float] | None:
+        """The rate at steps a tenth apart, rounded, which is how a changed schedule is noticed."""
         optimizer = self.program.optimizer
         if optimizer is None or not callable(optimizer.settings.get("lr")):
             return None
-        steps = np.array([0, 3, 30, 300, 3_000, 30_000, 300_000], np.int32)
-        rates = jax.jit(jax.vmap(optimizer.settings["lr"]))(steps)
-        return [float(f"{rate:.4g}") for rate in np.asarray(rates).tolist()]
+        steps = [0]
+        while (following := steps[-1] + 1 + steps[-1] // 10) < total_steps:
+            steps.append(following)
+        rates = np.asarray(jax.jit(jax.vmap(optimizer.settings["lr"]))(np.array(steps, np.int32))).tolist()
+        return {step: float(f"{rate:.5g}") for step, rate in zip(steps, rates, strict=True)}
 
     def update(self, batch: Any, controls: Controls, context: Context | None = None) -> Report:
         """Starts one update, and doesn't wait for it."""
@@ -115,7 +117,7 @@ class Learner:
         self._step = None
 
     def diagnose(self, batch: Any) -> dict[str, list[str]]:
-        """The `scalars` and `gradients` that are not finite in the update that `batch` would make."""
+        """The `scalars`, `gradients` and `buffers` that are not finite in the update for `batch`."""
         finite = self.program.diagnose(self.state, batch, self.context, make_controls())
         return {kind: _failing(flags) for kind, flags in finite.items()}
 
@@ -207,7 +209,10 @@ def _shapes(arrays: Arrays) -> dict[str, str]:
 
 def _call_on_x(model: Any, batch: Any) -> Any:
     if not callable(model) or not isinstance(batch, Mapping) or "x" not in batch:
-        reason = "the data has no field 'x'" if callable(model) else "the model isn't callable"
+        fields = listing(map(repr, named_leaves(batch)))
+        reason = (
+            f"the input has no field 'x', only {fields}" if callable(model) else "the model isn't callable"
+        )
         problem = f"the default is model(batch['x']), but {reason}. Give a function of (model, batch)."
         raise UsageError(problem, "predict")
     return model(batch["x"])

@@ -15,7 +15,7 @@ from onward.engine.settings import TrainerSettings
 from onward.engine.state import State
 from onward.metrics import Tally, ratio
 from onward.optim.optimizers import Optimizer
-from onward.trees import Arrays, Layout, named_leaves
+from onward.trees import Arrays, Layout, is_floating, named_leaves
 
 APPLIED, SKIPPED, HALTED = range(3)
 
@@ -98,14 +98,25 @@ class Program:
         lr = controls["lr"]
         if self.optimizer.schedule is not None:
             lr = scalars["the learning rate"] = jnp.where(jnp.isnan(lr), self.optimizer.schedule(step), lr)
-        return _Proposal(backward, lr, finiteness({"scalars": scalars, "gradients": backward.gradients}))
+        finite = finiteness({"scalars": scalars, "gradients": backward.gradients})
+        finite["buffers"] = {  # One may be infinite on purpose, as a running minimum is at first.
+            name: (jnp.isfinite(backward.buffers[name]) | ~jnp.isfinite(old)).all()
+            for name, old in state["buffers"].items()
+            if is_floating(old)
+        }
+        return _Proposal(backward, lr, finite)
 
     def _apply(self, state: State, proposal: _Proposal, controls: Controls) -> State:
         assert self.optimizer is not None
         nest, params, weight = self.caller.adapter.nest, state["params"], controls["loss_weight"]
-        gradients = {name: g * weight.astype(g.dtype) for name, g in proposal.backward.gradients.items()}
+        # For a complex weight, JAX's gradient is the conjugate of the way uphill.
+        gradients = {
+            name: g.conj() * weight.astype(g.dtype) for name, g in proposal.backward.gradients.items()
+        }
         moments = Layout.of(jax.eval_shape(self._init_optimizer, params)).fill(state["optimizer"])
-        updates, moments = self.optimizer.at_rate(proposal.lr).update(nest(gradients), moments, nest(params))
+        updates, moments = self.optimizer.update(
+            nest(gradients), moments, nest(params), proposal.lr, ratio(proposal.backward.tallies["loss"])
+        )
         params, ema = optax.apply_updates(params, named_leaves(updates)), state["ema"]
         if self.settings.ema is not None:
             ema = optax.incremental_update(params, ema, 1 - self.settings.ema)

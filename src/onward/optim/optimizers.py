@@ -13,7 +13,7 @@ import optax
 from onward.errors import UsageError, brief, suggest
 from onward.optim.settings import OptimizerSettings
 from onward.settings import describe
-from onward.signatures import checked_arguments, function_name, named_parameters
+from onward.signatures import checked_arguments, function_name, named_parameters, requested
 from onward.trees import KeyPath, path_name
 
 Schedule = Callable[[jax.Array], Any]
@@ -30,6 +30,17 @@ class Optimizer:
     at_rate: Callable[[Any], optax.GradientTransformation]
     schedule: Schedule | None  # None for a ready-built Optax object, which hides its rate.
     settings: dict[str, Any]
+
+    def update(self, gradients: Any, state: Any, params: Any, rate: Any, loss: jax.Array) -> Any:
+        try:
+            return optax.with_extra_args_support(self.at_rate(rate)).update(
+                gradients, state, params, value=loss
+            )
+        except TypeError as error:
+            if "required keyword-only" not in str(error):
+                raise
+            problem = f"it needs more than the gradients, the weights and the loss's value ({error})."
+            raise UsageError(f"{problem} Choose one without a line search.", "optimizer") from None
 
 
 def optimizer(
@@ -61,6 +72,8 @@ def optimizer(
     if "learning_rate" in options:
         raise UsageError("unknown key. Did you mean 'lr'?", "optimizer.learning_rate")
     options = checked_arguments(factory, options, key="optimizer", also=OptimizerSettings.model_fields)
+    if callable(lr):
+        requested(lr, "optimizer.lr", ("step",), offered=())
     schedule = lr if callable(lr) else optax.constant_schedule(check_rate(lr, "optimizer.lr"))
 
     # Those that take a mask place the decay themselves: LAMB's comes before its trust ratio.
@@ -102,7 +115,7 @@ def _find(name: object) -> Callable[..., optax.GradientTransformation]:
         for alias, member in vars(module).items()
         if inspect.isfunction(inspect.unwrap(getattr(member, "func", member)))
         and next(iter(named_parameters(member)), None) == "learning_rate"
-        and not alias.startswith("scale_by")
+        and not alias.startswith(("_", "scale_by"))
     }
     if str(name).lower() not in factories:
         problem = f"Optax has no optimizer named {name!r}. {suggest(name, sorted(factories))}"
@@ -125,8 +138,8 @@ def _with_decay(
     if not weight_decay:
         return inner
 
-    def update(gradients: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        updates, state = inner.update(gradients, state, params)
+    def update(gradients: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+        updates, state = optax.with_extra_args_support(inner).update(gradients, state, params, **extra)
         decayed = jax.tree.map(
             lambda update, weights, decays: update - rate * weight_decay * weights if decays else update,
             updates,
@@ -135,4 +148,4 @@ def _with_decay(
         )
         return decayed, state
 
-    return optax.GradientTransformation(inner.init, update)
+    return optax.GradientTransformationExtraArgs(inner.init, update)

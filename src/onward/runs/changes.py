@@ -1,6 +1,7 @@
 """What differs between a run's recorded settings and those that it is resumed with."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,8 +21,6 @@ _HARMLESS = {
     "predict",
     "time_limit",
 }
-
-SCHEDULE = "optimizer.lr (sampled)"
 
 
 @dataclass(frozen=True)
@@ -56,15 +55,17 @@ def _name_of(value: Any) -> Any:
 
 
 def compare(old: Record, new: Record) -> list[Change]:
-    longer = new.total_steps > old.total_steps
     watched = new.settings.get("early_stopping.metric", "").rpartition("/")[0]
 
     def harmless(key: str) -> bool:
+        checksum = key.removesuffix("path") + "(checksum)"
+        if checksum in old.settings and checksum in new.settings:
+            return True  # A file is judged by its checksum, wherever it lies.
         if key.startswith("data.eval."):
             return not key.startswith(f"data.eval.{watched}.")  # Early stopping's data decides the end.
         if key == "duration":
             return new.total_steps >= old.total_steps
-        return key.partition(".")[0] in _HARMLESS or (key == SCHEDULE and longer)
+        return key.partition(".")[0] in _HARMLESS
 
     changes = [
         Change(key, old.settings.get(key), new.settings.get(key), harmless(key))
@@ -72,8 +73,19 @@ def compare(old: Record, new: Record) -> list[Change]:
         if not _same(old.settings.get(key), new.settings.get(key), old, new)
     ]
     # A schedule's samples say nothing new where the settings that it is built from have changed.
-    explained = any(change.key.startswith("optimizer.") and change.key != SCHEDULE for change in changes)
-    return [change for change in changes if not (explained and change.key == SCHEDULE)]
+    explained = any(change.key.startswith("optimizer.") for change in changes)
+    return changes if explained else changes + _compare_schedules(old, new)
+
+
+def _compare_schedules(old: Record, new: Record) -> list[Change]:
+    before, after = old.schedule or {}, new.schedule or {}
+    for step in filter(after.__contains__, before):
+        if not math.isclose(before[step], after[step], rel_tol=1e-3, abs_tol=1e-9):
+            # One that is stretched over a longer run keeps its peak, as nearly as the samples show it.
+            same_peak = math.isclose(max(before.values()), max(after.values()), rel_tol=0.15)
+            stretched = new.total_steps > old.total_steps and same_peak
+            return [Change(f"optimizer.lr at step {step}", before[step], after[step], harmless=stretched)]
+    return []
 
 
 def _same(before: Any, after: Any, old: Record, new: Record) -> bool:
@@ -81,8 +93,10 @@ def _same(before: Any, after: Any, old: Record, new: Record) -> bool:
         return True
     if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         return all(_same(*pair, old, new) for pair in zip(before, after, strict=True))
-    # A file that moved together with its project is the same file.
-    if old.project and new.project and all(isinstance(v, str) and v.startswith("/") for v in (before, after)):
-        relative_before = os.path.relpath(str(before), old.project["folder"])
-        return relative_before == os.path.relpath(str(after), new.project["folder"])
-    return False
+    if not (old.project and new.project and isinstance(before, str) and isinstance(after, str)):
+        return False
+    if before.startswith("/") and after.startswith("/"):  # It may have moved together with its project.
+        return os.path.relpath(before, old.project["folder"]) == os.path.relpath(after, new.project["folder"])
+    # A config's text becomes an absolute path once that exists, as a cache does after the first start.
+    full, written = (before, after) if before.startswith("/") else (after, before)
+    return full.startswith("/") and full.endswith(os.path.normpath(f"/{written}"))

@@ -46,7 +46,7 @@ def environment_notices(old: Mapping[str, Any], new: Mapping[str, Any]) -> Itera
             changes = listing(f"{name} {before[name]!r} -> {after.get(name)!r}" for name in names)
             yield f"{subject} changed ({changes}). Results will agree up to rounding, not bit for bit."
     before, after = old["code"], new["code"]
-    if names := sorted(name for name in before | after if before.get(name) != after.get(name)):
+    if names := sorted(name for name in after if before.get(name) != after[name]):
         yield f"Your code has changed since this run last started ({listing(names)}). The new code is used."
 
 

@@ -54,6 +54,11 @@ class RunFolder:
         """The steps that have a checkpoint, whole or not, oldest first."""
         return sorted(int(path.name) for path in self.checkpoints.glob("[0-9]*") if path.name.isdecimal())
 
+    def lost_step(self) -> int | None:
+        """The step of the latest save, if its checkpoint has vanished."""
+        latest = self.record().latest_checkpoint
+        return latest if latest is not None and latest > max(self.steps(), default=-1) else None
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / str(step)
 
@@ -64,6 +69,9 @@ class RunFolder:
             raise UsageError(f"{self.path} has no checkpoint. Train it until its first save.")
         choices = f"Choose latest, best, or one of these steps: {listing(steps, 20)}."
         if name == "latest":
+            if (lost := self.lost_step()) is not None:
+                repair = f"Restore it from a copy, or choose one of these steps: {listing(steps, 20)}."
+                raise CheckpointError(f"The latest checkpoint, {self.checkpoint(lost)}, is missing. {repair}")
             return self.checkpoint(steps[-1])
         if name == "best":
             if (best := self.status()["best"]) is None:
@@ -84,6 +92,8 @@ class RunFolder:
             except CheckpointError:
                 if self.checkpoint(step).exists():  # Otherwise a running trainer has just retired it.
                     damaged.append(step)
+        if (lost := self.lost_step()) is not None:
+            damaged.append(lost)
         latest = manifests[max(manifests)] if manifests else None
         progress = (latest and latest.progress) or {}
         best = progress.get("best") or {}

@@ -1,4 +1,4 @@
-"""Stands in for a `Session` when a run has no folder."""
+"""Stands in for a `Session` when a run has no folder. A trainer keeps one for all such runs."""
 
 from collections.abc import Callable, Mapping
 
@@ -14,6 +14,16 @@ class MemorySession:
 
     def __init__(self) -> None:
         self._rows: list[Row] = []
+        self._unfinished: Progress | None = None
+
+    def claim(self, step: int) -> Progress | None:
+        """The progress of a `fit` that was cut short, if the trainer is still where that left it."""
+        progress, self._unfinished = self._unfinished, None
+        if progress is None or progress.step != step:
+            self._rows = []
+            return None
+        self._rows = [row for row in self._rows if row["step"] < step + progress.settled]
+        return progress
 
     def begin(self, progress: Progress, tensorboard: bool) -> None:
         pass
@@ -22,13 +32,14 @@ class MemorySession:
         self._rows.append(row)
 
     def save(self, snapshot: Callable[[], Mapping[str, np.ndarray]], progress: Progress) -> None:
-        pass
+        self._unfinished = progress
 
     def history(self) -> list[Row]:
         return merge_by_step(self._rows)
 
     def stop(self, state: RunState, reason: str | None, step: int) -> None:
-        pass
+        if state == "finished":
+            self._unfinished = None
 
     def close(self) -> None:
         pass

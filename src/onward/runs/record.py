@@ -30,6 +30,7 @@ class Record:
     latest_checkpoint: int | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
+    schedule: dict[str, float] | None = None  # The learning rate at some steps, where it is a function.
     changes: list[dict[str, Any]] = field(default_factory=list)
     starts: list[dict[str, Any]] = field(default_factory=list)
     forked_from: dict[str, Any] | None = None

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from onward.errors import CheckpointError, UsageError
-from onward.runs.changes import SCHEDULE, Change, compare
+from onward.runs.changes import Change, compare
 from onward.runs.checkpoint import read_checkpoint
 from onward.runs.destination import Destination, Fork
 from onward.runs.environment import environment_notices
@@ -46,8 +46,8 @@ def resume_own(run: RunFolder, old: Record, new: Record, accept_changes: bool) -
             + ways_out(new, can_accept=True)
         )
     problems, damaged = [], []
-    if old.latest_checkpoint is not None and old.latest_checkpoint > max(steps, default=-1):
-        problems.append(f"The checkpoint {run.checkpoint(old.latest_checkpoint)} is missing.")
+    if (lost := run.lost_step()) is not None:
+        problems.append(f"The checkpoint {run.checkpoint(lost)} is missing.")
     for step in reversed(steps):
         try:
             resumption = _load(run, old, step, new, changes)
@@ -71,7 +71,12 @@ def resume_fork(fork: Fork, new: Record) -> Resumption:
     """A fork is made to try something else, so it takes any change."""
     parent = RunFolder(fork.run)
     old = parent.record()
-    return _load(parent, old, int(parent.find(fork.checkpoint).name), new, compare(old, new))
+    step = int(parent.find(fork.checkpoint).name)
+    if step > new.total_steps:
+        raise UsageError(
+            f"it is the run's total, so it must reach the fork's start at step {step}.", "duration"
+        )
+    return _load(parent, old, step, new, compare(old, new))
 
 
 def describe_fork(fork: Fork) -> dict[str, str]:
@@ -95,7 +100,7 @@ def check_deletable(destination: Destination) -> None:
 
 
 def ways_out(record: Record, can_accept: bool) -> str:
-    fresh, out, accept = ("--fresh", "--out", "--accept-changes")
+    fresh, out, accept = ("onward train --fresh", "--out", "--accept-changes")
     if record.project is None:
         fresh, out, accept = ("fresh=True", "out=", "accept_changes=True")
     accepting = f" To go on with the change, and record it, use {accept}." if can_accept else ""
@@ -109,7 +114,7 @@ def _load(run: RunFolder, old: Record, step: int, new: Record, changes: list[Cha
         raise CheckpointError(f"The checkpoint {folder} is misnamed: it holds step {manifest.step:,}.")
     progress = Progress.from_saved(manifest.progress) if manifest.progress else Progress(step)
     warnings = [f"Changed from step {step:,} on: {change}" for change in changes]
-    if new.total_steps > old.total_steps and SCHEDULE in new.settings:
+    if new.total_steps > old.total_steps and new.schedule:
         warnings.append(
             f"The run is longer ({old.total_steps:,} -> {new.total_steps:,} steps), and its rate follows a "
             "schedule. If that depends on the duration, the result will differ from a run that was this "

@@ -70,10 +70,10 @@ class Session:
                     self.record.starts = old.starts
                 self._fresh = fresh
         if self._resumption:
-            self._inherit(self._resumption)
+            self._inherit(self._resumption, deliberate=accept_changes or fork is not None)
         return self._resumption
 
-    def _inherit(self, resumption: Resumption) -> None:
+    def _inherit(self, resumption: Resumption, deliberate: bool) -> None:
         old, step = resumption.record, resumption.progress.step
         self._saved = (step, resumption.progress.settled)
         self.record.latest_checkpoint = step
@@ -81,7 +81,8 @@ class Session:
         self.record.changes = old.changes + [
             {"step": step, "time": timestamp(), "key": change.key, "old": change.old, "new": change.new}
             for change in resumption.changes
-            if not change.harmless
+            # Recording a change reopens a run that stopped early.
+            if not change.harmless or (deliberate and resumption.progress.stop_reason)
         ]
         best = resumption.progress.best
         if best and best.step not in set(resumption.run.steps()) - set(resumption.damaged):

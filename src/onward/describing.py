@@ -1,0 +1,46 @@
+"""The record of a run that is about to start, which a resumed run is compared by."""
+
+import contextlib
+import inspect
+from pathlib import Path
+from typing import Any
+
+from onward.engine.learner import Learner
+from onward.plan import Plan
+from onward.runs.changes import flatten
+from onward.runs.destination import Project
+from onward.runs.environment import describe_environment
+from onward.runs.record import Record
+from onward.signatures import function_name
+
+
+def describe_run(learner: Learner, plan: Plan, project: Project | None) -> Record:
+    settings = flatten(learner.program.settings.model_dump() | plan.describe() | {"seed": learner.seed})
+    settings |= flatten(project.settings if project else _settings_in_sight(learner))
+    code, folder = (project.sources, project.folder) if project else (_code_in_sight(learner), Path())
+    return Record(
+        seed=learner.seed,
+        total_steps=plan.total_steps,
+        steps_per_epoch=plan.steps_per_epoch,
+        environment=describe_environment(learner.describe_devices(), code, folder),
+        settings=settings,
+        schedule=flatten(learner.sample_schedule(plan.total_steps) or {}) or None,
+        project={"folder": str(project.folder), **project.notes} if project else None,
+    )
+
+
+def _settings_in_sight(learner: Learner) -> dict[str, Any]:
+    """Without a config: the optimizer's arguments, and the plain ones of a loss that is a `partial`."""
+    optimizer, bound = learner.program.optimizer, getattr(learner.program.loss.function, "keywords", {})
+    plain = {name: value for name, value in bound.items() if isinstance(value, int | float | str)}
+    return {"optimizer": optimizer and optimizer.settings, "loss": plain}
+
+
+def _code_in_sight(learner: Learner) -> dict[str, bytes]:
+    """The text of the loss and of the model's class, where Python still has it."""
+    code = {}
+    for definition in (learner.program.loss.function, learner.model_class):
+        with contextlib.suppress(OSError, TypeError, SyntaxError):
+            source = inspect.getsource(getattr(definition, "func", definition))
+            code[function_name(definition)] = source.encode()
+    return code
