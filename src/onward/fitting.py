@@ -49,8 +49,7 @@ class Fitting:
             else:
                 resumed = session.claim(learner.step)
             progress = resumed or Progress(learner.step)
-            revision = len(session.record.changes) if isinstance(session, Session) else 0
-            progress.adopt(plan.best, plan.settings.early_stopping, revision)
+            progress.adopt(plan.best, plan.settings.early_stopping, session.revision)
             feed = Feed(plan.train, plan.batch_size, learner.seed)
             if done := plan.has_ended(progress) and progress.settled:
                 self._explain_idleness(progress)

@@ -11,6 +11,7 @@ from onward.runs.record import RunState
 
 class MemorySession:
     path = None
+    revision = 0
 
     def __init__(self) -> None:
         self._rows: list[Row] = []

@@ -51,6 +51,10 @@ class Session:
         self._writers = Writers()
         self._saving = BackgroundWork()
 
+    @property
+    def revision(self) -> int:
+        return len(self.record.changes)
+
     def claim(self, fresh: bool, accept_changes: bool) -> Resumption | None:
         """Locks the folder if it holds a run, and finds the checkpoint to go on from."""
         named, fork = RunFolder(self._destination.path), self._destination.fork
