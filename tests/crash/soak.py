@@ -3,6 +3,7 @@
 import argparse
 import collections
 import itertools
+import logging
 import random
 import sys
 import tempfile
@@ -18,6 +19,7 @@ def main():
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # Its reader remarks on every restart.
     rng, phases = random.Random(options.seed), collections.Counter()
     home = Path(tempfile.mkdtemp(prefix="onward-soak-"))
     print(f"The runs are in {home}.", flush=True)
