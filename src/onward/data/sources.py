@@ -161,7 +161,7 @@ class IndexedSource(Source):
     def _read(self, index: int) -> tuple[list[np.ndarray], Any]:
         try:
             example = self._examples[index]
-            if _is_list(example) and any(np.ndim(item) for item in example):  # [x, y], and not one vector.
+            if _lists_fields(example):
                 example = tuple(example)
             leaves, structure = jax.tree.flatten(_plain(example), is_leaf=_is_list)
             return [np.asarray(leaf) for leaf in leaves], structure
@@ -187,6 +187,14 @@ def open_source(data: Any, key: str, label: str = "the data") -> Source:
 
 def _is_list(node: Any) -> bool:
     return isinstance(node, list)
+
+
+def _lists_fields(example: Any) -> bool:
+    """Whether it is `[x, y]`, and not one vector."""
+    # Types first: asking NumPy about each of a thousand tokens would cost more than stacking them.
+    if not _is_list(example) or all(map(np.isscalar, {type(item): item for item in example}.values())):
+        return False
+    return any(np.ndim(item) for item in example)
 
 
 def _plain(node: Any) -> Any:
