@@ -15,7 +15,20 @@ Mode = Literal["min", "max"]
 
 _WORDS: dict[Mode, set[str]] = {
     "min": {"cer", "err", "error", "fid", "loss", "mae", "mse", "nll", "perplexity", "ppl", "rmse", "wer"},
-    "max": {"acc", "accuracy", "auc", "bleu", "dice", "f1", "iou", "precision", "psnr", "r2", "recall"},
+    "max": {
+        "acc",
+        "accuracy",
+        "auc",
+        "bleu",
+        "dice",
+        "f1",
+        "iou",
+        "precision",
+        "psnr",
+        "r2",
+        "recall",
+        "reward",
+    },
 }
 
 
