@@ -12,7 +12,7 @@ demo: $(VENV)/has-demo
 test: $(VENV)/has-test
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test-all: $(VENV)/has-test
+test-all: $(VENV)/has-interop
 	$(BIN)/pytest -q -n 2
 
 lint: $(VENV)/has-lint

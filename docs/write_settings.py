@@ -6,13 +6,15 @@ from pydantic.fields import FieldInfo
 
 from onward.config.schema import LEADING_KEYS, Config
 from onward.duration import Span
+from onward.optim.settings import Recipe
 
 HEAD = """\
 # Settings
 
-Every key of a [config file](config.md). In Python, `seed`, `microbatches`, `ema`, `state` and `context`
-are arguments of `Trainer`. `duration` and the keys from `log` to `time_limit` are arguments of `fit`,
-with a block as a dict.
+Every key of a [config file](config.md). In Python, `seed`, `state`, `context` and the keys from `freeze`
+on are arguments of `Trainer`. `duration` and the keys from `log` to `time_limit` are arguments of `fit`.
+Those under `optimizer` and `warm_start` go to the functions of those names. Of those under `data`,
+`preprocess` goes to `Trainer`, `split` to `split_data`, and the rest to `fit`. A block is a dict.
 
 A length or period is written as `500 steps` or `10 epochs`, and a bare number is steps. Checkpoint
 periods also take `seconds`, `minutes`, `hours` and `days`, and `time_limit` takes only those.
@@ -32,9 +34,8 @@ def default_of(field: FieldInfo) -> str:
 
 
 def main() -> None:
-    fields = {
-        key: field for key, field in Config.walk() if key == "optimizer.use" or not key.endswith(".use")
-    }
+    declared = [*Config.walk(), *Recipe.walk("optimizer.")]
+    fields = {key: field for key, field in declared if key == "optimizer.use" or not key.endswith(".use")}
     blocks = {key.rpartition(".")[0] for key in fields}
     keys = [key for key in fields if key not in blocks]
     order = [*LEADING_KEYS, *Config.model_fields]

@@ -6,17 +6,27 @@ import sys
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # Also keeps JAX from looking for a cloud's metadata service.
+os.environ["KERAS_BACKEND"] = "jax"
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from onward.cli.app import app
 from onward.cli.failures import report
 from tests.support import write_project
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _shared_executables(tmp_path_factory):
+    """Many tests build the same trainer. Processes that they start still compile for themselves."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("executables")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    compilation_cache.reset_cache()  # Collecting the tests has compiled already, without one.
+
+
 @pytest.fixture
 def compilations():
-    """The name of each function that XLA compiles during the test."""
+    """The name of each function that XLA compiles, or finds in the cache, during the test."""
     names = []
 
     def listen(event, duration, fun_name="", **_):

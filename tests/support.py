@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -74,6 +75,17 @@ def arrays_of(model):
     if isinstance(model, nnx.Module):
         model = nnx.state(model, nnx.Not(nnx.RngState))
     return [np.array(leaf) for leaf in jax.tree.leaves(model)]
+
+
+def weights_of(trainer):
+    return {name: np.array(array) for name, array in trainer._learner.weights().items()}
+
+
+def near(expected, rel=1e-5, abs=1e-7):
+    """`pytest.approx` for JAX's arrays too."""
+    return pytest.approx(
+        np.asarray(expected).tolist() if np.ndim(expected) == 0 else np.asarray(expected), rel=rel, abs=abs
+    )
 
 
 def same_bits(one, other):

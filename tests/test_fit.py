@@ -161,15 +161,15 @@ def test_the_run_folder_with_no_periods_given(tmp_path):
     rows = logged(tmp_path)
     assert steps_with(rows, "train/loss") == list(range(15, 151, 15))
     assert steps_with(rows, "val/loss") == [50, 100, 150]
-    assert list(rows[0]) == ["step", "epoch", "train/loss", "train/accuracy", "lr"]
+    assert list(rows[0]) == ["step", "epoch", "train/loss", "train/accuracy", "lr", "grad_norm"]
     assert without_perf(history)[-1] == rows[-2] | rows[-1]
     assert history[-1]["perf/examples_per_second"] > 0
     for tag, points in tensorboard_scalars(tmp_path).items():
         assert points == [(row["step"], np.float32(row[tag])) for row in rows if tag in row]
-    assert len(tensorboard_scalars(tmp_path)) == 5
+    assert len(tensorboard_scalars(tmp_path)) == 6
     assert saved_steps(tmp_path) == [150]
     record = record_of(tmp_path)
-    assert (record["format"], record["state"], record["seed"]) == (1, "finished", 5)
+    assert (record["format"], record["state"], record["seed"]) == (2, "finished", 5)
     assert record["settings"]["checkpoint.every"] == "3 minutes"
     assert record["environment"]["versions"]["optax"] == optax.__version__
     assert [(start["from_step"], start["to_step"]) for start in record["starts"]] == [(0, 150)]

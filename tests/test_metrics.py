@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import onward
-from onward.metrics import Totals
+from onward.totals import Totals
 from tests.support import Examples
 
 SIZE = 23
@@ -70,7 +70,7 @@ def test_totals_lose_no_digits_over_many_batches():
     totals, tally = Totals(), {"loss": np.array([[0.1], [1.0]], np.float32)}
     for _ in range(100_000):
         totals.add(tally)
-    assert totals.means()["loss"] == pytest.approx(float(np.float32(0.1)), rel=1e-10)
+    assert totals.results()["loss"] == pytest.approx(float(np.float32(0.1)), rel=1e-10)
 
 
 def test_evaluation_holds_a_constant_number_of_arrays():

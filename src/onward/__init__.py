@@ -7,8 +7,14 @@ from onward.errors import CheckpointError, NonFiniteError, OnwardError, UsageErr
 from onward.version import __version__
 
 if TYPE_CHECKING:
+    from onward import losses
+    from onward.adapters.linen import linen
     from onward.callbacks import Callback, RunView
-    from onward.metrics import mean
+    from onward.data.feed import data_spec
+    from onward.data.opening import load_data
+    from onward.data.readers.numpy_files import save_data
+    from onward.data.splitting import split_data
+    from onward.metrics import mean, statistic
     from onward.optim.optimizers import optimizer
     from onward.plan import EvalSet
     from onward.runs.weights import load_weights
@@ -24,9 +30,16 @@ __all__ = [
     "Trainer",
     "UsageError",
     "__version__",
+    "data_spec",
+    "linen",
+    "load_data",
     "load_weights",
+    "losses",
     "mean",
     "optimizer",
+    "save_data",
+    "split_data",
+    "statistic",
 ]
 
 # Imported on first use, so that `onward --help` and `onward status` never wait for JAX.
@@ -35,6 +48,12 @@ _HOMES = {
     "EvalSet": "onward.plan",
     "RunView": "onward.callbacks",
     "Trainer": "onward.trainer",
+    "data_spec": "onward.data.feed",
+    "load_data": "onward.data.opening",
+    "save_data": "onward.data.readers.numpy_files",
+    "split_data": "onward.data.splitting",
+    "linen": "onward.adapters.linen",
+    "statistic": "onward.metrics",
     "load_weights": "onward.runs.weights",
     "mean": "onward.metrics",
     "optimizer": "onward.optim.optimizers",
@@ -42,6 +61,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "losses":
+        return _import_module("onward.losses")
     if name not in _HOMES:
         raise AttributeError(f"module 'onward' has no attribute {name!r}")
     globals()[name] = getattr(_import_module(_HOMES[name]), name)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onward.data.intake import Intake
 from onward.engine.learner import Learner
 from onward.errors import UsageError, brief
 from onward.inference import Inference
@@ -19,9 +20,9 @@ class RunView(Inference):
     """What a callback gets. Nothing done to it, or to the model that it hands out, changes the weights."""
 
     def __init__(
-        self, learner: Learner, progress: Progress, steps_per_epoch: int, folder: Path | None
+        self, learner: Learner, intake: Intake, progress: Progress, steps_per_epoch: int, folder: Path | None
     ) -> None:
-        super().__init__(learner)
+        super().__init__(learner, intake)
         self._progress = progress
         self._steps_per_epoch = steps_per_epoch
         self._folder = folder

@@ -30,7 +30,9 @@ class WeightCheck:
 def explain_divergence(learner: Learner, feed: Feed, skips_allowed: int) -> NonFiniteError:
     """Works out the halted update again, from the state that it left untouched."""
     step = learner.step
-    batch, indices = feed.batch(step), feed.order.indices(step)
+    feed.close()
+    batch, identity, _ = feed.batch(step)
+    indices = identity["index"]
     bad = learner.diagnose(batch)
     tensors = bad["scalars"]
     if bad["gradients"]:

@@ -47,6 +47,19 @@ class Span:
         return f"{self.amount:.15g} {self.word}{'' if self.amount == 1 else 's'}"
 
 
+@dataclass(frozen=True)
+class Horizon:
+    """What `fit` knows of a run's length. In the user's own loop, nothing."""
+
+    steps_per_epoch: int | None = None
+    total_steps: int | None = None
+
+    def steps(self, span: Span | None, key: str) -> int:
+        if span and span.word == "epoch" and self.steps_per_epoch is None:
+            raise UsageError("it counts epochs, which only `fit` has. For Trainer.step, count steps.", key)
+        return span.steps(self.steps_per_epoch or 1) if span else 0
+
+
 def parse_span(value: object, *units: Unit) -> Span:
     """Reads a span in one of `units`. A bare number counts steps."""
     repair = f"Write it like {' or '.join(_EXAMPLES[unit] for unit in units)}."
@@ -71,9 +84,14 @@ def _reader(*units: Unit) -> pydantic.PlainValidator:
     return pydantic.PlainValidator(lambda value: parse_span(value, *units))
 
 
+def _zero_as_none(value: object) -> object:
+    return None if re.fullmatch(r"0(\.0*)?( *(step|epoch)s?)?", str(value)) else value
+
+
 _AS_TEXT = pydantic.PlainSerializer(str)
 
 # Whatever is logged follows steps and never the clock, so that every run of a config logs the same rows.
 Period = Annotated[Span, _reader("step", "epoch"), _AS_TEXT]
+PeriodOrZero = Annotated[Period | None, pydantic.BeforeValidator(_zero_as_none)]
 PeriodOrTime = Annotated[Span, _reader("step", "epoch", "second"), _AS_TEXT]
 Time = Annotated[Span, _reader("second"), _AS_TEXT]

@@ -17,6 +17,7 @@ class EvalSettings(Settings):
     every: Period = Field(EACH_EPOCH, description="How often to evaluate. The end is always evaluated.")
     batch_size: Count | None = Field(None, description="Defaults to the training batch size.")
     max_batches: Count | None = Field(None, description="Evaluates only this many batches, from the start.")
+    ema: bool = Field(False, description="Evaluates and predicts with the moving average of the weights.")
 
 
 class CallbackSettings(Settings):
@@ -38,4 +39,4 @@ class FitSettings(Settings):
 
 
 class Batching(Settings):
-    batch_size: Count = Field(description="Examples per update.")
+    batch_size: Count

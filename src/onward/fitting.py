@@ -5,14 +5,16 @@ import shlex
 from dataclasses import dataclass
 
 from onward.data.feed import Feed
+from onward.data.intake import Intake
 from onward.describing import describe_run
+from onward.duration import Horizon
 from onward.engine.learner import Learner
 from onward.errors import CheckpointError, Interrupted, UsageError
 from onward.interrupts import CtrlC, Interrupts
 from onward.loop import Loop
 from onward.plan import Plan
 from onward.rehearsal import rehearse
-from onward.reporting import Reporter
+from onward.reporting import Reporter, say_notes
 from onward.runs.checkpoint import check_structure
 from onward.runs.destination import Destination
 from onward.runs.display import Display, in_notebook
@@ -27,6 +29,7 @@ from onward.runs.session import Session
 @dataclass(frozen=True)
 class Fitting:
     learner: Learner
+    intake: Intake
     plan: Plan
     destination: Destination | None
     memory: MemorySession
@@ -34,38 +37,50 @@ class Fitting:
 
     def run(self, fresh: bool, accept_changes: bool) -> list[Row]:
         learner, plan, display = self.learner, self.plan, self.display
+        learner.plan_for(Horizon(plan.steps_per_epoch if plan.train.size else None, plan.total_steps))
         interrupts = Interrupts(plan.settings.time_limit)
         session: Session | MemorySession = self.memory
         if self.destination:
             session = Session(
                 self.destination,
-                describe_run(learner, plan, self.destination.project),
+                describe_run(learner, self.intake, plan, self.destination.project),
                 plan.settings.checkpoint.keep,
                 display,
             )
-        with contextlib.closing(session), contextlib.closing(display):
+        feed = Feed(self.intake, plan.train, plan.loading, plan.transform, learner.seed)
+        with contextlib.closing(session), contextlib.closing(display), contextlib.closing(feed):
             if isinstance(session, Session):
                 resumed = self._resume(session, fresh, accept_changes)
             else:
                 resumed = session.claim(learner.step)
             progress = resumed or Progress(learner.step)
             progress.adopt(plan.best, plan.settings.early_stopping, session.revision)
-            feed = Feed(plan.train, plan.batch_size, learner.seed)
             if done := plan.has_ended(progress) and progress.settled:
                 self._explain_idleness(progress)
-            elif not plan.has_ended(progress):
+            if not plan.has_ended(progress):
+                feed.settle(progress.step, progress.stream, display.working)
+                feed.start_workers(plan.total_steps, learner.placer())
+            readers = (
+                {}
+                if done
+                else {each.name: each.reader(self.intake, learner.seed) for each in plan.evaluations}
+            )
+            if not plan.has_ended(progress):
+                say_notes(display, [feed.pipeline.source, *(reader.source for reader in readers.values())])
                 display.detail("compiling")
-                rehearse(learner, plan, feed)
+                rehearse(learner, plan, feed, readers)
 
             with interrupts.listening():
-                session.begin(progress, plan.settings.log.tensorboard)
+                session.begin(progress, plan.settings.log.tensorboard, self.intake.saved())
                 reporter = Reporter(display, plan, progress)
                 if not done:
                     folder = (
                         str(self.destination.path) if self.destination else "no folder, so nothing is saved"
                     )
-                    reporter.opening(learner, folder, resumed is not None)
-                loop = Loop(learner, plan, feed, progress, session, reporter, interrupts)
+                    reporter.opening(learner, self.intake, folder, resumed is not None)
+                loop = Loop(
+                    learner, self.intake, plan, feed, readers, progress, session, reporter, interrupts
+                )
                 self._run_to_a_stop(loop, session)
                 if not done:
                     reporter.closing(loop.progress)
@@ -81,7 +96,10 @@ class Fitting:
         resumption = session.claim(fresh, accept_changes)
         if resumption is None:
             return None
-        arrays, resumption.arrays = resumption.arrays, {}  # The session outlives its need for them.
+        arrays, resumption.arrays = (
+            self.learner.conformed(resumption.arrays),
+            {},
+        )  # The session outlives its need for them.
         repair = ways_out(session.record, can_accept=False)
         if self.destination and self.destination.fork:
             repair = "A fork keeps its parent's arrays. Train a new run for this change."
@@ -89,6 +107,7 @@ class Fitting:
         if (own := self.learner.step) > (saved := resumption.progress.step):
             self.display.warn(f"The trainer was at step {own:,}, and goes back to the run's step {saved:,}.")
         self.learner.load(arrays, seed=self.learner.seed)
+        self.intake.load(resumption.data)
         for warning in resumption.warnings:
             self.display.warn(warning)
         return resumption.progress

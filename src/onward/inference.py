@@ -1,41 +1,147 @@
 """What can be asked of the current weights, by a trainer's owner and by a callback alike."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from onward.data.sources import open_source
+import jax
+import numpy as np
+
+from onward.data.intake import Intake, Reader
+from onward.data.opening import open_source
+from onward.data.sources import ID
+from onward.engine import passes
 from onward.engine.contract import Context
 from onward.engine.learner import Learner
+from onward.errors import UsageError
 from onward.fit_settings import Batching
+from onward.totals import Totals
 
 
 class Inference:
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
+    """With `ema=True`, each method uses the moving average of the weights."""
+
+    def __init__(self, learner: Learner, intake: Intake) -> None:
+        self._learner, self._intake = learner, intake
 
     @property
     def state(self) -> Any:
         """A copy of the buffers that the loss passes by hand, or None."""
         return self._learner.hand_state()
 
-    def evaluate(self, data: Any, batch_size: int = 256, *, context: Any = None) -> dict[str, float]:
+    @property
+    def ema_model(self) -> Any:
+        """A native model with the moving average of the weights, and the current buffers."""
+        return self._learner.model(ema=True)
+
+    def evaluate(
+        self, data: Any, batch_size: int = 256, *, context: Any = None, ema: bool = False
+    ) -> dict[str, Any]:
         """The loss and its metrics over every example of `data`, with the model in evaluation mode."""
-        return self._learner.evaluate(self._batches(data, batch_size), _optional(context))
+        reader = reader_of(self, data, batch_size)
+        return evaluate_source(self._learner, reader, context=context, ema=ema)[0]
+
+    def evaluate_examples(
+        self, data: Any, batch_size: int = 256, *, context: Any = None, ema: bool = False
+    ) -> dict[str, np.ndarray]:
+        """Each example's own loss and metrics, in order, beside its `index` and any `id` that it has."""
+        reader = reader_of(self, data, batch_size)
+        return evaluate_source(self._learner, reader, context=context, ema=ema, by_example=True)[1]
 
     def predict(
-        self, data: Any, fn: Callable[..., Any] | None = None, batch_size: int = 256, *, context: Any = None
+        self,
+        data: Any,
+        fn: Callable[..., Any] | None = None,
+        batch_size: int = 256,
+        *,
+        context: Any = None,
+        ema: bool = False,
     ) -> Any:
         """What `fn(model, batch)` returns, as NumPy arrays with one row per example, in order.
 
         `fn` may return a nest of arrays, and may name the same extra arguments as a loss. It defaults to
-        `model(batch["x"])`.
+        `model(batch["x"])`. Outputs whose length follows the padding are filled up with zeros to the widest.
         """
-        return self._learner.predict(self._batches(data, batch_size), fn, _optional(context))
-
-    def _batches(self, data: Any, batch_size: int) -> Iterable[Any]:
-        batch_size = Batching.parse({"batch_size": batch_size}).batch_size
-        return open_source(data, "data").batches_in_order(batch_size, self._learner.seed)
+        reader = reader_of(self, data, batch_size, labelled=False)
+        return predict_source(self._learner, reader, fn, context=context, ema=ema)[0]
 
 
-def _optional(context: Any) -> Context | None:
-    return None if context is None else Context.of(context)
+def learner_of(inference: Inference) -> Learner:
+    """For Onward's own commands."""
+    return inference._learner
+
+
+def intake_of(inference: Inference) -> Intake:
+    return inference._intake
+
+
+def reader_of(
+    inference: Inference, data: Any, batch_size: int, labelled: bool = True, limit: int | None = None
+) -> Reader:
+    batch_size = Batching.parse({"batch_size": batch_size}).batch_size
+    return inference._intake.reader(
+        open_source(data, "data"), batch_size, inference._learner.seed, labelled, limit
+    )
+
+
+def predict_source(
+    learner: Learner, reader: Reader, function: Callable[..., Any] | None, *, context: Any = None, ema: bool
+) -> tuple[Any, list[np.ndarray]]:
+    """The outputs, and each batch's ids if the data has any."""
+    ids = []
+
+    def batches() -> Iterator[Any]:
+        for batch in reader:
+            if ID in batch.identity:
+                ids.append(batch.identity[ID])
+            yield batch.fields
+
+    state = learner.seen_as(ema)
+    return passes.predict(learner.program, state, batches(), _context(learner, context), function), ids
+
+
+def evaluate_source(
+    learner: Learner,
+    reader: Reader,
+    *,
+    context: Any = None,
+    ema: bool,
+    by_example: bool = False,
+    before_batch: Callable[[int], None] = lambda index: None,
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The metrics, and the values by example if they are asked for."""
+    identities: list[dict[str, np.ndarray]] = []
+    totals, values = Totals(), []
+
+    def batches() -> Iterator[Any]:
+        before_batch(0)
+        for index, batch in enumerate(reader, start=1):
+            identities.extend([batch.identity] if by_example else [])
+            yield batch.fields
+            before_batch(index)
+
+    state = learner.seen_as(ema)
+    for tallies, examples in passes.evaluate(learner.program, state, batches(), _context(learner, context)):
+        totals.add(tallies)
+        values += [jax.device_get(examples)] if by_example else []
+    if not by_example:
+        return totals.results(), {}
+    # A short last batch can be as long as some other axis by chance.
+    common = set.intersection(*map(set, values))
+    columns = passes.joined({name: batch[name] for name in common} for batch in values)
+    return totals.results(), beside(
+        {name: np.concatenate([each[name] for each in identities]) for name in identities[0]}, columns
+    )
+
+
+def beside(identity: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """One table of who the examples are and what they came to, the loss first."""
+    for name in values.keys() & {"step", *identity}:
+        raise UsageError(f"a table of examples has its own column {name!r}. Rename that metric.", "loss")
+    if not values:
+        problem = "it returns only scalars, so no example has a value of its own."
+        raise UsageError(f"{problem} Return the array before taking its mean.", "loss")
+    return {**identity, **{name: values[name] for name in sorted(values, key=lambda n: (n != "loss", n))}}
+
+
+def _context(learner: Learner, given: Any) -> Context | None:
+    return learner.context if given is None else Context.of(given)

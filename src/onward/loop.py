@@ -3,23 +3,26 @@
 import copy
 import functools
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from onward import callbacks
 from onward.data.feed import Feed
+from onward.data.intake import Intake, Reader
 from onward.data.seeding import borrowed_globals
 from onward.dispatch import Dispatcher
 from onward.divergence import WeightCheck, explain_divergence
 from onward.engine.learner import Learner
+from onward.inference import beside, evaluate_source
 from onward.interrupts import Interrupts
-from onward.metrics import Totals
 from onward.plan import Call, Evaluation, Plan
 from onward.reporting import Reporter
 from onward.runs.logs import Row
 from onward.runs.memory import MemorySession
 from onward.runs.progress import Progress
 from onward.runs.session import Session
+from onward.supply import Supply
+from onward.totals import Totals, only_numbers
 
 
 class Task(NamedTuple):
@@ -35,8 +38,10 @@ class Loop:
     def __init__(
         self,
         learner: Learner,
+        intake: Intake,
         plan: Plan,
         feed: Feed,
+        readers: Mapping[str, Reader],
         progress: Progress,
         session: Session | MemorySession,
         reporter: Reporter,
@@ -45,12 +50,13 @@ class Loop:
         self.progress = progress
         self._learner = learner
         self._plan = plan
-        self._feed = feed
+        self._intake, self._feed, self._readers = intake, feed, readers
         self._session = session
         self._reporter = reporter
         self._interrupts = interrupts
-        self._dispatcher = Dispatcher(learner, plan.skips_allowed)
+        self._dispatcher = Dispatcher(learner, plan.skips_allowed, plan.settings.log.examples)
         self._check_weights = WeightCheck(learner)
+        self._supply = Supply(feed, plan.loading.workers.count, reporter.display)
         self._clock_zero = time.monotonic() - progress.seconds
         self._tasks = [
             Task(plan.log_every, self._training_metrics),
@@ -76,13 +82,18 @@ class Loop:
         dispatcher.begin(progress)
         try:
             for step in range(first, until):
-                dispatcher.submit(self._interrupts.abandonable(self._feed.batch, step))
+                dispatcher.submit(self._interrupts.abandonable(self._supply.batch, step, dispatcher))
+                self._feed.consumed(progress.step)
                 self._interrupts.enforce_time_limit()
                 self._reporter.refresh(progress, dispatcher)
                 if dispatcher.halted or self._plan.clock_rings(progress.seconds, self._now()):
                     break
         finally:
             dispatcher.finish()
+            progress.stream = self._feed.consumed(progress.step)
+            self._supply.trained(self._now() - began)
+            for step, identity, values in dispatcher.examples:
+                self._session.log_examples("train", step, beside(identity, values))
             self._reporter.trained(progress.step - first, self._now() - began, dispatcher.skipped)
         if dispatcher.halted:
             self._check_weights()
@@ -123,27 +134,45 @@ class Loop:
         return logged
 
     def _training_metrics(self, progress: Progress) -> Row:
-        row = Totals(progress.window).means("train/")
-        progress.window = {}
+        row = Totals(progress.window).numbers("train/")
+        if progress.padding[1]:
+            row["padding"] = progress.padding[0] / progress.padding[1]
+        progress.window, progress.padding = {}, (0, 0)
         if row and progress.lr is not None:
             row["lr"] = progress.lr
-        if self._plan.skips_allowed:
+        if row and progress.grad_norm is not None:
+            row["grad_norm"] = progress.grad_norm
+        if scale := self._learner.loss_scale:
+            row["loss_scale"] = scale
+        if self._plan.skips_allowed or scale:
             row["skipped_steps"] = self._learner.skipped_steps
-        return row | self._reporter.performance(progress)
+        return row | self._reporter.performance(progress) | self._supply.performance()
 
     def _evaluate(self, evaluation: Evaluation, progress: Progress) -> Row:
-        def batches() -> Iterator[Any]:
-            for index in range(evaluation.batches):
-                self._interrupts.check()
-                self._reporter.refresh(progress, activity=f"{evaluation.name} {index}/{evaluation.batches}")
-                yield evaluation.source.batch_in_order(index, evaluation.batch_size, self._learner.seed)
+        reader = self._readers[evaluation.name]
+
+        def before_batch(index: int) -> None:
+            self._interrupts.check()
+            self._reporter.refresh(progress, activity=f"{evaluation.name} {index}/{reader.count or '?'}")
 
         self._reporter.display.detail(f"evaluating {evaluation.name} at step {progress.step}")
-        metrics = self._interrupts.abandonable(self._learner.evaluate, batches())
-        return {f"{evaluation.name}/{name}": value for name, value in metrics.items()}
+        work = functools.partial(
+            evaluate_source,
+            self._learner,
+            reader,
+            ema=evaluation.ema,
+            by_example=self._plan.settings.log.examples,
+            before_batch=before_batch,
+        )
+        metrics, examples = self._interrupts.abandonable(work)
+        if examples:
+            self._session.log_examples(evaluation.name, progress.step, examples)
+        return {f"{evaluation.name}/{name}": value for name, value in only_numbers(metrics).items()}
 
     def _call(self, call: Call, progress: Progress) -> Row:
-        view = callbacks.RunView(self._learner, progress, self._plan.steps_per_epoch, self._session.path)
+        view = callbacks.RunView(
+            self._learner, self._intake, progress, self._plan.steps_per_epoch, self._session.path
+        )
         with borrowed_globals(self._learner.seed, "callback", progress.step):
             return self._interrupts.abandonable(callbacks.call, call.function, view)
 

@@ -1,7 +1,8 @@
-"""Means carried as sums and weights, and divided once, so that no way of batching can bias them."""
+"""Metrics carried as sums, and finished once, so that no way of batching can bias them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from onward.errors import UsageError, brief
+from onward.trees import named_leaves, widened
 
 # Shape (2, terms): each term's sum in the first row, and its weight in the second.
 Tally: TypeAlias = jax.Array
@@ -18,7 +20,10 @@ Tally: TypeAlias = jax.Array
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mean:
-    """A sum of terms `total / weight`. A term without a weight is a scalar: a mean over the batch."""
+    """A sum of terms `sum(totals) / sum(weights)`, whose arrays keep the first axis of their values.
+
+    A term without weights is a scalar: a mean over the batch.
+    """
 
     terms: tuple[tuple[jax.Array, jax.Array | None], ...]
 
@@ -50,8 +55,56 @@ class Mean:
         return self * (divisor if isinstance(divisor, Mean) else 1 / divisor)
 
     def tally(self, examples: int) -> Tally:
-        columns = [(t * examples, examples) if w is None else (t, w) for t, w in self.terms]
+        columns = [(t * examples, examples) if w is None else (t.sum(), w.sum()) for t, w in self.terms]
         return jnp.array(columns).T
+
+    def by_example(self, examples: int) -> jax.Array | None:
+        """Each example's own value, if any term has a row for each. The other terms count for all alike."""
+        own = tuple((t, w) for t, w in self.terms if w is not None and t.shape == (examples,))
+        shared = tuple((t, w) for t, w in self.terms if w is None or t.shape != (examples,))
+        if not own:
+            return None
+        totals, weights = (jnp.stack(column) for column in zip(*own, strict=True))
+        values = jnp.where(weights.any(0), (totals / jnp.where(weights == 0, 1, weights)).sum(0), jnp.nan)
+        return values + ratio(Mean(shared).tally(examples)) if shared else values
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Statistic:
+    sums: Any
+    finish: Callable[[Any], Any] = field(metadata={"static": True})
+
+    def finished(self, name: str) -> dict[str, Any]:
+        with np.errstate(all="ignore"):
+            result = self.finish(self.sums)
+        values = named_leaves({name: result})
+        for value in values.values():
+            if not isinstance(value, _NUMBERS):
+                problem = f"the statistic {name!r} finished as {brief(result)}."
+                raise UsageError(f"{problem} Return a number, an array or a dict of them.", "loss")
+        return values
+
+
+Tallies: TypeAlias = dict[str, Any]  # A `Tally` or a `Statistic` for each name.
+_NUMBERS = jax.Array | np.ndarray | np.generic | int | float
+
+
+def statistic(sums: Any, finish: Callable[[Any], Any]) -> Statistic:
+    """A metric that is no mean: `finish(sums)`, with `sums` first added up over every batch.
+
+    >>> def loss(model, batch):
+    ...     errors = (model["w"] * batch["x"] - batch["y"]) ** 2
+    ...     return errors, {"rmse": statistic((errors.sum(), errors.size), lambda s: (s[0] / s[1]) ** 0.5)}
+
+    Args:
+        sums: This batch's counts or totals, as any nest of arrays whose shapes don't depend on the batch.
+        finish: Gets the same nest, and returns a number or an array, or a dict of them. It runs outside
+            `jit`, on NumPy's float64 arrays, or on this batch's JAX arrays in `Trainer.step`.
+    """
+    if not callable(finish):
+        raise UsageError(f"onward.statistic needs a function of the sums, but got {brief(finish)}.")
+    return Statistic(jax.tree.map(lambda total: jax.lax.stop_gradient(jnp.asarray(total) + 0), sums), finish)
 
 
 def mean(values: ArrayLike, where: ArrayLike | None = None) -> Mean:
@@ -70,19 +123,27 @@ def mean(values: ArrayLike, where: ArrayLike | None = None) -> Mean:
             they are the leading ones: a mask per token covers that token's features.
     """
     values = _as_float(values)
+    inner = tuple(range(1, values.ndim))
     if where is None:
-        return Mean(((values.sum(), jnp.asarray(values.size, values.dtype)),))
-    weights = jax.lax.stop_gradient(_as_float(where))
-    fits = all(size in (1, full) for size, full in zip(weights.shape, values.shape, strict=False))
-    if weights.ndim > values.ndim or not fits:
+        return Mean(
+            ((values.sum(inner), jnp.full(values.shape[:1], math.prod(values.shape[1:]), values.dtype)),)
+        )
+    weights = jax.lax.stop_gradient(spread_over(values, _as_float(where)))
+    # Select before multiplying: padding may hold NaN.
+    return Mean((((jnp.where(weights != 0, values, 0) * weights).sum(inner), weights.sum(inner)),))
+
+
+def spread_over(values: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """A mask over the leading axes of `values`, in their full shape."""
+    if mask is None:
+        return jnp.ones(values.shape, bool)
+    fits = all(size in (1, full) for size, full in zip(mask.shape, values.shape, strict=False))
+    if mask.ndim > values.ndim or not fits:
         raise UsageError(
-            f"onward.mean got values of shape {values.shape} and a mask of shape {weights.shape}. "
+            f"onward.mean got values of shape {values.shape} and a mask of shape {mask.shape}. "
             "The mask must match the leading axes of the values, or have length 1 along them."
         )
-    weights = jnp.expand_dims(weights, tuple(range(weights.ndim, values.ndim)))
-    weights = jnp.broadcast_to(weights, values.shape)
-    # Select before multiplying: padding may hold NaN.
-    return Mean((((jnp.where(weights != 0, values, 0) * weights).sum(), weights.sum()),))
+    return jnp.broadcast_to(jnp.expand_dims(mask, tuple(range(mask.ndim, values.ndim))), values.shape)
 
 
 def as_mean(value: Any) -> Mean:
@@ -93,41 +154,12 @@ def as_mean(value: Any) -> Mean:
 
 
 def _as_float(value: Any) -> jax.Array:
-    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
+    if not isinstance(value, _NUMBERS):
         raise UsageError(f"expected an array, a scalar or onward.mean(...), but got {brief(value)}.")
-    # At least float32: a sum in bfloat16 stops counting at 256.
-    return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
+    return widened(value)
 
 
 def ratio(tally: Tally, weights: jax.Array | None = None) -> jax.Array:
     """A tally's value, optionally over other weights than its own. A term with no weight adds nothing."""
     weights = tally[1] if weights is None else weights
     return (tally[0] / jnp.where(weights == 0, 1, weights)).sum()
-
-
-class Totals:
-    """Tallies added up on the host, in float64, so that a million batches lose no digits."""
-
-    def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
-        self._sums = {name: np.array(rows, np.float64) for name, rows in (saved or {}).items()}
-
-    def add(self, tallies: Mapping[str, Tally]) -> None:
-        for name, tally in tallies.items():
-            total = self._sums.get(name)
-            # The shapes differ only if the loss was given another term before a resume.
-            if total is None or total.shape != tally.shape:
-                self._sums[name] = np.array(tally, np.float64)
-            else:
-                with np.errstate(invalid="ignore"):
-                    total += np.asarray(tally)
-
-    def means(self, prefix: str = "") -> dict[str, float]:
-        """Each metric's value, the loss first. One that counted nothing is NaN."""
-        means = {}
-        for name in sorted(self._sums, key=lambda name: (name != "loss", name)):
-            terms = [total / weight for total, weight in self._sums[name].T.tolist() if weight]
-            means[prefix + name] = sum(terms) if terms else float("nan")
-        return means
-
-    def saved(self) -> dict[str, Any]:
-        return {name: total.tolist() for name, total in self._sums.items()}

@@ -5,14 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.callbacks import Callback
-from onward.data.sources import Source, open_source
+from onward.data.intake import Intake, Reader
+from onward.data.opening import open_source
+from onward.data.pipeline import Stage
+from onward.data.settings import Loading
+from onward.data.sources import Source
+from onward.data.streams import Stream
 from onward.duration import Span
 from onward.engine.learner import MAX_STEPS
 from onward.errors import UsageError, brief
-from onward.fit_settings import Batching, CallbackSettings, EvalSettings, FitSettings
+from onward.fit_settings import CallbackSettings, EvalSettings, FitSettings
 from onward.runs.progress import Progress
 from onward.runs.scores import Watched
 from onward.signatures import function_name, requested
+
+STREAM_EPOCH = 1000  # In a period, the steps that stand for an epoch where the data has no length.
 
 
 @dataclass(frozen=True)
@@ -24,12 +31,14 @@ class EvalSet:
         every: How often to evaluate. The end is always evaluated.
         batch_size: Defaults to the training batch size.
         max_batches: Evaluates only this many batches, from the start.
+        ema: Evaluates the moving average of the weights.
     """
 
     data: Any
     every: str | int = "1 epoch"
     batch_size: int | None = None
     max_batches: int | None = None
+    ema: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,11 @@ class Evaluation:
     every: int
     source: Source
     batch_size: int
-    batches: int
+    max_batches: int | None
+    ema: bool
+
+    def reader(self, intake: Intake, seed: int) -> Reader:
+        return intake.reader(self.source, self.batch_size, seed, limit=self.max_batches)
 
 
 @dataclass(frozen=True)
@@ -64,20 +77,24 @@ class Cadence:
 class Plan:
     def __init__(
         self,
-        train: Any,
-        batch_size: int,
+        train: Source,
+        loading: Loading,
+        transform: Callable[..., Any] | None,
         eval_sets: Mapping[str, Any],
         callbacks: Sequence[Any],
         settings: FitSettings,
     ) -> None:
         self.settings = settings
-        self.train = open_source(train, "train")
-        self.batch_size = Batching.parse({"batch_size": batch_size}).batch_size
-        if self.batch_size > self.train.size:
-            size, label = self.train.size, self.train.label
+        self.train, self.loading, self.batch_size = train, loading, loading.batch_size
+        self.transform = None if transform is None else Stage(transform, "transform")
+        if train.size is None and settings.duration.word == "epoch":
+            problem = f"{train.label} is a stream, which has no length and so no epochs."
+            raise UsageError(f"{problem} Count steps: '10000 steps'.", "duration")
+        if train.size and self.batch_size > train.size:
+            size, label = train.size, train.label
             problem = f"{self.batch_size} is more than the {size} examples in {label}. Use {size} or less."
             raise UsageError(problem, "batch_size")
-        self.steps_per_epoch = self.train.size // self.batch_size
+        self.steps_per_epoch = train.size // self.batch_size if train.size else STREAM_EPOCH
         self.total_steps = self._steps(settings.duration)
         if self.total_steps > MAX_STEPS:
             raise UsageError(
@@ -119,14 +136,24 @@ class Plan:
         return {key: rule for key, rule in rules.items() if rule}
 
     def describe(self) -> dict[str, Any]:
-        """The settings that a resumed run is compared by, under the config file's names."""
+        """The settings that a resumed run is compared by, under the config file's names.
+
+        Switches that are off count as not set, as in a run from before they existed.
+        """
 
         def identity(source: Source) -> dict[str, Any]:
             return {"(examples)": source.size, "(checksum)": source.checksum}
 
+        def batches(each: Evaluation) -> int | None:
+            size = each.source.size
+            return min(-(-size // each.batch_size), each.max_batches or size) if size else each.max_batches
+
         return self.settings.model_dump() | {
+            "log": self.settings.log.model_dump() | {"examples": self.settings.log.examples or None},
             "data": {
                 "batch_size": self.batch_size,
+                "buckets": self.loading.buckets,
+                "ragged": self.loading.ragged or None,
                 "train": identity(self.train),
                 "eval": {each.name: identity(each.source) for each in self.evaluations},
             },
@@ -134,7 +161,8 @@ class Plan:
                 each.name: {
                     "every": f"{each.every} steps",
                     "batch_size": each.batch_size,
-                    "batches": each.batches,
+                    "batches": batches(each),
+                    "ema": each.ema or None,
                 }
                 for each in self.evaluations
             },
@@ -164,8 +192,13 @@ class Plan:
             source = open_source(options.pop("data"), f"eval.{name}")
             settings = EvalSettings.parse(options, key=f"eval.{name}")
             batch_size = settings.batch_size or self.batch_size
-            batches = min(source.count_batches(batch_size), settings.max_batches or source.size)
-            evaluations.append(Evaluation(name, self._steps(settings.every), source, batch_size, batches))
+            if isinstance(source, Stream) and source.is_one_shot:
+                repair = "Give a list, or a function that makes the iterator."
+                raise source.error(f"is an iterator, which could be evaluated only once. {repair}")
+            every = self._steps(settings.every)
+            evaluations.append(
+                Evaluation(name, every, source, batch_size, settings.max_batches, settings.ema)
+            )
         return evaluations
 
     def _calls(self, callbacks: Any) -> list[Call]:

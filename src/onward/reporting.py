@@ -1,8 +1,10 @@
 """Tells the user how a run is going: its opening, its pace and its closing summary."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from onward.data.intake import Intake
+from onward.data.sources import Source
 from onward.dispatch import Dispatcher
 from onward.engine.learner import Learner
 from onward.errors import listing, suggest
@@ -13,7 +15,15 @@ from onward.runs.logs import Row
 from onward.runs.progress import Progress
 
 _SECONDS_BETWEEN_REFRESHES = 0.2
-_ROUTINE = ("train/", "perf/", "lr", "skipped_steps")
+_ROUTINE = ("train/", "perf/", "lr", "grad_norm", "loss_scale", "skipped_steps", "padding")
+
+
+def say_notes(display: Display, sources: Iterable[Source]) -> None:
+    """What was left out or filled in. The parts of a split share their notes, which are said once."""
+    for note in dict.fromkeys(
+        f"{source.label.partition(' (')[0]}: {note}." for source in sources for note in source.notes
+    ):
+        display.warn(note)
 
 
 class Reporter:
@@ -26,17 +36,27 @@ class Reporter:
         self._training = (0, 0.0)  # Steps and seconds since the last log row.
         self._unchecked = plan.watched()
 
-    def opening(self, learner: Learner, folder: str, resumed: bool) -> None:
-        plan, parameters = self._plan, sum(array.size for array in learner.state["params"].values())
+    def opening(self, learner: Learner, intake: Intake, folder: str, resumed: bool) -> None:
+        plan = self._plan
+        trained, frozen = (
+            sum(a.size for a in arrays.values())
+            for arrays in (learner.state["params"], learner.state["frozen"])
+        )
         epochs = format_value(plan.total_steps / plan.steps_per_epoch)
         facts = {
             "run": folder + (f", going on from step {self._first_step:,}" if resumed else ""),
             "devices": learner.describe_devices(),
-            "parameters": f"{parameters:,}",
+            "parameters": f"{trained:,}" + (f" to train, and {frozen:,} frozen values" if frozen else ""),
             "data": f"{plan.train.size:,} examples in batches of {plan.batch_size:,}: "
-            f"{plan.steps_per_epoch:,} steps per epoch",
-            "duration": f"{plan.total_steps:,} steps, {epochs} epochs",
+            f"{plan.steps_per_epoch:,} steps per epoch"
+            if plan.train.size
+            else f"a stream, in batches of {plan.batch_size:,}",
+            "duration": f"{plan.total_steps:,} steps" + (f", {epochs} epochs" if plan.train.size else ""),
         }
+        if intake.padding:
+            facts["padded"] = "; ".join(
+                f"{name} to {listing(widths)}" for name, widths in intake.padding.widths.items()
+            )
         self.display.facts(facts | ({"best": str(plan.best)} if plan.best else {}))
 
     def refresh(self, progress: Progress, dispatcher: Dispatcher | None = None, activity: str = "") -> None:
@@ -47,7 +67,7 @@ class Reporter:
         metrics = dict(progress.latest)
         if dispatcher:
             lr = dispatcher.lr()
-            metrics |= dispatcher.window.means("train/") | ({} if lr is None else {"lr": lr})
+            metrics |= dispatcher.window.numbers("train/") | ({} if lr is None else {"lr": lr})
         self.display.update(self._reading(progress, metrics, activity))
 
     def trained(self, steps: int, seconds: float, skipped: list[int]) -> None:
@@ -83,7 +103,9 @@ class Reporter:
         early = f", early: {progress.stop_reason}" if progress.stop_reason else ""
         work = f"{steps:,} steps took {format_seconds(seconds)}"
         facts = {"finished": f"at step {progress.step:,}{early} ({work})"}
-        if metrics := format_metrics({name: v for name, v in progress.latest.items() if name != "lr"}):
+        if metrics := format_metrics(
+            {name: v for name, v in progress.latest.items() if name not in ("lr", "grad_norm")}
+        ):
             facts["last"] = metrics
         if best := progress.best:
             facts["best"] = f"{best.metric} {format_value(best.value)} at step {best.step:,}"

@@ -4,6 +4,7 @@ A setting is declared once, as a field beside the code that uses it. That declar
 call and the config file, and is the setting's row in `docs/settings.md`.
 """
 
+import contextlib
 import numbers
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self, get_args, get_origin
@@ -20,6 +21,11 @@ def as_whole(value: object) -> object:
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0:
         return int(value)  # type: ignore[call-overload]
     return value
+
+
+def as_list(value: object) -> object:
+    """Lets one item stand for a list of it."""
+    return [value] if isinstance(value, str | int) else list(value) if isinstance(value, tuple) else value
 
 
 Whole = Annotated[int, pydantic.BeforeValidator(as_whole)]
@@ -46,10 +52,8 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def parse(cls, values: object, key: str = "") -> Self:
         """Checks `values`, or raises a `UsageError` for the first bad one, named from `key` down."""
-        try:
+        with explained(key):
             return cls.model_validate(values)
-        except pydantic.ValidationError as invalid:
-            raise _explain(invalid.errors()[0], key) from None
 
     @classmethod
     def expand(cls, value: object) -> object:
@@ -94,6 +98,14 @@ class Settings(pydantic.BaseModel):
             return f"Dots are for the command line. Nest it: {outer}: {{{inner}: ...}}"
         misplaced = [key for key, _ in cls.walk() if key.endswith(f".{name}")]
         return f"Did you mean {misplaced[0]!r}?" if misplaced else suggest(name, cls.model_fields)
+
+
+@contextlib.contextmanager
+def explained(key: str) -> Iterator[None]:
+    try:
+        yield
+    except pydantic.ValidationError as invalid:
+        raise _explain(invalid.errors()[0], key) from None
 
 
 def _explain(error: ErrorDetails, key: str) -> UsageError:

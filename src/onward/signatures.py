@@ -23,6 +23,9 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     if inspect.isclass(partial.func) and inspect.isfunction(partial.func.__init__):
         # NNX's metaclass would answer with its own (*args, **kwargs).
         function = functools.partial(partial.func.__init__, None, *partial.args, **partial.keywords)
+    if function_name(function) == "make_with_state_impl":  # Equinox's wrapper hides the signature too.
+        inner = inspect.getclosurevars(partial.func).nonlocals.get("make_model", lambda **kwargs: None)
+        return signature_of(functools.partial(inner, *partial.args, **partial.keywords))
     try:
         return inspect.signature(function)
     except ValueError:  # Some built-in functions have none, and are taken to accept anything.
@@ -44,7 +47,10 @@ def requested(
     try:
         taken = set(signature.bind_partial(*positional).arguments)
     except TypeError:
-        raise UsageError(f"{name}{signature} must take ({', '.join(positional)}) first.", key) from None
+        repair = f" It is a class: pass an instance, {name}()." if inspect.isclass(function) else ""
+        raise UsageError(
+            f"{name}{signature} must take ({', '.join(positional)}) first.{repair}", key
+        ) from None
     if isinstance(function, functools.partial):
         taken |= set(function.keywords)
     wanted = {}

@@ -9,20 +9,33 @@ import jax
 import optax
 
 from onward.callbacks import Callback, RunView
+from onward.data.collating import split_ids
+from onward.data.intake import Intake
+from onward.data.settings import Loading
 from onward.engine.contract import Context
 from onward.engine.learner import Learner, make_controls
 from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError, brief
 from onward.fit_settings import FitSettings
 from onward.fitting import Fitting
-from onward.inference import Inference
-from onward.optim.optimizers import Optimizer, as_optimizer, check_rate
+from onward.inference import Inference, beside
+from onward.metrics import Statistic
+from onward.optim.optimizers import Optimizer, as_optimizer
+from onward.optim.schedules import check_rate
+from onward.optim.settings import Pruning
+from onward.optim.sparsity import choose_kernels, prune
 from onward.plan import Plan
 from onward.runs.checkpoint import check_structure, read_checkpoint, write_checkpoint
 from onward.runs.destination import Destination
 from onward.runs.display import make_display
 from onward.runs.folder import RunFolder, find_checkpoint, is_checkpoint
+from onward.runs.manifest import Manifest
 from onward.runs.memory import MemorySession
+from onward.warm_start.matching import LoadReport, match_weights
+from onward.warm_start.settings import WarmStart
+from onward.warm_start.sources import reading_of
+
+Patterns = str | Sequence[str]
 
 
 class Trainer(Inference):
@@ -38,17 +51,26 @@ class Trainer(Inference):
     [3.0, -1.0]
 
     Args:
-        model: A Flax NNX module or a pytree of arrays, which is copied and never changed. Or a function
-            that builds one, and may name `rngs` or `key`.
+        model: A Flax NNX, Equinox or Keras model, `onward.linen(...)`, or a pytree of arrays. It is copied
+            and never changed. Or a function that builds one, and may name `rngs` or `key`.
         loss: A function of `(model, batch)`, which may also name `key`, `step`, `training`, `ema`,
             `context` and `state`. It returns a value, or a value and a dict of metrics.
         optimizer: From `onward.optimizer`, or any Optax optimizer. Without one, a trainer still evaluates
             and predicts.
         seed: Decides the data's order and every random draw.
+        freeze: Patterns for the arrays that stay as they are, such as `["encoder*"]`.
+        train_only: The reverse: everything else is frozen.
+        freeze_batchnorm: Every BatchNorm uses its running statistics, and leaves them alone.
+        l2: λ in the penalty ½λΣw², which skips biases and norm scales.
+        model_losses: Whether the model's own regularisation losses count.
+        ema: The decay of a moving average of the weights.
         microbatches: Works through each batch in this many equal parts, and makes one update.
-        ema: The decay of a moving average of the weights, which the loss can ask for.
+        recompute: Patterns for the submodules whose activations are recomputed, not stored.
+        precision: What to compute in: `"float32"`, `"bfloat16"` or `"float16"`.
+        targeted_dropout: `True`, or such as `{"gamma": 0.75, "alpha": 0.66, "exclude": "head"}`.
         state: Buffers that the loss takes as `state`, and returns as its third result.
         context: Arrays or a second model that the loss takes as `context`. Not trained, and not saved.
+        preprocess: A function of an `example`, or of a `batch`, for all data but the ready batches of `step`.
     """
 
     def __init__(
@@ -58,14 +80,24 @@ class Trainer(Inference):
         optimizer: Optimizer | optax.GradientTransformation | None = None,
         *,
         seed: int = 0,
-        microbatches: int = 1,
+        freeze: Patterns = (),
+        train_only: Patterns | None = None,
+        freeze_batchnorm: bool = False,
+        l2: float | Mapping[str, Any] | None = None,
+        model_losses: bool = True,
         ema: float | None = None,
+        microbatches: int = 1,
+        recompute: Patterns = (),
+        precision: str | Mapping[str, Any] = "float32",
+        targeted_dropout: bool | Mapping[str, Any] | None = None,
         state: Any = None,
         context: Any = None,
+        preprocess: Callable[..., Any] | None = None,
     ) -> None:
-        settings = TrainerSettings.parse({"seed": seed, "microbatches": microbatches, "ema": ema})
+        arguments = locals()
+        settings = TrainerSettings.parse({name: arguments[name] for name in TrainerSettings.model_fields})
         optimizer = None if optimizer is None else as_optimizer(optimizer)
-        super().__init__(Learner(model, loss, optimizer, settings, state, context))
+        super().__init__(Learner(model, loss, optimizer, settings, state, context), Intake(preprocess))
         self._usual_controls = make_controls()
         self._memory = MemorySession()
         self._fitting = False
@@ -99,6 +131,7 @@ class Trainer(Inference):
         lr: float | jax.Array | None = None,
         loss_weight: float | jax.Array | None = None,
         context: Any = None,
+        per_example: bool = False,
     ) -> dict[str, jax.Array]:
         """Makes one update, and returns the loss and metrics from before it, without waiting for them.
 
@@ -109,30 +142,93 @@ class Trainer(Inference):
             lr: The learning rate for this step alone.
             loss_weight: Multiplies the loss's gradient for this step alone. The loss returned is unweighted.
             context: Replaces the trainer's context for this step alone.
+            per_example: Returns each example's own values in place of the means, beside the batch's `id`.
         """
         learner, controls = self._changeable(), self._usual_controls
         optimizer = self._optimizer()
-        if lr is not None and optimizer.schedule is None:
-            problem = "a ready-built Optax optimizer hides its rate. Use onward.optimizer('adam', lr=...)."
-            raise UsageError(problem, "lr")
-        if lr is not None and not isinstance(lr, jax.Array):
-            lr = check_rate(lr, "lr")
+        if lr is not None:
+            optimizer.check_rate_can_change()
+            lr = lr if isinstance(lr, jax.Array) else check_rate(lr, "lr")
         if lr is not None or loss_weight is not None:
             controls = make_controls(lr, 1.0 if loss_weight is None else loss_weight)
-        if context is not None and "context" not in learner.program.loss.wants:
+        if context is not None and "context" not in learner.program.objective.loss.wants:
             raise UsageError("it is given, but the loss has no `context` parameter. Add one.", "context")
-        return learner.update(batch, controls, None if context is None else Context.of(context))["metrics"]
+        batch, ids = split_ids(batch)
+        report = learner.update(batch, controls, None if context is None else Context.of(context))
+        if per_example:
+            return beside(ids, report["examples"])
+        for name, tally in report["tallies"].items():
+            if isinstance(tally, Statistic):
+                report["metrics"] |= tally.finished(name)
+        return report["metrics"]
 
     def reset_optimizer(self) -> None:
         """Returns the optimizer's moments and counts to their initial values. `steps_done` goes on."""
         self._changeable().reset_optimizer()
+
+    def warm_start(
+        self,
+        source: str | os.PathLike[str] | Mapping[str, Any],
+        *,
+        rename: Mapping[str, str] | None = None,
+        skip: Patterns = (),
+        layout: Literal["jax", "torch"] = "jax",
+        checkpoint: str | int = "latest",
+        ema: bool = False,
+        verbose: int = 1,
+    ) -> LoadReport:
+        """Takes over the weights whose names match, and resets the optimizer and the moving average.
+
+        Args:
+            source: A run folder, a safetensors file, `hf://owner/model/file`, or arrays by name.
+            rename: Rules for the source's names, applied in order: `{"backbone": "encoder"}`.
+            skip: Patterns for the model's arrays that stay as they are, such as a new head.
+            layout: `"torch"` translates PyTorch's names and transposes its kernels.
+            checkpoint: Which of a run's: `"latest"`, `"best"` or a step.
+            ema: Takes a run's moving average.
+            verbose: 1 prints the report.
+
+        Returns:
+            The names that were `loaded`, `missing` from the source, `skipped`, and `unused` by the model.
+        """
+        learner, arguments = self._changeable(), locals()
+        settings = WarmStart.parse({name: arguments[name] for name in WarmStart.model_fields}, "warm_start")
+        weights, report = match_weights(settings, learner.weights())
+        learner.replace_weights(weights)
+        if not self._intake.is_settled:
+            self._intake.load(reading_of(settings))
+        make_display(verbose).say(str(report))
+        return report
+
+    def prune(
+        self,
+        fraction: float,
+        *,
+        by: Literal["weight", "unit"] = "weight",
+        match: Patterns = "*",
+        exclude: Patterns = (),
+    ) -> list[str]:
+        """Zeroes the least `fraction` of each unit's weights, or of each kernel's units, once.
+
+        It resets the optimizer and the moving average, and returns the names of the kernels that it pruned.
+        """
+        learner = self._changeable()
+        choice = Pruning.parse({"fraction": fraction, "by": by, "match": match, "exclude": exclude})
+        kernels, weights = (
+            choose_kernels(choice, learner.program.objective.blueprint.kernels, ""),
+            learner.weights(),
+        )
+        learner.replace_weights(
+            {name: prune(weights[name], axes, choice.fraction, by) for name, axes in kernels.items()}
+        )
+        return list(kernels)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the whole state to the folder `path`. An earlier save there is replaced in one step."""
         folder = RunFolder(path)
         if not folder.is_vacant() and not is_checkpoint(folder.path):
             raise UsageError(f"{folder.path} holds something other than a checkpoint. Save to another path.")
-        write_checkpoint(folder.path.absolute(), self._learner.snapshot())
+        write_checkpoint(folder.path.absolute(), self._learner.snapshot(), data=self._intake.saved())
 
     def restore(self, path: str | os.PathLike[str], checkpoint: str | int = "latest") -> None:
         """Takes over the weights, optimizer state, step and seed that were saved.
@@ -144,10 +240,11 @@ class Trainer(Inference):
         learner, folder = self._changeable(), find_checkpoint(path, checkpoint)
         trains = learner.program.optimizer is not None
         unused = () if trains else ("optimizer/",) if learner.state["ema"] else ("optimizer/", "ema/")
-        arrays = read_checkpoint(folder, lambda name: not name.startswith(unused))
-        repair = "Build the trainer as it was built then, or read the weights with onward.load_weights."
+        arrays = learner.conformed(read_checkpoint(folder, lambda name: not name.startswith(unused)))
+        repair = "Build the trainer as it was built then, or take the weights alone with warm_start."
         check_structure(folder, arrays, learner.arrays(), repair)
         learner.load(arrays, seed=int(arrays["counters/seed"]))
+        self._intake.load(Manifest.read(folder).data)
 
     def fit(
         self,
@@ -157,6 +254,10 @@ class Trainer(Inference):
         duration: str | int,
         eval: Mapping[str, Any] | None = None,
         out: str | os.PathLike[str] | Destination | None = None,
+        transform: Callable[..., Any] | None = None,
+        buckets: int | Sequence[int] | None = None,
+        ragged: Patterns = (),
+        workers: int | Mapping[str, Any] = 0,
         callbacks: Sequence[Callback | Callable[[RunView], Mapping[str, Any] | None]] = (),
         log: Mapping[str, Any] | None = None,
         checkpoint: Mapping[str, Any] | None = None,
@@ -173,11 +274,15 @@ class Trainer(Inference):
         The settings from `log` to `time_limit` are those of a config file, listed in `docs/settings.md`.
 
         Args:
-            train: A dict of arrays, or anything with a length whose items are examples.
+            train: A dict of arrays, a path, anything whose items are examples, or a stream of them.
             batch_size: Examples per update. An epoch is `len(train) // batch_size` updates.
             duration: The run's total, such as `"10 epochs"` or `"5000 steps"`. Not an amount to add.
             eval: Data sets by name, evaluated each epoch and at the end. See also `EvalSet`.
             out: The run folder. Without it, nothing is written.
+            transform: Augments the training data: `transform(example, rng)` or `transform(batch, rng)`.
+            buckets: How many widths ragged fields are padded to, or the widths.
+            ragged: Fields to pad and mask, even if the first batch is even.
+            workers: Processes that read ahead, or such as `{"count": 4, "kind": "thread", "ahead": 8}`.
             callbacks: Functions of a `RunView`, called each epoch. `Callback` gives one its own period.
             log: Such as `{"every": "50 steps", "tensorboard": False}`.
             checkpoint: Such as `{"every": "10 minutes", "keep": 3, "best": "val/accuracy"}`.
@@ -214,18 +319,29 @@ class Trainer(Inference):
             raise UsageError(f"expected 0, 1 or 2, but got {brief(verbose)}.", "verbose")
         for key, value in {
             "checkpoint": checkpoint,
+            "log.examples": settings.log.examples,
             "fresh": fresh,
             "accept_changes": accept_changes,
         }.items():
             if value and out is None:
                 raise UsageError("it needs a run folder. Pass out='runs/first', say.", key)
-        plan = Plan(train, batch_size, {} if eval is None else eval, callbacks, settings)
+        loading = Loading.parse(
+            {"batch_size": batch_size, "buckets": buckets, "ragged": ragged, "workers": workers}
+        )
+        plan = Plan(
+            self._intake.open_training(train),
+            loading,
+            transform,
+            {} if eval is None else eval,
+            callbacks,
+            settings,
+        )
         destination = (
             out if out is None or isinstance(out, Destination) else Destination(Path(out).expanduser())
         )
         self._fitting = True
         try:
-            return Fitting(learner, plan, destination, self._memory, make_display(verbose)).run(
+            return Fitting(learner, self._intake, plan, destination, self._memory, make_display(verbose)).run(
                 fresh, accept_changes
             )
         finally:

@@ -66,6 +66,7 @@ def outcome(run):
         "weights": {step: manifest["fingerprint"] for step, manifest in manifests.items()},
         "best": manifests[max(manifests)]["progress"]["best"],
         "metrics.jsonl": logged(run),
+        "examples": {path.name: path.read_bytes() for path in run.glob("examples/*")},
         "tensorboard": tensorboard_scalars(run),
         "litter": [path.name for path in run.rglob("*") if path.name.endswith((".partial", "-tmp"))],
     }

@@ -29,7 +29,8 @@ def main():
         expected = run_to_the_end(home / f"alone-{seed}", f"seed={seed}")
         while phases.total() < options.kills:
             (aim,) = rng.choices(list(AIMS), [WEIGHTS[aim] for aim in AIMS])
-            if (phase := kill(train(run, f"seed={seed}"), aim, rng)) is None:
+            workers = f"data.workers={rng.choice([0, 0, 1, 2])}"
+            if (phase := kill(train(run, f"seed={seed}", workers), aim, rng)) is None:
                 break
             phases[phase] += 1
         actual = run_to_the_end(run, f"seed={seed}")

@@ -9,7 +9,7 @@ from tests.support import steps_with
 def test_a_run_killed_in_every_phase_ends_like_one_left_alone(tmp_path):
     rng, run = random.Random(0), tmp_path / "killed"
     expected = run_to_the_end(tmp_path / "alone")
-    phases = [kill(train(run), aim, rng) for aim in AIMS]
+    phases = [kill(train(run, f"data.workers={number % 2}"), aim, rng) for number, aim in enumerate(AIMS)]
     assert None not in phases, phases
     assert run_to_the_end(run) == expected
 
@@ -17,6 +17,7 @@ def test_a_run_killed_in_every_phase_ends_like_one_left_alone(tmp_path):
     assert expected["state"][0] == "finished" and not expected["litter"]
     assert [step for step, _ in expected["tensorboard"]["val/loss"]] == steps_with(rows, "val/loss") != []
     assert max(row.get("skipped_steps", 0) for row in rows) > 0 and steps_with(rows, "probe")
+    assert len({row.get("loss_scale") for row in rows}) > 2 and len(expected["examples"]) == 2
 
 
 @pytest.mark.parametrize(

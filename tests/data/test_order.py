@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+import onward
 from onward.data.hashing import scramble
-from onward.data.order import ShuffledOrder
+from onward.data.order import BucketedOrder, ShuffledOrder
 
 
 def epoch(order, number):
@@ -49,3 +50,13 @@ def test_a_trillion_examples_need_no_table():
 
 def test_the_hash_is_splitmix64():
     assert scramble(np.zeros(1, np.uint64)).tolist() == [0xE220A8397B1DCDAF]
+
+
+def test_buckets_and_splits_keep_the_order_that_saved_runs_rely_on():
+    """Changing these needs a new run format."""
+    order = BucketedOrder(np.arange(13) % 3, batch_size=3, seed=7)
+    assert [order.indices(step).tolist() for step in (0, 1, 5)] == [[3, 12, 9], [5, 2, 11], [6, 0, 12]]
+    _, val = onward.split_data(np.arange(13), 0.25, seed=7)
+    assert val.origin(np.arange(len(val))).tolist() == [6, 8, 9]
+    _, val = onward.split_data({"x": np.arange(13) % 5}, 0.4, by="x", seed=7)
+    assert val.origin(np.arange(len(val))).tolist() == [0, 4, 5, 9, 10]

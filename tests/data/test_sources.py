@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import onward
-from onward.data.files import read_file
 from tests.support import Examples, assert_close, blobs, line_trainer, same_bits
 
 X, Y = blobs(10).values()
@@ -64,12 +63,14 @@ def test_global_generators_in_getitem_follow_the_step_and_are_put_back():
         ({"x": X[:0]}, "no examples"),
         ({"x": X, "y": Y[:9]}, "unequal length: 'x' has 10 rows, 'y' has 9 rows"),
         ({"x": X, "classes": 3}, "single value, 3, as its field 'classes'"),
-        ({"x": [[1], [1, 2]]}, "different shapes in its field 'x'"),
+        ({"x": [[[1]], [[1, 2]]]}, "different shapes in its field 'x'"),
         ({"x": np.array([None, 1])}, "type object in its field 'x'"),
         ({"x": ["a", "b"]}, "no field that holds numbers"),
-        ([{"x": X[0]}, {"x": X[0, :2]}], r"example 0 has x\[4\], but example 1 has x\[2\]"),
-        (iter(X), "Give a dict of arrays"),
-        ("train.npz", "is a str"),
+        ([{"x": X[:2]}, {"x": X[:2, :2]}], r"example 0 has x\[2, 4\], but example 1 has x\[2, 2\]"),
+        ([{"x": X[0]}, {"z": X[0]}], r"example 0 has x\[4\], but example 1 has z\[4\]"),
+        (7, "is a int. Give a dict of arrays"),
+        (iter([]), "no examples"),
+        (blobs, "returns a dict. Call it"),
     ],
 )
 def test_bad_data_is_explained(data, message):
@@ -88,11 +89,13 @@ def test_files_and_their_checksums(tmp_path):
     np.savez(tmp_path / "other.npz", x=X + 1, y=Y)
     np.save(tmp_path / "x.npy", X)
     plain, packed, other = (
-        read_file(tmp_path / f"{name}.npz", "key") for name in ("plain", "packed", "other")
+        onward.load_data(tmp_path / f"{name}.npz") for name in ("plain", "packed", "other")
     )
     assert_close(batches(packed), {"x": X, "y": Y})
-    assert_close(batches(read_file(tmp_path / "x.npy", "key")), {"x": X})
+    assert_close(batches(tmp_path / "x.npy"), {"x": X})
     assert plain.checksum == packed.checksum != other.checksum
+    np.save(tmp_path / "other.npy", X + 1)
+    assert onward.load_data(tmp_path / "x.npy").checksum != onward.load_data(tmp_path / "other.npy").checksum
 
 
 def test_bad_files_are_explained(tmp_path):
@@ -101,14 +104,14 @@ def test_bad_files_are_explained(tmp_path):
     np.savez(tmp_path / "whole.npz", x=X)
     (tmp_path / "cut.npz").write_bytes((tmp_path / "whole.npz").read_bytes()[:100])
     (tmp_path / "empty.npy").touch()
-    (tmp_path / "table.csv").touch()
+    (tmp_path / "table.dat").touch()
     for name, message in {
-        "pickled.npz": "pickled Python objects",
+        "pickled.npz": "pickled Python objects.*save_data",
         "pickled.npy": "pickled Python objects",
         "cut.npz": "can't be read",
         "empty.npy": "can't be read",
-        "table.csv": "neither an .npz nor an .npy",
+        "table.dat": "isn't named like a known format. Give `format`",
         "hole.npz": "doesn't exist. Did you mean 'whole.npz'",
     }.items():
         with pytest.raises(onward.UsageError, match=message):
-            read_file(tmp_path / name, "key")
+            onward.load_data(tmp_path / name)

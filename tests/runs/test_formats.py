@@ -27,6 +27,10 @@ def test_a_released_format_opens_and_resumes(version, onward_cli, tmp_path):
     assert best["val/loss"] == pytest.approx(expected[1]["val/loss"], rel=1e-5)
 
     assert "Changed from step" not in onward_cli("resume", run).err
+    rows = logged(run)
+    if version == 1:  # It had no gradient norm.
+        assert rows[-2].keys() - expected[-2].keys() == {"grad_norm"}
+        rows = [{name: value for name, value in row.items() if name != "grad_norm"} for row in rows]
     # Up to rounding: the machine and the versions may differ from those that wrote it.
-    assert logged(run) == [pytest.approx(row, rel=1e-3) for row in expected]
+    assert rows == [pytest.approx(row, rel=1e-3) for row in expected]
     assert [step for step, _ in tensorboard_scalars(run)["val/loss"]] == steps_with(expected, "val/loss")

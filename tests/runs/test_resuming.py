@@ -258,9 +258,9 @@ def test_torn_logs_do_no_harm(run, tmp_path):
 
 
 def test_a_newer_format_is_refused_by_name(run):
-    (run / "run.json").write_text(json.dumps(record_of(run) | {"format": 2, "onward": "9.0"}))
+    (run / "run.json").write_text(json.dumps(record_of(run) | {"format": 99, "onward": "9.0"}))
     before = contents(run)
     for attempt in (lambda: fit(run), lambda: fit(run, fresh=True), lambda: onward.load_weights(run)):
-        with pytest.raises(onward.UsageError, match=r"run format 2, from Onward 9\.0.*Upgrade"):
+        with pytest.raises(onward.UsageError, match=r"run format 99, from Onward 9\.0.*Upgrade"):
             attempt()
     assert contents(run) == before

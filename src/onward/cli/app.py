@@ -1,10 +1,11 @@
 """Puts the commands together. Nothing here imports JAX, so `--help` answers at once."""
 
+import os
 from typing import Annotated
 
 import typer
 
-from onward.cli import evaluate, init, predict, resume, signals, status, train
+from onward.cli import evaluate, init, predict, prune, resume, signals, status, train
 from onward.cli.failures import report
 from onward.version import __version__
 
@@ -22,6 +23,7 @@ app.command("resume")(resume.resume)
 app.command("eval")(evaluate.evaluate)
 app.command("predict")(predict.predict)
 app.command("status")(status.status)
+app.command("prune")(prune.prune)
 
 
 def _print_version(asked: bool) -> None:
@@ -41,6 +43,7 @@ def _root(
 
 def main() -> None:
     signals.watch()
+    os.environ.setdefault("KERAS_BACKEND", "jax")
     try:
         app(prog_name="onward")
     except Exception as error:

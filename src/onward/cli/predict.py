@@ -13,7 +13,7 @@ from onward.runs.folder import RunFolder
 def predict(
     run: Run,
     inputs: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="An .npz of fields, or an .npy of x.", show_default=False)
+        str, typer.Argument(metavar="INPUT", help="A file, folder, glob or URL.", show_default=False)
     ],
     out: Annotated[Path, typer.Option(help="An .npy, .npz or .csv file to write.", show_default=False)],
     overrides: Overrides = None,

@@ -4,7 +4,30 @@ import os
 from pathlib import Path
 from typing import Any
 
-_CODE_KEYS = {("model",), ("loss",), ("predict",), ("state",), ("context",)}
+_CODE_KEYS = {
+    ("model",),
+    ("loss",),
+    ("predict",),
+    ("state",),
+    ("context",),
+    ("data", "preprocess"),
+    ("data", "transform"),
+}
+
+FILE_KEYS = ("path", "labels", "masks")
+# Patterns and names hold `/` and `.`, and are no paths even if such a file exists.
+_NAME_KEYS = [
+    *[(key,) for key in ("freeze", "train_only", "recompute", "l2", "precision", "targeted_dropout")],
+    ("data", "ragged"),
+    ("data", "split"),
+    ("optimizer", "no_decay"),
+    ("warm_start", "rename"),
+    ("warm_start", "skip"),
+]
+
+
+class RateTable(dict[Any, Any]):
+    """Rates by epoch. They make one schedule, so another table's entries don't mix in."""
 
 
 class ShortForm(dict[str, Any]):
@@ -19,6 +42,14 @@ def split_reference(reference: str) -> tuple[Path | str, str]:
 
 def anchor(value: Any, base: Path, path: tuple[str, ...] = ()) -> Any:
     """`value`, which stands at `path` in a file in the folder `base`."""
+    if any(path[: len(key)] == key for key in _NAME_KEYS):
+        return value
+    if path == ("optimizer", "lr") and isinstance(value, dict) and all(str(n).isdecimal() for n in value):
+        return RateTable(value)
+    if path == ("warm_start", "source") and isinstance(value, str):
+        return absolute(value, base)
+    if path == ("warm_start",) and isinstance(value, str):
+        value = {"source": value}
     is_data = path == ("data", "train") or (len(path) == 3 and path[:2] == ("data", "eval"))
     is_code = path in _CODE_KEYS or (len(path) == 2 and path[0] == "callbacks")
     if isinstance(value, str) and path[-1:] != ("use",):
@@ -32,8 +63,10 @@ def anchor(value: Any, base: Path, path: tuple[str, ...] = ()) -> Any:
             value = {"metric": value}
     if isinstance(value, dict):
         anchored = {name: anchor(item, base, (*path, str(name))) for name, item in value.items()}
-        if is_data and "use" not in value and isinstance(value.get("path"), str):
-            anchored["path"] = absolute(value["path"], base)
+        if is_data and "use" not in value and "path" in value:  # Its other options name columns, not files.
+            return {
+                n: absolute(v, base) if n in FILE_KEYS and isinstance(v, str) else v for n, v in value.items()
+            }
         return anchored
     if isinstance(value, list):
         return [anchor(item, base, (*path, str(index))) for index, item in enumerate(value)]
@@ -46,6 +79,8 @@ def anchor(value: Any, base: Path, path: tuple[str, ...] = ()) -> Any:
 
 
 def absolute(text: str, base: Path) -> str:
+    if "://" in text:
+        return text
     path = base / os.path.expanduser(text)  # Path.expanduser raises on an unknown user.
     if "\\" in text and not os.path.lexists(path):  # Written on Windows.
         path = base / text.replace("\\", "/")

@@ -2,20 +2,25 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from onward.callbacks import Callback
 from onward.config.importing import resolve
 from onward.config.schema import Code, Config, Data
-from onward.data.files import read_file
+from onward.data import readers
+from onward.data.opening import open_source
 from onward.data.seeding import seed_globals
-from onward.data.sources import Source, Spec, open_source
+from onward.data.sources import Source
+from onward.data.spec import Spec
+from onward.data.splitting import split_source
+from onward.data.streams import Stream
 from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError, brief
-from onward.optim.optimizers import optimizer
+from onward.optim.optimizers import HIDDEN_RATE, optimizer
+from onward.optim.settings import Recipe
 from onward.plan import EvalSet
-from onward.signatures import checked_arguments, named_parameters, requested
+from onward.signatures import checked_arguments, named_parameters, requested, signature_of
 from onward.trainer import Trainer
 
 
@@ -58,21 +63,33 @@ def build_function(code: Code, key: str, also: tuple[str, ...] = ()) -> Any:
     return bind(code.use, code.arguments, key, also)
 
 
-def build_data(data: Data, key: str, seed: int) -> Source:
+def _build_source(data: Data, key: str, seed: int) -> Source:
     if data.use is None:
-        assert data.file is not None
-        return read_file(data.file, key)
+        return readers.read(data.path, data.options, key)
     seed_globals(seed)  # For each set anew, so that it is the same whichever others are loaded.
-    return open_source(
-        call(data.use, data.arguments, key), key, f"the data from {data.use.rpartition('/')[2]}"
+    make, label = (
+        functools.partial(call, data.use, data.arguments, key),
+        f"the data from {data.use.rpartition('/')[2]}",
     )
+    made = make()
+    return Stream(make, key, label, made) if isinstance(made, Iterator) else open_source(made, key, label)
 
 
-def build_eval_sets(config: Config) -> dict[str, EvalSet]:
-    return {
-        name: EvalSet(build_data(data, f"data.eval.{name}", config.seed), **config.eval.of(name).model_dump())
-        for name, data in config.data.eval.items()
-    }
+def build_training_parts(config: Config) -> dict[str, Source]:
+    """`train`, and the evaluation sets that are split from it."""
+    whole = _build_source(config.data.train, "data.train", config.seed)
+    return split_source(whole, config.data.split, config.seed) if config.data.split else {"train": whole}
+
+
+def build_eval_sets(config: Config, parts: Mapping[str, Source]) -> dict[str, EvalSet]:
+    sources = {name: source for name, source in parts.items() if name != "train"}
+    sources |= {n: _build_source(data, f"data.eval.{n}", config.seed) for n, data in config.data.eval.items()}
+    return {name: EvalSet(source, **config.eval.of(name).model_dump()) for name, source in sources.items()}
+
+
+def build_stage(config: Config, role: str) -> Any:
+    code = getattr(config.data, role)
+    return code and build_function(code, f"data.{role}")
 
 
 def build_callbacks(config: Config) -> list[Callback]:
@@ -85,12 +102,22 @@ def build_callbacks(config: Config) -> list[Callback]:
 def build_optimizer(config: Config) -> Any:
     block = config.optimizer
     if block.use:
+        factory = resolve(block.use, "optimizer")
+        takes = signature_of(factory).parameters.values() if callable(factory) else ()
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes):
+            for key in sorted(block.model_fields_set & Recipe.model_fields.keys() - {p.name for p in takes}):
+                repair = (
+                    "Give `name` in place of `use`: adam, or {use: file.py:name} for a function of the rate."
+                )
+                raise UsageError(
+                    f"{HIDDEN_RATE}, so Onward can't add this to it. {repair}", f"optimizer.{key}"
+                )
         return call(block.use, block.model_dump(exclude_unset=True, exclude={"use"}), "optimizer")
     given = {name: value for name, value in block.model_dump().items() if value is not None or name == "lr"}
     return optimizer(**_argument(given, "optimizer"))
 
 
-def build_trainer(config: Config, spec: Spec, optimizer: Any = None) -> Trainer:
+def build_trainer(config: Config, spec: Spec, preprocess: Any, optimizer: Any = None) -> Trainer:
     def constructor(code: Code | None, key: str) -> Any:
         target = code and bind(code.use, code.arguments, key)
         if code and callable(target) and "spec" in named_parameters(target).keys() - code.arguments:
@@ -101,4 +128,4 @@ def build_trainer(config: Config, spec: Spec, optimizer: Any = None) -> Trainer:
     loss = build_function(config.loss, "loss")
     seed_globals(config.seed)
     settings = config.model_dump(include=set(TrainerSettings.model_fields))
-    return Trainer(model, loss, optimizer, state=state, context=context, **settings)
+    return Trainer(model, loss, optimizer, state=state, context=context, preprocess=preprocess, **settings)

@@ -12,6 +12,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from onward.errors import UsageError, suggest
+from onward.texts import decode
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -49,18 +50,8 @@ def read_document(path: Path, shown: str) -> Document:
         raise UsageError(
             f"{shown} is over {MAX_BYTES // 1024} KiB, a config's limit. Keep data in other files."
         )
-    text = _decode(content, shown)
+    text = decode(content, shown)
     return _parse_json(text, shown) if path.suffix.lower() == ".json" else parse_yaml(text, shown)
-
-
-def _decode(content: bytes, shown: str) -> str:
-    # JSON's rule tells UTF-8, UTF-16 and UTF-32 apart, with or without a mark. YAML has the same rule.
-    for encoding in (json.detect_encoding(content), "cp1252"):
-        try:
-            return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeDecodeError:
-            continue
-    raise UsageError(f"{shown} isn't text in a known encoding. Save it as UTF-8.")
 
 
 def parse_yaml(text: str, shown: str) -> Document:

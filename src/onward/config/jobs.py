@@ -13,6 +13,7 @@ from onward.config.schema import Config
 from onward.config.sources import Sources, find_sources
 from onward.config.values import map_texts, references
 from onward.data.seeding import seed_globals
+from onward.data.settings import Loading
 from onward.errors import UsageError
 from onward.runs.display import Display
 from onward.runs.environment import digest
@@ -31,7 +32,9 @@ class Job:
         """Imports the user's code, but for the keys in `unneeded`. Errors within name the file and line."""
         with (
             importing_from(self.sources.import_folders),
-            self.draft.blaming(under_data=("batch_size", "eval")),  # `fit` has these at the top level.
+            self.draft.blaming(
+                under_data=(*Loading.model_fields, "eval", "preprocess", "transform", "split")
+            ),  # `fit` has these at the top level.
             _own_jax_options(),
         ):
             # Always in one order and newly seeded, so that what a module draws is the same in every command.

@@ -8,15 +8,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onward.config.anchoring import ShortForm, absolute, anchor
+from onward.config.anchoring import FILE_KEYS, RateTable, ShortForm, absolute, anchor
 from onward.config.document import MAX_DEPTH, parse_yaml, read_document
 from onward.config.schema import Config
+from onward.data.settings import Split, Workers
+from onward.engine.settings import L2, Precision
 from onward.errors import UsageError
-from onward.settings import describe
+from onward.optim.settings import Clip, ScheduleSettings, TargetedDropout
+from onward.settings import Settings, describe
 
 MAX_FILES = 64
 
 _OVERRIDE = re.compile(r"([\w-]+(?:\.[\w-]+)*)=(.*)", re.DOTALL)
+
+_BLOCKS: dict[tuple[str, ...], type[Settings]] = {
+    ("data", "split"): Split,
+    ("data", "workers"): Workers,
+    ("l2",): L2,
+    ("precision",): Precision,
+    ("targeted_dropout",): TargetedDropout,
+    ("optimizer", "schedule"): ScheduleSettings,
+    ("optimizer", "clip"): Clip,
+}
 
 
 @dataclass
@@ -38,7 +51,7 @@ class Draft:
         try:
             yield
         except UsageError as error:
-            if error.key is None:
+            if not error.key:
                 raise
             key = f"data.{error.key}" if error.key.partition(".")[0] in under_data else error.key
             parts = key.split(".")
@@ -62,7 +75,7 @@ class Draft:
             seen.add(key)
             document = parse_yaml(match[2], f"{origin}: {key}")
             value = anchor(document.values, Path.cwd(), path)
-            if path[0] == "data" and path[-1] == "path" and isinstance(value, str):
+            if path[0] == "data" and path[-1] in FILE_KEYS and isinstance(value, str):
                 value = absolute(value, Path.cwd()) if "use" not in _get(self.values, path[:-1]) else value
             with self.blaming():
                 new_keys = [
@@ -126,13 +139,22 @@ def _include(draft: Draft, path: Path, shown: str, chain: dict[Path, str]) -> No
     draft.origins |= {key: f"{shown}, line {line}" for key, line in document.lines.items()}
 
 
-def _merge(old: Any, new: Any) -> Any:
+def _merge(old: Any, new: Any, path: tuple[Any, ...] = ()) -> Any:
     """Mappings merge, and anything else replaces. Arguments belong to their code, and leave with it."""
+    old = _spelt_out(old, path)
     if not isinstance(old, dict) or not isinstance(new, dict):
         return new
-    if (isinstance(new, ShortForm) and "use" in old) or new.get("use", old.get("use")) != old.get("use"):
+    replaces = isinstance(new, RateTable) or (isinstance(new, ShortForm) and "use" in old)
+    if replaces or new.get("use", old.get("use")) != old.get("use"):
         return dict(new)
-    return old | {name: _merge(old.get(name), value) for name, value in new.items()}
+    return old | {name: _merge(old.get(name), value, (*path, name)) for name, value in new.items()}
+
+
+def _spelt_out(value: Any, path: tuple[Any, ...]) -> Any:
+    """`schedule: cosine` as the block that it stands for, so that a key can be added to it."""
+    if path not in _BLOCKS:
+        return value
+    return _BLOCKS[path].expand(value) if value else None
 
 
 def _get(values: Any, path: tuple[str, ...]) -> Any:
@@ -143,8 +165,9 @@ def _get(values: Any, path: tuple[str, ...]) -> Any:
 
 def _assign(values: Any, path: tuple[str, ...], value: Any, key: str) -> Any:
     if not path:
-        return _merge(values, value)
+        return _merge(values, value, tuple(key.split(".")))
     name, rest = path[0], path[1:]
+    values = _spelt_out(values, tuple(key.split("."))[: -len(path)])
     if isinstance(values, list):
         if not name.isdecimal() or int(name) >= len(values):
             raise UsageError(f"{name!r} isn't a position in a list of {len(values)}. Count from 0.", key)

@@ -1,16 +1,17 @@
 """Every key of a config file. Those that Python has too are declared beside the code that uses them."""
 
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pydantic
 from pydantic import Field
 
+from onward.data.settings import FileOptions, Loading, Split
 from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError, suggest
-from onward.fit_settings import Batching, CallbackSettings, EvalSettings, FitSettings
+from onward.fit_settings import CallbackSettings, EvalSettings, FitSettings
 from onward.optim.settings import OptimizerSettings
 from onward.settings import Settings, describe
+from onward.warm_start.settings import WarmStart
 
 # Shown in this order, before the rest.
 LEADING_KEYS = (
@@ -21,6 +22,7 @@ LEADING_KEYS = (
     "predict",
     "state",
     "context",
+    "warm_start",
     "data",
     "optimizer",
     "eval",
@@ -61,20 +63,50 @@ class Data(Open):
         if not isinstance(value, dict) or not value:
             raise UsageError(f"expected a file's path or {{use: data.py:load}}, but got {describe(value)}.")
         if value.get("use") is None:
-            for name in value.keys() - {"path"}:
-                raise UsageError(f"unknown key. {suggest(name, ['path', 'use'])}", str(name))
+            for name in value.keys() - {"path", *FileOptions.model_fields}:
+                raise UsageError(
+                    f"unknown key. {suggest(name, ['path', 'use', *FileOptions.model_fields])}", str(name)
+                )
+            if "path" not in value:
+                raise UsageError("required, but not given. Add the file's path.", "path")
+            FileOptions.parse({name: item for name, item in value.items() if name not in ("path", "use")})
             if not isinstance(value["path"], str):
                 raise UsageError(f"expected text, but got {describe(value['path'])}.", "path")
         return value
 
     @property
-    def file(self) -> Path | None:
-        return None if self.use else Path(self.arguments["path"])
+    def path(self) -> str | None:
+        return None if self.use else str(self.arguments["path"])
+
+    @property
+    def options(self) -> FileOptions:
+        return FileOptions.parse({name: value for name, value in self.arguments.items() if name != "path"})
 
 
-class DataSettings(Batching):
-    train: Data = Field(description="An `.npz` or `.npy` file, or code that returns a data set.")
+class DataSettings(Loading):
+    train: Data = Field(
+        description="A path, a URL, `{path: ..., option: value}`, or code that returns a data set."
+    )
     eval: dict[str, Data] = Field({}, description="Evaluation sets by name, each written like `data.train`.")
+
+    split: Split | None = None
+    preprocess: Code | None = Field(
+        None, description="A function of an `example` or a `batch`, for all data."
+    )
+    transform: Code | None = Field(None, description="The same with an `rng`, for training alone.")
+
+    @property
+    def set_names(self) -> list[str]:
+        return [*(self.split.shares if self.split else ()), *self.eval]
+
+    @pydantic.model_validator(mode="after")
+    def _check_names_differ(self) -> Self:
+        for name in self.eval.keys() & (self.split.shares if self.split else {}).keys():
+            raise UsageError(
+                f"data.split makes a set of this name too. Rename one, or give data.eval.{name}=null.",
+                f"eval.{name}",
+            )
+        return self
 
     @pydantic.field_validator("eval", mode="before")
     @classmethod
@@ -107,12 +139,15 @@ class OptimizerBlock(OptimizerSettings):
 
 class Config(TrainerSettings, FitSettings):
     model: Code = Field(description="A model's class, or a function that builds one.")
-    loss: Code = Field(description="A function of `(model, batch)`.")
+    loss: Code = Field(
+        description="A function of `(model, batch)`, or such as `onward.losses:Classification`."
+    )
     predict: Code | None = Field(None, description='For `onward predict`. Defaults to `model(batch["x"])`.')
     state: Code | None = Field(None, description="Builds the buffers that the loss passes by hand.")
     context: Code | None = Field(
         None, description="Builds the arrays or second model that the loss asks for."
     )
+    warm_start: WarmStart | None = None
     data: DataSettings = Field(description="It holds `train`, `batch_size` and optionally `eval`.")
     optimizer: OptimizerBlock = OptimizerBlock()
     eval: EvalBlock = EvalBlock()
@@ -128,9 +163,9 @@ class Config(TrainerSettings, FitSettings):
 
     @pydantic.model_validator(mode="after")
     def _check_set_names(self) -> "Config":
-        for name in self.eval.sets.keys() - self.data.eval.keys():
+        for name in self.eval.sets.keys() - set(self.data.set_names):
             raise UsageError(
-                f"data.eval has no such set. {suggest(name, self.data.eval)}", f"eval.sets.{name}"
+                f"data.eval has no such set. {suggest(name, self.data.set_names)}", f"eval.sets.{name}"
             )
         return self
 

@@ -1,20 +1,23 @@
 """Trains from a config, through the same `fit` as a Python program."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from onward.config import building
 from onward.config.document import dump_yaml
 from onward.config.jobs import Job
 from onward.config.values import map_texts, texts
-from onward.data.files import check_file
-from onward.data.sources import FieldSpec, IndexedSource, Spec
+from onward.data.feed import Feed
+from onward.data.intake import Intake
+from onward.data.readers import check_path
+from onward.data.settings import Loading
+from onward.data.spec import FieldSpec, Spec
 from onward.engine.contract import UserFunction
 from onward.fit_settings import FitSettings
 from onward.plan import Plan
 from onward.runs.destination import Destination, Fork, Project
+from onward.runs.display import make_display
 from onward.runs.folder import RunFolder
 from onward.runs.record import Record
 
@@ -27,14 +30,10 @@ def check(job: Job) -> None:
         building.bind(config.model.use, config.model.arguments, "model")
         UserFunction(building.build_function(config.loss, "loss"), "loss")
         building.build_optimizer(config)
-        train = building.build_data(config.data.train, "data.train", config.seed)
-        Plan(
-            train,
-            config.data.batch_size,
-            building.build_eval_sets(config),
-            building.build_callbacks(config),
-            config,
-        )
+        parts = building.build_training_parts(config)
+        Intake(building.build_stage(config, "preprocess"))
+        transform, sets = building.build_stage(config, "transform"), building.build_eval_sets(config, parts)
+        Plan(parts["train"], config.data, transform, sets, building.build_callbacks(config), config)
 
 
 def train(
@@ -44,21 +43,31 @@ def train(
     with job.active():
         _check_early(job)
         optimizer = building.build_optimizer(config)
-        data = building.build_data(config.data.train, "data.train", config.seed)
-        eval_sets = building.build_eval_sets(config)
-        # Reading an example for its shape would go back over data that a resumed run has used.
-        resumes_indexed = isinstance(data, IndexedSource) and not fresh
-        spec = (resumes_indexed and stored_spec(fork.run if fork else out)) or data.spec(config.seed)
-        trainer = building.build_trainer(config, spec, optimizer)
+        parts = building.build_training_parts(config)
+        data, eval_sets = parts["train"], building.build_eval_sets(config, parts)
+        preprocess, transform = (building.build_stage(config, role) for role in ("preprocess", "transform"))
+        # Reading a batch for its shapes would go back over data that a resumed run has used.
+        spec = stored_spec(fork.run if fork else out) if data.runs_user_code and not fresh else {}
+        if not spec:
+            plan = Plan(data, config.data, transform, {}, [], config)
+            feed = Feed(Intake(preprocess), data, config.data, plan.transform, config.seed)
+            with contextlib.closing(make_display(verbose)) as display:
+                feed.settle(0, None, display.working)
+            spec = feed.spec()
+        trainer = building.build_trainer(config, spec, preprocess, optimizer)
+        # Not on a resume, which doesn't need the source to be there any more.
+        if config.warm_start and (fresh or not (fork or RunFolder(out).steps())):
+            trainer.warm_start(**dict(config.warm_start), verbose=verbose)
         trainer.fit(
             data,
-            batch_size=config.data.batch_size,
+            transform=transform,
             eval=eval_sets,
             callbacks=building.build_callbacks(config),
             out=Destination(out, _project(job, out, spec), fork),
             fresh=fresh,
             accept_changes=accept_changes,
             verbose=verbose,
+            **config.data.model_dump(include=set(Loading.model_fields)),
             **config.model_dump(include=set(FitSettings.model_fields)),
         )
 
@@ -67,7 +76,7 @@ def stored_spec(run: Path) -> Spec:
     """The training data's fields as a run recorded them, if it has got as far as a checkpoint."""
     record = Record.read(run)
     stored = record.project["spec"] if record and record.project and RunFolder(run).steps() else {}
-    return {name: FieldSpec(tuple(shape), np.dtype(dtype)) for name, (shape, dtype) in stored.items()}
+    return {name: FieldSpec.from_saved(saved) for name, saved in stored.items()}
 
 
 def _check_early(job: Job) -> None:
@@ -77,14 +86,15 @@ def _check_early(job: Job) -> None:
         "train": config.data.train,
         **{f"eval.{n}": d for n, d in config.data.eval.items()},
     }.items():
-        if data.file:
-            check_file(data.file, f"data.{key}")
+        if data.path and "://" not in data.path:
+            check_path(Path(data.path), f"data.{key}")
     if config.predict:
         UserFunction(building.build_function(config.predict, "predict"), "predict")
 
 
 def _project(job: Job, out: Path, spec: Spec) -> Project:
-    values, sources, code = job.config.resolved(), job.sources, job.sources.with_loaded()
+    config, sources, code = job.config, job.sources, job.sources.with_loaded()
+    values = config.resolved()
     imports = [
         folder.relative_to(sources.root)
         for folder in sources.import_folders
@@ -94,12 +104,20 @@ def _project(job: Job, out: Path, spec: Spec) -> Project:
         "run": str(out.resolve()),
         "root": str(sources.root),
         "imports": list(map(str, imports)),
-        "spec": {name: [field.shape, str(field.dtype)] for name, field in spec.items()},
+        "spec": {name: field.saved() for name, field in spec.items()},
     }
     settings = {
         key: values[key] for key in ("model", "loss", "predict", "state", "context", "optimizer", "callbacks")
     }
-    settings["data"] = {key: values["data"][key] for key in ("train", "eval")}
+    settings["warm_start"] = config.warm_start and config.warm_start.model_dump(exclude_defaults=True)
+    settings["data"] = {
+        key: values["data"][key]
+        for key in ("train", "eval", "preprocess", "transform")
+        if values["data"][key] is not None
+    }
+    settings["data"] |= (
+        {"split": config.data.split.model_dump(exclude_none=True)} if config.data.split else {}
+    )
     # A record takes null for "not set", but an argument of null overrides the code's default.
     settings = {
         key: block if key == "optimizer" else block and _spell_nulls(block) for key, block in settings.items()

@@ -1,69 +1,158 @@
 """Evaluates and predicts with a trained run, rebuilt from its stored config."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from onward.config import building
 from onward.config.jobs import Job, job_from_run
+from onward.config.schema import Config
 from onward.config.training import stored_spec
 from onward.config.values import texts
-from onward.data.files import read_file
-from onward.data.outputs import SUFFIXES, name_outputs, write_outputs
+from onward.data import readers
+from onward.data.intake import Reader
+from onward.data.outputs import SUFFIXES, as_answers, name_outputs, stacked, write_outputs
+from onward.data.readers.csv_files import DELIMITERS
+from onward.data.settings import FileOptions
+from onward.data.spec import Spec
 from onward.errors import UsageError, listing
-from onward.runs.files import appearing
+from onward.files import appearing
+from onward.inference import evaluate_source, intake_of, learner_of, predict_source, reader_of
+from onward.reporting import say_notes
+from onward.runs.display import Display
 from onward.runs.folder import RunFolder
 from onward.trainer import Trainer
 
 
-def evaluate(run: RunFolder, overrides: Sequence[str], which: str) -> dict[str, float]:
+@dataclass(frozen=True)
+class Evaluator:
+    """A checkpoint in a trainer, and the run's evaluation sets."""
+
+    job: Job
+    checkpoint: Path
+    trainer: Trainer
+    sets: Mapping[str, tuple[Reader, bool]]  # And whether each is evaluated with the average.
+    spec: Spec
+
+    @property
+    def config(self) -> Config:
+        return self.job.config
+
+    def metrics(self) -> dict[str, Any]:
+        return self.measure(by_example=False)[0]
+
+    def measure(self, by_example: bool) -> tuple[dict[str, Any], dict[str, dict[str, np.ndarray]]]:
+        """The metrics, and each set's values by example."""
+        metrics: dict[str, Any] = {}
+        tables, learner = {}, learner_of(self.trainer)
+        for name, (reader, ema) in self.sets.items():
+            with reader.compared_with(self.spec):
+                results, tables[name] = evaluate_source(learner, reader, ema=ema, by_example=by_example)
+            metrics |= {f"{name}/{metric}": value for metric, value in results.items()}
+        return metrics, tables
+
+
+@contextlib.contextmanager
+def evaluating(run: RunFolder, overrides: Sequence[str], which: str) -> Iterator[Evaluator]:
     job, checkpoint = _open(run, overrides, which)
     config = job.config
-    metrics: dict[str, float] = {}
-    if not config.data.eval:
+    if not config.data.set_names:
         raise UsageError(f"{run.path} has no evaluation set. Add one to the command: data.eval.val=val.npz")
-    with job.active(unneeded=("data.train", "optimizer", "callbacks")):
-        eval_sets = building.build_eval_sets(config)
-        trainer = _restore(job, run, checkpoint)
-        for name, each in eval_sets.items():
-            batch_size = each.batch_size or config.data.batch_size
-            data = each.data.head(each.max_batches * batch_size) if each.max_batches else each.data
-            with data.compared_with(stored_spec(run.path), config.seed):
-                results = trainer.evaluate(data, batch_size)
-            metrics |= {f"{name}/{metric}": value for metric, value in results.items()}
+    unneeded = ("data.transform", "optimizer", "callbacks", *([] if config.data.split else ["data.train"]))
+    with job.active(unneeded):
+        parts = building.build_training_parts(config) if config.data.split else {}
+        given, trainer = building.build_eval_sets(config, parts), _restore(job, run, checkpoint)
+        sets = {
+            name: (
+                reader_of(
+                    trainer, each.data, each.batch_size or config.data.batch_size, limit=each.max_batches
+                ),
+                each.ema,
+            )
+            for name, each in given.items()
+        }
+        say_notes(Display(verbose=0), (reader.source for reader, _ in sets.values()))
+        yield Evaluator(job, checkpoint, trainer, sets, stored_spec(run.path))
+
+
+def evaluate(run: RunFolder, overrides: Sequence[str], which: str, table: Path | None) -> dict[str, Any]:
+    """With a `table`, each example's values are written there."""
+    with evaluating(run, overrides, which) as evaluator:
+        if table:
+            _check_output(table, "--per-example", (".csv", ".npz"), evaluator.job)
+        metrics, tables = evaluator.measure(by_example=table is not None)
+    if table:
+        _write(table, stacked(tables, label="set"))
     return metrics
 
 
-def predict(run: RunFolder, overrides: Sequence[str], which: str, inputs: Path, out: Path) -> int:
+def predict(run: RunFolder, overrides: Sequence[str], which: str, inputs: str, out: Path) -> int:
     """Returns the number of examples."""
     job, checkpoint = _open(run, overrides, which)
-    config, suffix = job.config, out.suffix.lower()
-    if suffix not in SUFFIXES or out.is_dir():
-        raise UsageError(f"--out {out} must be a file whose name ends in one of {listing(SUFFIXES)}.")
-    read = [str(inputs), *(text for _, text in texts(job.draft.values) if text.startswith("/"))]
-    if os.path.realpath(out) in map(os.path.realpath, read):
-        raise UsageError(f"--out {out} would overwrite data that the run reads. Choose another name.")
-    data = read_file(inputs, key="")
-    with job.active(unneeded=("data", "optimizer", "callbacks")):
+    config = job.config
+    _check_output(out, "--out", SUFFIXES, job, inputs)
+    data = readers.read(inputs, _reading_options(config, inputs), key="")
+    with job.active(unneeded=("data.train", "data.eval", "data.transform", "optimizer", "callbacks")):
         function = building.build_function(config.predict, "predict") if config.predict else None
-        batch_size = config.eval.batch_size or config.data.batch_size
         trainer = _restore(job, run, checkpoint)
-        with data.compared_with(stored_spec(run.path), config.seed):
-            outputs = trainer.predict(data, function, batch_size)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with appearing(out) as scratch, scratch.open("wb") as file:
-            write_outputs(file, suffix, name_outputs(outputs))
-    except OSError as error:
-        raise UsageError(f"Could not write {out}: {error.strerror}. Choose another --out.") from None
-    return data.size
+        reader = reader_of(trainer, data, config.eval.batch_size or config.data.batch_size, labelled=False)
+        say_notes(Display(verbose=0), [reader.source])
+        with reader.compared_with(stored_spec(run.path)):
+            outputs, ids = predict_source(learner_of(trainer), reader, function, ema=config.eval.ema)
+    columns, encoding = name_outputs(outputs), intake_of(trainer).encoding
+    if encoding and out.suffix.lower() == ".csv":
+        columns = as_answers(columns, encoding, ids)
+    _write(out, columns)
+    return len(reader.source)
+
+
+def _reading_options(config: Config, inputs: str) -> FileOptions:
+    """An input that is named like the training file is written like it too."""
+    train = config.data.train
+    is_alike = train.path and Path(train.path).suffix.lower() == Path(inputs).suffix.lower()
+    if not is_alike:
+        return FileOptions()
+    unusual = None if (train.options.delimiter or ",") in DELIMITERS else train.options.delimiter
+    return FileOptions(format=train.options.format, decimal=train.options.decimal, delimiter=unusual)
 
 
 def _open(run: RunFolder, overrides: Sequence[str], which: str) -> tuple[Job, Path]:
+    if any(override.startswith("warm_start") for override in overrides):
+        problem = "warm_start applies where training begins, and this command uses the run's checkpoint."
+        raise UsageError(f"{problem} To evaluate other weights, use Trainer.warm_start and evaluate.")
     return job_from_run(run, overrides, exact_code=True), run.find(which)
 
 
 def _restore(job: Job, run: RunFolder, checkpoint: Path) -> Trainer:
-    trainer = building.build_trainer(job.config, stored_spec(run.path))
+    trainer = building.build_trainer(
+        job.config, stored_spec(run.path), building.build_stage(job.config, "preprocess")
+    )
     trainer.restore(checkpoint)
     return trainer
+
+
+def _check_output(out: Path, flag: str, suffixes: Sequence[str], job: Job, *inputs: str) -> None:
+    if out.suffix.lower() not in suffixes or out.is_dir():
+        raise UsageError(f"{flag} {out} must be a file whose name ends in one of {listing(suffixes)}.")
+    read = [*inputs, *(text for _, text in texts(job.draft.values) if text.startswith("/"))]
+    if os.path.realpath(out) in map(os.path.realpath, read):
+        raise UsageError(f"{flag} {out} would overwrite data that the run reads. Choose another name.")
+
+
+@contextlib.contextmanager
+def writing(out: Path) -> Iterator[None]:
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UsageError(f"Could not write {out}: {error.strerror}. Choose another place.") from None
+
+
+def _write(out: Path, columns: Mapping[str, np.ndarray]) -> None:
+    with writing(out), appearing(out) as scratch, scratch.open("wb") as file:
+        write_outputs(file, out.suffix.lower(), columns)

@@ -1,19 +1,162 @@
 """The training batches, by step."""
 
+import contextlib
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
-from onward.data.order import ShuffledOrder
-from onward.data.sources import Source
+import numpy as np
+
+from onward.data.buckets import Padding
+from onward.data.collating import UnexpectedlyRagged
+from onward.data.intake import Intake, quietly
+from onward.data.opening import open_source
+from onward.data.order import BucketedOrder, ShuffledOrder
+from onward.data.pipeline import Batch, Pipeline, Request, Stage
+from onward.data.prefetching import Prefetcher
+from onward.data.settings import Loading
+from onward.data.sources import Lengths, Source
+from onward.data.spec import Spec, spec_of
+from onward.data.streams import Position, Stream, Working
+from onward.data.surveying import known_lengths, lengths_of, measure
+from onward.errors import UsageError
+from onward.trees import named_leaves
+
+_STREAM_SAMPLE = 1024  # The examples that a ragged stream's widths are chosen from.
 
 
 class Feed:
-    def __init__(self, source: Source, batch_size: int, seed: int) -> None:
-        self.order = ShuffledOrder(source.size, batch_size, seed)
-        self._source = source
-        self._latest: tuple[int, Any] | None = None  # Compiling looks at a batch before training uses it.
+    """`settle` comes first: it finds what the intake doesn't know yet, and tells it."""
 
-    def batch(self, step: int) -> Any:
+    def __init__(
+        self, intake: Intake, source: Source, loading: Loading, transform: Stage | None, seed: int
+    ) -> None:
+        self._intake, self._raw, self._loading, self._seed = intake, source, loading, seed
+        self._stages = intake.stages + ((transform,) if transform else ())
+        self._cursor = source.cursor(loading.batch_size, seed) if isinstance(source, Stream) else None
+        self._order = ShuffledOrder(source.size or loading.batch_size, loading.batch_size, seed)
+        self._first: tuple[int, Batch] | None = None  # Compiling looks at a batch before training uses it.
+        self._prefetcher: Prefetcher | None = None
+        self.pipeline = Pipeline(source, seed, self._stages)
+
+    def settle(self, step: int, position: Position | None, working: Working) -> None:
+        intake, loading = self._intake, self._loading
+        if step == 0:
+            intake.load(None)
+        intake.encoding = intake.encoding or self._raw.own_encoding()
+        self.pipeline = Pipeline(self._raw.encoded(intake.encoding), self._seed, self._stages, intake.padding)
+        if self._cursor:
+            self._cursor.seek(step, position, working)
+        named = {*loading.ragged, *(intake.padding.widths if intake.padding else ())}
+        if not self._cursor:
+            self._pad_to(known_lengths(self.pipeline, named, working))
+        is_outdated = self._cursor and loading.buckets != intake.buckets
+        if (is_outdated or not self.pipeline.padding) and (named or loading.buckets):
+            self._pad_to(self._measure(step, named, working))
+            if not self.pipeline.padding:
+                raise UsageError("no field's examples differ in their length. Remove the setting.", "buckets")
+        try:
+            self._first = step, self.pipeline(self._request(step))
+        except UnexpectedlyRagged:
+            if intake.is_settled or self.pipeline.padding:
+                raise
+            self._pad_to(self._measure(step, named, working))
+            self._first = step, self.pipeline(self._request(step))
+        intake.padding, intake.buckets, intake.is_settled = self.pipeline.padding, loading.buckets, True
+
+    def _measure(self, step: int, named: set[str], working: Working) -> Lengths:
+        if not self._cursor:
+            return measure(self.pipeline, named, working)
+        requests = [self._request(step)]
+        with contextlib.suppress(Exception):  # A stream's end or failure is for its own step to report.
+            while len(requests) * self._loading.batch_size < _STREAM_SAMPLE:
+                requests.append(self._request(step + len(requests)))
+        return lengths_of(self.pipeline, requests, named)
+
+    def _pad_to(self, lengths: Lengths) -> None:
+        if not lengths:
+            return
+        buckets, longest = self._loading.buckets, max(int(each.max()) for each in lengths.values())
+        if isinstance(buckets, list) and buckets[-1] < longest:
+            problem = f"the last width is {buckets[-1]}, but an example has a length of {longest}."
+            raise UsageError(f"{problem} Add a width, or cut examples short in `preprocess`.", "buckets")
+        padding = Padding.fitted(lengths, buckets, self.pipeline.source.blanks)
+        self.pipeline = dataclasses.replace(self.pipeline, padding=padding)
+        if not self._cursor:
+            self._order = BucketedOrder(padding.buckets_of(lengths), self._loading.batch_size, self._seed)
+
+    def _request(self, step: int) -> Request:
+        if self._cursor:
+            examples = self._cursor.batch(step)
+            return Request(
+                self._cursor.position(step)["examples"] + np.arange(len(examples)), step, 0, examples
+            )
+        return Request(self._order.indices(step), step, step // self._order.steps_per_epoch)
+
+    def start_workers(self, end: int, place: Callable[[Any], Any]) -> None:
+        """`place` puts a batch's fields on the device."""
+        if self._loading.workers.count and self._first:
+            step, first = self._first
+            self._first = step, first._replace(fields=place(first.fields))
+            self._prefetcher = Prefetcher(self.pipeline, self._loading.workers, self._request, place, end)
+            if self._loading.workers.kind == "process":
+                _check_agreement(self._first[1], self._prefetcher.get(step))
+
+    def batch(self, step: int) -> Batch:
         """The batch that follows `step` earlier ones."""
-        if self._latest is None or self._latest[0] != step:
-            self._latest = step, self._source.training_batch(self.order.indices(step), self.order.seed, step)
-        return self._latest[1]
+        if self._first and self._first[0] == step:
+            return self._first[1]
+        return self._prefetcher.get(step) if self._prefetcher else self.pipeline(self._request(step))
+
+    def queue_fill(self) -> float | None:
+        return self._prefetcher.fill if self._prefetcher else None
+
+    def consumed(self, step: int) -> Position | None:
+        """Where a stream is after `step` batches, however far it has been read ahead."""
+        if not self._cursor:
+            return None
+        self._cursor.forget_before(step)
+        return self._cursor.position(step)
+
+    def spec(self) -> Spec:
+        assert self._first is not None
+        spec, padding, encoding = spec_of(self._first[1].fields), self.pipeline.padding, self._intake.encoding
+        for field, widths in padding.widths.items() if padding else ():
+            for name in spec.keys() & {field, f"{field}_mask"}:
+                spec[name] = dataclasses.replace(
+                    spec[name], shape=(max(widths), *spec[name].shape[1:]), ragged=True
+                )
+        if encoding and encoding.get("classes") and "y" in spec:
+            spec["y"] = dataclasses.replace(spec["y"], classes=tuple(encoding["classes"]))
+        return spec
+
+    def close(self) -> None:
+        """Ends the workers. From here on, the calling thread reads."""
+        if self._prefetcher:
+            self._prefetcher.close()
+        self._prefetcher = None
+
+
+def _check_agreement(ours: Batch, theirs: Batch) -> None:
+    """A worker imports the user's modules anew, and so misses whatever was put into them since."""
+    own, other = (
+        {name: np.asarray(rows).tobytes() for name, rows in named_leaves(batch.fields).items()}
+        for batch in (ours, theirs)
+    )
+    for name in (name for name in own | other if own.get(name) != other.get(name)):
+        problem = f"a worker process made the first batch's {name!r} differently from the trainer."
+        cause = "The data may read a module's variable that was set at run time, or a generator of its own."
+        raise UsageError(
+            f"{problem} {cause} Keep such values in the data set, and draw from `rng`.", "workers"
+        )
+
+
+def data_spec(data: Any, preprocess: Callable[..., Any] | None = None) -> Spec:
+    """Each field's `shape` without the batch axis, its `dtype`, any `classes`, and whether it is `ragged`.
+
+    It is what a config gives a model as `spec`, were `data` the training data.
+    """
+    source = open_source(data, "data")
+    feed = Feed(Intake(preprocess), source, Loading(batch_size=min(source.size or 32, 32)), None, seed=0)
+    feed.settle(0, None, quietly)
+    return feed.spec()

@@ -30,11 +30,37 @@ class ShuffledOrder:
         if self._block is None or self._block[0] != (epoch, block):
             length = self._steps_per_block * self.batch_size
             positions = np.arange(block * length, min((block + 1) * length, self.size), dtype=np.uint64)
-            self._block = (epoch, block), _permute(positions, self.size, combine(self.seed, epoch))
+            self._block = (epoch, block), permute(positions, self.size, combine(self.seed, epoch))
         return self._block[1][offset * self.batch_size : (offset + 1) * self.batch_size]
 
 
-def _permute(positions: Words, size: int, key: Words) -> Indices:
+class BucketedOrder(ShuffledOrder):
+    """The same examples in each epoch, sorted into batches of one bucket, which then come in a random order.
+
+    A bucket's last batch is filled up from the next, so no more is left out than without buckets.
+    """
+
+    def __init__(self, buckets: np.ndarray, batch_size: int, seed: int) -> None:
+        super().__init__(len(buckets), batch_size, seed)
+        self._buckets = buckets
+        self._epoch: tuple[int, Indices] | None = None
+
+    def indices(self, step: int) -> Indices:
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        if self._epoch is None or self._epoch[0] != epoch:
+            steps = self.steps_per_epoch
+            used = permute(
+                np.arange(steps * self.batch_size, dtype=np.uint64), self.size, combine(self.seed, epoch)
+            )
+            batches = used[np.argsort(self._buckets[used], kind="stable")].reshape(steps, self.batch_size)
+            self._epoch = (
+                epoch,
+                batches[permute(np.arange(steps, dtype=np.uint64), steps, combine(self.seed, epoch, 1))],
+            )
+        return self._epoch[1][batch]  # type: ignore[no-any-return]
+
+
+def permute(positions: Words, size: int, key: Words) -> Indices:
     if size <= _TABLE_LIMIT:
         return np.argsort(scramble(np.arange(size, dtype=np.uint64) ^ key))[positions]
     # The cipher permutes a larger range. Repeating it until a value lands inside `size` permutes that.

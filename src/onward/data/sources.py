@@ -1,113 +1,103 @@
-"""Data sets behind one interface: a length, and the batch at given indices."""
+"""Data sets behind one interface: a length, and the examples at given indices."""
 
 import contextlib
 import copy
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from onward.data.order import Indices
-from onward.data.seeding import borrowed_globals
-from onward.errors import UsageError, brief, listing
+from onward.data.ragged import Ragged
+from onward.data.tuples import by_field
+from onward.errors import UsageError, brief, listing, suggest
 from onward.trees import KeyPath, named_leaves, path_name
 
+ID = "id"
 
-@dataclass(frozen=True)
-class FieldSpec:
-    """One field of a single example, without the batch axis."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    def resembles(self, other: "FieldSpec") -> bool:
-        return (self.shape, self.dtype.kind) == (other.shape, other.dtype.kind)
-
-    def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+Encoding = dict[str, Any]  # What a reader learns from the training data, as JSON. It has a `reader` key.
+Lengths = dict[str, np.ndarray]
 
 
-Spec = Mapping[str, FieldSpec]
+class Source:
+    """A subclass gives `examples`, or `columns` if it holds whole fields."""
 
+    runs_user_code = False
+    is_ready = False  # Whether a device can take its columns as they are.
+    uneven_repair = "Give all the same shapes, or let them differ in their first axis only."
 
-class Source(ABC):
-    def __init__(self, size: int, key: str, label: str) -> None:
-        self.size = size
+    def __init__(self, size: int | None, key: str, label: str) -> None:
+        self.size = size  # None for a stream.
         self.key = key  # The argument or config key that gave the data.
         self.label = label  # How messages refer to it.
         self.checksum: str | None = None  # Of its file, where one comes cheaply.
+        self.notes: list[str] = []  # What reading it skipped or filled in, to be said aloud.
+        self.measured: dict[Any, Lengths] = {}
+        self.blanks: dict[
+            str, Any
+        ] = {}  # The type and inner shape of measured fields, which `[]` doesn't show.
         if size == 0:
             raise self.error("has no examples. Check the path, and any filter or split that made it.")
 
-    @abstractmethod
-    def _gather(self, indices: Indices) -> Any: ...
+    def __len__(self) -> int:
+        if self.size is None:
+            raise TypeError("a stream has no length")
+        return self.size
 
-    def _seeded(self, seed: int, purpose: str, index: int) -> contextlib.AbstractContextManager[None]:
-        return borrowed_globals(seed, purpose, index)
+    def __bool__(self) -> bool:
+        return True
 
     def error(self, problem: str) -> UsageError:
         return UsageError(f"{self.label} {problem}", self.key)
 
-    def training_batch(self, indices: Indices, seed: int, step: int) -> Any:
-        with self._seeded(seed, "train", step):
-            return self._gather(indices)
+    def named(self, key: str) -> "Source":
+        """The same data, blamed under `key` if it had none."""
+        named = self if self.key else copy.copy(self)
+        named.key = self.key or key
+        return named
 
-    def batch_in_order(self, index: int, batch_size: int, seed: int) -> Any:
-        """The last batch is short, never padded."""
-        with self._seeded(seed, "evaluate", index):
-            return self._gather(np.arange(index * batch_size, min((index + 1) * batch_size, self.size)))
+    def columns(self, indices: Indices) -> Any:
+        """A nest of arrays and `Ragged`s, or None if the source has only examples."""
+        return None
 
-    def head(self, examples: int) -> "Source":
-        """The same data, cut off after so many examples."""
-        head = copy.copy(self)
-        head.size = min(self.size, examples)
-        return head
+    def examples(self, indices: Indices) -> list[Any]:
+        columns, structure = jax.tree.flatten(self.columns(indices))
+        rows = (column.rows() if isinstance(column, Ragged) else column for column in columns)
+        return [jax.tree.unflatten(structure, leaves) for leaves in zip(*rows, strict=True)]
 
-    def count_batches(self, batch_size: int) -> int:
-        return -(-self.size // batch_size)
+    def lengths(self, also: Collection[str]) -> Lengths | None:
+        """Those of the ragged fields and of `also`, if they are known without reading any example."""
+        return None
 
-    def batches_in_order(self, batch_size: int, seed: int) -> Iterator[Any]:
-        for index in range(self.count_batches(batch_size)):
-            yield self.batch_in_order(index, batch_size, seed)
+    def field(self, name: str) -> np.ndarray:
+        """One value for each example, to group by."""
+        values = []
+        for start in range(0, len(self), 256):
+            for example in self.examples(np.arange(start, min(start + 256, len(self)))):
+                values.append(np.asarray(self._pick(named_leaves(plain(example)), name)))
+        return np.array(values)
 
-    def spec(self, seed: int) -> Spec:
-        return spec_of(self.batch_in_order(0, 1, seed))
+    def _pick(self, fields: Mapping[str, Any], name: str) -> Any:
+        if name not in fields:
+            raise self.error(f"has no field {name!r} to split by. {suggest(name, fields)}")
+        return fields[name]
 
-    @contextlib.contextmanager
-    def compared_with(self, training: Spec, seed: int) -> Iterator[None]:
-        """Where code that works on the training data fails on this data, says how the two differ.
+    def origin(self, indices: Indices) -> Indices:
+        """The same examples' indices in the data as the user gave it."""
+        return indices
 
-        Differing isn't wrong in itself: inputs need no labels, and evaluation may use longer sequences.
-        """
-        own = self.spec(seed)
-        try:
-            yield
-        except Exception as error:
-            missing = [name for name in training if name not in own]
-            if isinstance(error, KeyError) and error.args and error.args[0] in missing:
-                problem = f"has no field {error.args[0]!r}, only {listing(map(repr, own))}."
-                raise self.error(f"{problem} Name its fields like the training data's.") from error
-            for name, field in own.items():
-                if isinstance(error, TypeError | ValueError) and not field.resembles(
-                    training.get(name, field)
-                ):
-                    problem = (
-                        f"has {name!r} as {field} per example, but the training data has {training[name]}."
-                    )
-                    cause = f"That fails with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-                    raise self.error(f"{problem} Prepare both alike. {cause}") from error
-            raise
+    def fit(self, rows: Callable[[], Indices]) -> Encoding | None:
+        """What later inputs must be read with, learnt from these rows."""
+        return None
 
+    def encoded(self, encoding: Encoding | None, labelled: bool = True) -> "Source":
+        """The data as a model gets it. Without `labelled`, labels may be left out, and no example is."""
+        return self
 
-def spec_of(batch: Any) -> Spec:
-    canonical = jax.dtypes.canonicalize_dtype
-    return {
-        name: FieldSpec(rows.shape[1:], np.dtype(canonical(rows.dtype)))
-        for name, rows in named_leaves(batch).items()
-    }
+    def own_encoding(self) -> Encoding | None:
+        return self.fit(lambda: np.arange(len(self)))
 
 
 class ArraySource(Source):
@@ -115,114 +105,135 @@ class ArraySource(Source):
 
     def __init__(self, fields: Any, key: str, label: str) -> None:
         self.key, self.label = key, label
-        fields = jax.tree.map_with_path(self._as_array, _plain(fields), is_leaf=_is_list)
-        lengths = {name: len(rows) for name, rows in named_leaves(fields).items()}
+        self._fields = jax.tree.map_with_path(self._as_column, plain(fields), is_leaf=is_list)
+        lengths = {name: len(rows) for name, rows in named_leaves(self._fields).items()}
         if len(set(lengths.values())) > 1:
             counts = listing(f"{name!r} has {length:,} rows" for name, length in lengths.items())
             raise self.error(f"has fields of unequal length: {counts}. Give each one row per example.")
         super().__init__(next(iter(lengths.values()), 0), key, label)
-        self._arrays, self._structure = jax.tree.flatten(_without_text(fields, self))
+        self._columns, self._structure = jax.tree.flatten(self._fields)
+        self.is_ready = all(
+            isinstance(rows, np.ndarray) and rows.dtype.kind in "biufc" and rows.dtype.isnative
+            for rows in self._columns
+        )
 
-    def _as_array(self, path: KeyPath, rows: Any) -> np.ndarray:
+    def _as_column(self, path: KeyPath, rows: Any) -> np.ndarray | Ragged:
+        if isinstance(rows, Ragged):
+            return rows
+        if getattr(rows, "dtype", None) == np.object_ and np.ndim(rows) == 1:
+            rows = list(rows) if len(rows) and np.ndim(next(iter(rows))) else rows
         try:
             array = np.asarray(rows)
         except ValueError:
-            problem = f"has rows of different shapes in its field {path_name(path)!r}."
-            raise self.error(f"{problem} Pad them to one shape.") from None
+            try:
+                return Ragged.of(rows)
+            except ValueError:
+                problem = f"has rows of different shapes in its field {path_name(path)!r}."
+                raise self.error(f"{problem} {self.uneven_repair}") from None
         if array.ndim == 0:
             problem = f"has a single value, {brief(rows)}, as its field {path_name(path)!r}."
             raise self.error(f"{problem} Remove it, or give it one row per example.")
         return array
 
-    def _gather(self, indices: Indices) -> Any:
-        return jax.tree.unflatten(self._structure, [_native(rows[indices]) for rows in self._arrays])
+    def sample_checksum(self) -> str:
+        """Of each field's first and last rows, since a memory map must not be read whole."""
+        fields = [rows.values if isinstance(rows, Ragged) else rows for rows in self.whole().values()]
+        ends = [rows[part].flat[:4096].tobytes() for rows in fields for part in (slice(64), slice(-64, None))]
+        return f"{zlib.crc32(b''.join(ends)):08x}"
 
-    def _seeded(self, seed: int, purpose: str, index: int) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()  # No code of the user's runs here.
+    def whole(self) -> dict[str, Any]:
+        return named_leaves(self._fields)
+
+    def columns(self, indices: Indices) -> Any:
+        return jax.tree.unflatten(self._structure, [rows[indices] for rows in self._columns])
+
+    def lengths(self, also: Collection[str]) -> Lengths | None:
+        return {
+            name: rows.lengths if isinstance(rows, Ragged) else np.full(len(rows), rows.shape[1])
+            for name, rows in by_field(self._fields).items()
+            if not is_text(rows) and (isinstance(rows, Ragged) or (name in also and rows.ndim > 1))
+        }
+
+    def field(self, name: str) -> np.ndarray:
+        return np.asarray(self._pick(self.whole(), name))
 
 
 class IndexedSource(Source):
-    """Anything with `len(data)` and `data[i]`, read one example at a time."""
+    """Anything with `len(data)` and `data[i]`: a list, or a data set of PyTorch, Hugging Face or Grain."""
 
     def __init__(self, examples: Any, key: str, label: str) -> None:
         super().__init__(len(examples), key, label)
         self._examples = examples
+        self.runs_user_code = type(examples) is not list
+        # One query for a batch is many times faster than one for each example.
+        self._in_batches = type(examples).__module__.startswith("datasets.")
 
-    def _gather(self, indices: Indices) -> Any:
-        examples = [self._read(index) for index in indices.tolist()]
-        shapes = [(structure, [leaf.shape for leaf in leaves]) for leaves, structure in examples]
-        for position, shape in enumerate(shapes):
-            if shape != shapes[0]:
-                one, other = (f"example {indices[i]} has {_outline(*examples[i])}" for i in (0, position))
-                raise self.error(f"has uneven examples: {one}, but {other}. Give all the same shapes.")
-        columns = zip(*(leaves for leaves, _ in examples), strict=True)
-        return _without_text(jax.tree.unflatten(examples[0][1], map(np.stack, columns)), self)
+    def examples(self, indices: Indices) -> Any:
+        if self._in_batches:
+            with contextlib.suppress(Exception):  # Reading them one by one then finds out which it was.
+                return self._examples.__getitems__(indices.tolist())
+        return [self._read(index) for index in indices.tolist()]
 
-    def _read(self, index: int) -> tuple[list[np.ndarray], Any]:
+    def _read(self, index: int) -> Any:
         try:
             example = self._examples[index]
-            if _lists_fields(example):
-                example = tuple(example)
-            leaves, structure = jax.tree.flatten(_plain(example), is_leaf=_is_list)
-            return [np.asarray(leaf) for leaf in leaves], structure
         except Exception as error:
             error.add_note(f"Onward was reading example {index} of {self.key}.")
             raise
+        if example is None:
+            repair = "Leave it out of the data. After a Grain filter, call .to_iter_dataset()."
+            raise self.error(f"has None as example {index}. {repair}")
+        return example
 
 
-def open_source(data: Any, key: str, label: str = "the data") -> Source:
-    if isinstance(data, Source):
-        return data
-    if isinstance(data, Mapping | tuple | np.ndarray | jax.Array):
-        return ArraySource(data, key, label)
-    sized = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    if sized and not isinstance(data, str | bytes) and not hasattr(data, "columns"):
-        return IndexedSource(data, key, label)
-    raise UsageError(
-        f"{label} is a {type(data).__name__}. Give a dict of arrays, such as {{'x': inputs, 'y': labels}}, "
-        "or an object with len(data) whose data[i] is one example.",
-        key,
-    )
+class Subset(Source):
+    def __init__(self, whole: Source, indices: Any, label: str) -> None:
+        super().__init__(len(indices), whole.key, label)
+        self._whole, self._indices = whole, indices
+        self.checksum, self.notes, self.is_ready = whole.checksum, whole.notes, whole.is_ready
+        self.runs_user_code, self.uneven_repair = whole.runs_user_code, whole.uneven_repair
+
+    def _chosen(self, indices: Indices) -> Indices:
+        return self._indices[indices]  # type: ignore[no-any-return]
+
+    def columns(self, indices: Indices) -> Any:
+        return self._whole.columns(self._chosen(indices))
+
+    def examples(self, indices: Indices) -> list[Any]:
+        return self._whole.examples(self._chosen(indices))
+
+    def lengths(self, also: Collection[str]) -> Lengths | None:
+        known = self._whole.lengths(also)
+        return known and {name: each[self._chosen(np.arange(len(self)))] for name, each in known.items()}
+
+    def field(self, name: str) -> np.ndarray:
+        return self._whole.field(name)[self._chosen(np.arange(len(self)))]
+
+    def origin(self, indices: Indices) -> Indices:
+        return self._whole.origin(self._chosen(indices))
+
+    def fit(self, rows: Callable[[], Indices]) -> Encoding | None:
+        return self._whole.fit(lambda: self._chosen(rows()))
+
+    def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
+        whole = self._whole.encoded(encoding, labelled)
+        if whole.size != self._whole.size:
+            raise self.error("has rows with no label. Give load_data the `target` before splitting.")
+        return self if whole is self._whole else Subset(whole, self._indices, self.label).named(self.key)
 
 
-def _is_list(node: Any) -> bool:
+def is_list(node: Any) -> bool:
     return isinstance(node, list)
 
 
-def _lists_fields(example: Any) -> bool:
-    """Whether it is `[x, y]`, and not one vector."""
-    # Types first: asking NumPy about each of a thousand tokens would cost more than stacking them.
-    if not _is_list(example) or all(map(np.isscalar, {type(item): item for item in example}.values())):
-        return False
-    return any(np.ndim(item) for item in example)
+def is_text(rows: np.ndarray | Ragged) -> bool:
+    values = rows.values if isinstance(rows, Ragged) else rows
+    if values.dtype.kind == "O":
+        known = [cell for cell in values.flat if str(cell) not in ("None", "nan", "<NA>")]
+        return not known or isinstance(known[0], str | bytes)  # A batch's texts may all be missing.
+    return values.dtype.kind in "SUT"
 
 
-def _plain(node: Any) -> Any:
+def plain(node: Any) -> Any:
     """JAX sees into dicts, but not into other mappings such as an open .npz file."""
-    return {name: _plain(value) for name, value in node.items()} if isinstance(node, Mapping) else node
-
-
-def _native(rows: np.ndarray) -> np.ndarray:
-    return rows if rows.dtype.isnative else rows.astype(rows.dtype.newbyteorder("="))
-
-
-def _without_text(fields: Any, source: Source) -> Any:
-    """A device holds only numbers, so ids and file names reach the loss as `None`."""
-
-    def keep(path: KeyPath, rows: np.ndarray) -> np.ndarray | None:
-        if rows.dtype.kind in "SUT" or (rows.dtype.kind == "O" and isinstance(rows.flat[0], str)):
-            return None
-        if rows.dtype.kind in "OMm" or rows.dtype.names:
-            problem = f"has values of type {rows.dtype} in its field {path_name(path)!r}."
-            raise source.error(f"{problem} Convert them to arrays of numbers, all of one shape.")
-        return rows
-
-    numeric = jax.tree.map_with_path(keep, fields)
-    if not jax.tree.leaves(numeric):
-        raise source.error("has no field that holds numbers. Encode its text as numbers first.")
-    return numeric
-
-
-def _outline(leaves: list[np.ndarray], structure: Any) -> str:
-    fields = named_leaves(jax.tree.unflatten(structure, leaves))
-    return listing(f"{name}{list(leaf.shape)}" for name, leaf in fields.items())
+    return {name: plain(value) for name, value in node.items()} if isinstance(node, Mapping) else node

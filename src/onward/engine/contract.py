@@ -1,21 +1,23 @@
 """The loss contract: what the user's functions may ask for, and what a loss may return."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from onward.adapters import adapt
-from onward.adapters.base import Adapter
-from onward.engine.state import HAND_STATE, State
+from onward.adapters import adapt, is_module
+from onward.adapters.base import Adapter, Mode
+from onward.adapters.pytree import PytreeAdapter
+from onward.engine.precision import lower_batch
+from onward.engine.settings import Precision
+from onward.engine.state import State, averaged
 from onward.errors import UsageError, brief
-from onward.metrics import Tally, as_mean
 from onward.signatures import function_name, requested
-from onward.trees import Arrays, Layout, count_rows, named_leaves
+from onward.trees import Arrays, Layout
 
 _OFFERED = ("key", "step", "training", "ema", "context", "state")
 _REPAIRS = {"ema": "ema=0.999", "context": "context=...", "state": "state=..."}
@@ -26,7 +28,8 @@ _REPAIRS = {"ema": "ema=0.999", "context": "context=...", "state": "state=..."}
 class Context:
     """Arrays or a second model, taken apart so that they pass through `jit` as arguments."""
 
-    arrays: Arrays
+    params: Arrays
+    buffers: Arrays
     adapter: Adapter = field(metadata={"static": True})
 
     @classmethod
@@ -35,10 +38,16 @@ class Context:
         value = jax.tree.map(
             lambda leaf: np.asarray(leaf) if isinstance(leaf, int | float | np.generic) else leaf,
             value,
-            is_leaf=lambda node: isinstance(node, nnx.Module),
+            is_leaf=is_module,
         )
-        adapter, params, buffers = adapt(value)
-        return cls(params | buffers, adapter)
+        adapter, params, buffers, _ = adapt(value, "context")
+        return cls(params, buffers, adapter)
+
+    def assemble(self, key: jax.Array, mode: Mode) -> Any:
+        # Plain arrays may be anything, such as class weights, and keep their precision.
+        is_model = type(self.adapter) is not PytreeAdapter
+        params = self.adapter.lowered(self.params, mode.dtype if is_model else None)
+        return self.adapter.assemble(params | self.buffers, key, mode)
 
 
 class UserFunction:
@@ -57,12 +66,24 @@ class UserFunction:
         return {name: available[name]() for name in self.wants if name in available}
 
 
+class Returned(NamedTuple):
+    """What a call of the loss comes to."""
+
+    values: dict[str, Any]  # The loss and its metrics.
+    own_losses: list[Any]
+    buffers: Arrays
+
+
 @dataclass(frozen=True)
 class Caller:
     """Calls the user's functions on a native model, inside a trace."""
 
     adapter: Adapter
     hand_state: Layout | None
+    mode: Mode  # Of an update.
+    precision: Precision
+    target: str  # The batch's field that keeps its precision by default.
+    statistics: frozenset[str]  # The names of the model's buffers.
 
     def call(
         self,
@@ -74,23 +95,36 @@ class Caller:
         training: bool,
     ) -> tuple[Any, Any]:
         """Returns the function's result, and the model as the call left it."""
-        assemble, buffers, hand_state = self.adapter.assemble, state["buffers"], self.hand_state
+        evaluation = Mode(dtype=self.mode.dtype)
+        mode, hand_state = self.mode if training else evaluation, self.hand_state
         model_key, user_key, ema_key, context_key = jax.random.split(key, 4)
+        running = contextlib.ExitStack()
+
+        def run(adapter: Adapter, model: Any, mode: Mode) -> Any:
+            running.enter_context(adapter.running(model, mode))
+            return model
+
         available: dict[str, Callable[[], Any]] = {
             "key": lambda: user_key,
             "step": lambda: state["counters"]["step"],
             "training": lambda: training,
         }
         if state["ema"]:
-            available["ema"] = lambda: assemble(state["ema"] | buffers, ema_key, False)
+            available["ema"] = lambda: run(
+                self.adapter, self._assemble(averaged(state), ema_key, evaluation), evaluation
+            )
         if context is not None:
-            available["context"] = lambda: context.adapter.assemble(context.arrays, context_key, False)
+            available["context"] = lambda: run(
+                context.adapter, context.assemble(context_key, evaluation), evaluation
+            )
         if hand_state is not None:
-            available["state"] = lambda: hand_state.fill(buffers)
-        model = assemble(state["params"] | buffers, model_key, training)
-        return user.function(model, batch, **user.arguments(available)), model
+            available["state"] = lambda: hand_state.fill(state["buffers"] | state["frozen"])
+        batch = lower_batch(batch, self.precision, self.target, training)
+        with running:
+            model = run(self.adapter, self._assemble(state, model_key, mode), mode)
+            return user.function(model, batch, **user.arguments(available)), model
 
-    def measure(
+    def call_loss(
         self,
         loss: UserFunction,
         state: State,
@@ -98,18 +132,18 @@ class Caller:
         context: Context | None,
         key: jax.Array,
         training: bool,
-    ) -> tuple[dict[str, Tally], Arrays]:
-        """Returns a tally for the loss and for each metric, and the buffers after the call."""
+    ) -> Returned:
         result, model = self.call(loss, state, batch, context, key, training)
         values, hand_state = self._unpack(result)
-        tallies = {}
-        for name, value in values.items():
-            try:
-                tallies[name] = as_mean(value).tally(count_rows(batch))
-            except UsageError as error:
-                raise UsageError(f"as its {name!r}, {error.problem}", "loss") from None
         after = self.adapter.arrays_of(model) | hand_state
-        return tallies, {name: _like(old, after[name], name) for name, old in state["buffers"].items()}
+        buffers = {name: _like(old, after[name], name) for name, old in state["buffers"].items()}
+        return Returned(values, self.adapter.own_losses(model), buffers)
+
+    def _assemble(self, state: State, key: jax.Array, mode: Mode) -> Any:
+        # Statistics keep their precision, frozen or not.
+        statistics = {name: array for name, array in state["frozen"].items() if name in self.statistics}
+        weights = self.adapter.lowered(state["params"] | state["frozen"], mode.dtype)
+        return self.adapter.assemble(weights | statistics | state["buffers"], key, mode)
 
     def _unpack(self, result: Any) -> tuple[dict[str, Any], Arrays]:
         parts = result if isinstance(result, tuple) else (result, {})
@@ -125,11 +159,15 @@ class Caller:
             if not isinstance(name, str) or name in ("loss", ""):
                 problem = f"it returned a metric named {brief(name)}. Use text other than 'loss'"
                 raise UsageError(f"{problem}: the value itself is logged under that name.", "loss")
-        hand_state = named_leaves(parts[2], HAND_STATE) if self.hand_state else {}
-        if self.hand_state and tuple(hand_state) != self.hand_state.names:
-            problem = f"it was given {list(self.hand_state.names)} but returned {list(hand_state)}."
-            raise UsageError(f"{problem} Return a state with the same structure.", "loss")
+        hand_state = self._name_state(parts[2], self.hand_state) if self.hand_state else {}
         return {"loss": parts[0], **parts[1]}, hand_state
+
+    def _name_state(self, state: Any, layout: Layout) -> Arrays:
+        returned = self.adapter.state_layout(state)
+        if returned.names != layout.names:
+            problem = f"it was given {list(layout.names)} but returned {list(returned.names)}."
+            raise UsageError(f"{problem} Return a state with the same structure.", "loss")
+        return layout.name(state)
 
 
 def _like(old: jax.Array, new: Any, name: str) -> jax.Array:

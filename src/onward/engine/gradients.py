@@ -8,56 +8,75 @@ import jax.extend
 import jax.numpy as jnp
 
 from onward.errors import UsageError
-from onward.metrics import Tally, ratio
-from onward.trees import Arrays, count_rows
-
-# (params, buffers, batch, key) -> (tallies, buffers)
-Measure = Callable[[Arrays, Arrays, Any, jax.Array], tuple[dict[str, Tally], Arrays]]
+from onward.metrics import Tallies, ratio
+from onward.trees import Arrays, count_rows, named_leaves
 
 
-class Backward(NamedTuple):
-    gradients: Arrays
-    tallies: dict[str, Tally]
+class Measurement(NamedTuple):
+    tallies: Tallies
+    examples: Arrays  # Each example's own value, for the metrics that have one.
     buffers: Arrays
 
 
-def differentiate(
-    measure: Measure, params: Arrays, buffers: Arrays, batch: Any, key: jax.Array, microbatches: int
-) -> Backward:
-    def backward(buffers: Arrays, batch: Any, key: jax.Array, weights: jax.Array | None) -> Backward:
-        def objective(params: Arrays) -> tuple[jax.Array, tuple[dict[str, Tally], Arrays]]:
-            tallies, new_buffers = measure(params, buffers, batch, key)
-            return ratio(tallies["loss"], weights), (tallies, new_buffers)
+# (params, buffers, batch, key) -> Measurement
+Measure = Callable[[Arrays, Arrays, Any, jax.Array], Measurement]
 
-        gradients, (tallies, new_buffers) = jax.grad(objective, has_aux=True)(params)
-        return Backward(gradients, tallies, new_buffers)
+
+def differentiate(
+    measure: Measure,
+    params: Arrays,
+    buffers: Arrays,
+    batch: Any,
+    key: jax.Array,
+    microbatches: int,
+    scale: jax.Array | None,
+) -> tuple[Arrays, Measurement]:
+    """The backward pass runs on the loss times `scale`, which is then divided out."""
+
+    def backward(buffers: Arrays, batch: Any, key: jax.Array, weights: jax.Array | None) -> Any:
+        def objective(params: Arrays) -> tuple[jax.Array, Measurement]:
+            measured = measure(params, buffers, batch, key)
+            loss = ratio(measured.tallies["loss"], weights)
+            return loss if scale is None else loss * scale, measured
+
+        gradients, measured = jax.grad(objective, has_aux=True)(params)
+        return gradients if scale is None else {
+            n: (g / scale).astype(g.dtype) for n, g in gradients.items()
+        }, measured
 
     if microbatches == 1:
-        return backward(buffers, batch, key, None)
+        return backward(buffers, batch, key, None)  # type: ignore[no-any-return]
 
     parts = (_split(batch, microbatches), jax.random.split(key, microbatches))
 
     # Each term is divided by its weight in the whole batch, which must be known first. Where weights
     # come from masks in the data, the compiler drops the model from this pass.
     def weigh(buffers: Arrays, part: tuple[Any, jax.Array]) -> tuple[Arrays, jax.Array]:
-        tallies, buffers = measure(params, buffers, *part)
+        tallies, _, buffers = measure(params, buffers, *part)
         return buffers, tallies["loss"][1]
 
     def accumulate(carry: tuple[Arrays, Arrays], part: tuple[Any, jax.Array]) -> Any:
-        gradients, tallies, buffers = backward(carry[1], *part, weights)
-        return (jax.tree.map(jnp.add, carry[0], gradients), buffers), tallies
+        if unroll:  # Or the compiler would run the parts side by side, and hold all their activations.
+            carry, part = jax.lax.optimization_barrier((carry, part))  # type: ignore[no-untyped-call]
+        gradients, measured = backward(carry[1], *part, weights)
+        return (jax.tree.map(jnp.add, carry[0], gradients), measured.buffers), measured[:2]
 
     # On the CPU, a convolution's gradient is over ten times slower inside a loop.
     first = jax.tree.map(lambda leaf: leaf[0], parts)
     unroll = jax.default_backend() == "cpu" and _convolves(jax.make_jaxpr(weigh)(buffers, first).jaxpr)
     weights = jax.lax.scan(weigh, buffers, parts, unroll=unroll)[1].sum(0)
     start = (jax.tree.map(jnp.zeros_like, params), buffers)
-    (gradients, buffers), tallies = jax.lax.scan(accumulate, start, parts, unroll=unroll)
-    return Backward(gradients, {name: tally.sum(0) for name, tally in tallies.items()}, buffers)
+    (gradients, buffers), (tallies, examples) = jax.lax.scan(accumulate, start, parts, unroll=unroll)
+    tallies = jax.tree.map(lambda sums: sums.sum(0), tallies)
+    return gradients, Measurement(tallies, jax.tree.map(jnp.ravel, examples), buffers)
 
 
 def _split(batch: Any, parts: int) -> Any:
     rows = count_rows(batch)
+    for name, leaf in named_leaves(batch).items():
+        if leaf.ndim and len(leaf) != rows:
+            problem = f"the batch has {rows} examples, but its field {name!r} has {len(leaf)} rows."
+            raise UsageError(f"{problem} Pass what isn't per example as `context`.", "microbatches")
     if rows % parts:
         sizes = " or ".join(str(size) for size in (rows - rows % parts, rows - rows % parts + parts) if size)
         problem = f"a batch of {rows} doesn't divide into {parts} equal parts. Use a batch of {sizes}."

@@ -12,6 +12,7 @@ class Purpose(IntEnum):
     BUILD = 0
     TRAIN = 1
     EVALUATE = 2
+    TARGETED_DROPOUT = 3
 
 
 def derive_key(seed: ArrayLike, purpose: Purpose, index: ArrayLike = 0) -> jax.Array:

@@ -1,28 +1,35 @@
 """A program and its current state. The trainer, the loop and callbacks all work through this."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from onward.adapters import adapt
+from onward.adapters.base import HAND_STATE, Mode
+from onward.duration import Horizon
 from onward.engine import state as states
-from onward.engine.building import build
-from onward.engine.contract import Caller, Context, UserFunction
+from onward.engine.building import build, build_with_state, split_state
+from onward.engine.contract import Context, UserFunction
 from onward.engine.keys import Purpose, derive_key
+from onward.engine.precision import SCALE_COUNTERS
 from onward.engine.program import Controls, Program, Report, finiteness
 from onward.engine.settings import TrainerSettings
-from onward.engine.state import HAND_STATE, State, own
+from onward.engine.setup import take_apart
+from onward.engine.state import MODEL, MODEL_GROUPS, State, model_arrays, own
 from onward.errors import UsageError, brief, listing
-from onward.metrics import Totals
 from onward.optim.optimizers import Optimizer
-from onward.trees import Arrays, Layout, count_rows, named_leaves
+from onward.trees import Arrays, named_leaves, widened
 
 MAX_STEPS = 2**31 - 1
 
 
 def make_controls(lr: Any = None, loss_weight: Any = 1.0, skips_allowed: int = MAX_STEPS) -> Controls:
+    for key, value in {"lr": lr, "loss_weight": loss_weight}.items():
+        if np.ndim(value):
+            repair = "To weight examples, return onward.mean(errors, where=weights) from the loss."
+            raise UsageError(f"expected one number, but got shape {np.shape(value)}. {repair}", key)
+
     def scalar(value: Any) -> Any:
         return value.astype(float) if isinstance(value, jax.Array) else np.float64(value)
 
@@ -41,30 +48,24 @@ class Learner:
         context: Any,
     ) -> None:
         user_loss = UserFunction(loss, "loss")
-        if hand_state is not None and "state" not in user_loss.wants:
-            raise UsageError("it is given, but the loss has no `state` parameter. Add one.", "state")
-        model = build(model, settings.seed, "model")
-        adapter, params, buffers = adapt(model)
-        if not params and (optimizer is not None or jax.tree_util.all_leaves([model])):
+        model, hand_state = build_with_state(model, hand_state, settings.seed)
+        objective, groups = take_apart(model, hand_state, user_loss, settings)
+        if not groups["params"] and groups["frozen"] and optimizer is not None:
+            key = "freeze" if settings.train_only is None else "train_only"
+            raise UsageError("every weight is frozen. Leave some to train, or give no optimizer.", key)
+        is_empty = not groups["params"] and not groups["frozen"]
+        if is_empty and (optimizer is not None or jax.tree_util.all_leaves([model])):
             problem = f"{brief(model)} has no floating-point arrays to train."
-            raise UsageError(f"{problem} Pass a Flax NNX module, or a pytree of arrays.", "model")
-        hand_state = build(hand_state, settings.seed, "state")
-        hand_buffers = named_leaves(hand_state, HAND_STATE)
-        if clashes := hand_buffers.keys() & (params | buffers).keys():
-            raise UsageError(f"the model also has arrays named {listing(clashes)}. Rename them.", "state")
-
-        caller = Caller(adapter, None if hand_state is None else Layout.of(hand_state, HAND_STATE))
-        self.program = Program(caller, user_loss, optimizer, settings)
-        self.context = None if context is None else own(Context.of(build(context, settings.seed, "context")))
-        self.state = own(
-            State(
-                params=params,
-                buffers=buffers | hand_buffers,
-                optimizer={},
-                ema={} if settings.ema is None else params,
-                counters=states.new_counters(settings.seed),
+            raise UsageError(
+                f"{problem} Pass a Flax, Equinox or Keras model, or a pytree of arrays.", "model"
             )
-        )
+
+        self.program = Program(objective, optimizer, Horizon())
+        self.context = None if context is None else own(Context.of(build(context, settings.seed, "context")))
+        scale = SCALE_COUNTERS if settings.precision.compute == "float16" else {}
+        counters = states.new_counters(settings.seed) | scale
+        self.state: State = own({**groups, "optimizer": {}, "ema": {}, "counters": counters})  # type: ignore[assignment]
+        self._reset_average()
         self.reset_optimizer()
         self.seed = settings.seed
         self.model_class = type(model)
@@ -80,19 +81,37 @@ class Learner:
     def skipped_steps(self) -> int:
         return int(self.state["counters"]["skipped"])
 
+    @property
+    def loss_scale(self) -> float | None:
+        scale = self.state["counters"].get("loss_scale")
+        return None if scale is None else float(scale)
+
     def describe_devices(self) -> str:
         devices = self.state["counters"]["step"].devices()
         return f"{len(devices)} x {next(iter(devices)).device_kind}"
 
-    def sample_schedule(self, total_steps: int) -> dict[int, float] | None:
+    def placer(self) -> Callable[[Any], Any]:
+        """Puts a batch where the state is, from any thread."""
+        (device,) = self.state["counters"]["step"].devices()
+        return lambda batch: jax.device_put(batch, device)
+
+    def plan_for(self, horizon: Horizon) -> None:
+        """Compiles anew only if a schedule or a ramp depends on the run's length."""
+        program = self.program
+        timed = [program.optimizer and program.optimizer.schedule, program.settings.targeted_dropout]
+        if horizon != program.horizon and any(each and each.needs_horizon for each in timed):
+            self.program = Program(program.objective, program.optimizer, horizon)
+
+    def sample_schedule(self, total_steps: int, batch_size: int) -> dict[int, float] | None:
         """The rate at steps a tenth apart, rounded, which is how a changed schedule is noticed."""
-        optimizer = self.program.optimizer
-        if optimizer is None or not callable(optimizer.settings.get("lr")):
+        schedule = self.program.optimizer.schedule if self.program.optimizer else None
+        if schedule is None or not schedule.varies:
             return None
         steps = [0]
         while (following := steps[-1] + 1 + steps[-1] // 10) < total_steps:
             steps.append(following)
-        rates = np.asarray(jax.jit(jax.vmap(optimizer.settings["lr"]))(np.array(steps, np.int32))).tolist()
+        sample = jax.vmap(lambda step: schedule.rate(step, self.program.horizon, batch_size))
+        rates = np.asarray(jax.jit(sample)(np.array(steps, np.int32))).tolist()
         return {step: float(f"{rate:.5g}") for step, rate in zip(steps, rates, strict=True)}
 
     def update(self, batch: Any, controls: Controls, context: Context | None = None) -> Report:
@@ -105,11 +124,11 @@ class Learner:
             self._step = step + 1
         return report  # type: ignore[no-any-return]
 
-    def compile_update(self, batch: Any) -> list[str]:
-        """Compiles the update without running it, and returns the names of its metrics."""
+    def compile_update(self, batch: Any) -> Report:
+        """Compiles the update without running it, and returns the outline of its report."""
         lowered = self.program.update.lower(self.state, batch, self.context, make_controls())
         lowered.compile()
-        return list(lowered.out_info[1]["metrics"])
+        return lowered.out_info[1]  # type: ignore[no-any-return]
 
     def release_halt(self) -> None:
         """Allows updates again after a non-finite step has halted them."""
@@ -124,60 +143,56 @@ class Learner:
     def nonfinite_weights(self) -> list[str]:
         return _failing(finiteness(self.state["params"]))
 
-    def evaluate(self, batches: Iterable[Any], context: Context | None = None) -> dict[str, float]:
-        totals = Totals()
-        previous: Arrays = {}
-        for index, batch in enumerate(batches):
-            # Read one batch behind, so that the device works while the host adds and loads.
-            current = self.program.evaluate(self.state, batch, context or self.context, index)
-            totals.add(previous)
-            previous = current
-        totals.add(previous)
-        return totals.means()
+    def seen_as(self, ema: bool) -> State:
+        """The state, with either the weights or their moving average."""
+        if ema and self.program.settings.ema is None:
+            raise UsageError("the trainer keeps no moving average. Train with ema=0.999, say.", "ema")
+        return states.averaged(self.state) if ema else self.state
 
-    def predict(
-        self, batches: Iterable[Any], function: Callable[..., Any] | None, context: Context | None = None
-    ) -> Any:
-        predict = self.program.predictor(function or _call_on_x)
-        outputs: list[Any] = []
-        for index, batch in enumerate(batches):
-            output = predict(self.state, batch, context or self.context, index)
-            for name, array in named_leaves(output).items():
-                if array.shape[:1] != (rows := count_rows(batch),):
-                    problem = f"for a batch of {rows}, its output {name!r} has shape {array.shape}."
-                    raise UsageError(f"{problem} Return one row for each example.", "predict")
-            outputs[-1:] = [*jax.device_get(outputs[-1:]), output]
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
-
-    def model(self) -> Any:
-        arrays = self.state["params"] | self.state["buffers"]
+    def model(self, ema: bool = False) -> Any:
         key = derive_key(np.uint32(self.seed), Purpose.EVALUATE)
-        return self.program.caller.adapter.assemble(own(arrays), key, False)
+        return self.program.objective.caller.adapter.assemble(
+            own(model_arrays(self.seen_as(ema))), key, Mode()
+        )
 
     def hand_state(self) -> Any:
-        layout = self.program.caller.hand_state
-        return layout and own(layout.fill(self.state["buffers"]))
+        layout = self.program.objective.caller.hand_state
+        return layout and own(layout.fill(model_arrays(self.state)))
 
     def assign(self, model: Any) -> None:
         """Takes over the arrays of a model with the same structure. The optimizer's state stays."""
-        adapter, params, buffers = adapt(model)
-        program, hand_state = self.program, self.program.caller.hand_state
-        kept = {name: self.state["buffers"][name] for name in (hand_state.names if hand_state else ())}
-        params, buffers = own((params, buffers | kept))
-        old, new = _shapes(self.state["params"] | self.state["buffers"]), _shapes(params | buffers)
+        program = self.program
+        model, hand_state = split_state(model) if program.objective.caller.hand_state else (model, None)
+        hand_state = self.hand_state() if hand_state is None else hand_state
+        objective, groups = take_apart(model, hand_state, program.objective.loss, program.settings)
+        groups = own(groups)
+        old, new = _outline(self.state), _outline(groups)
         if old != new:
             names = sorted(name for name in old | new if old.get(name) != new.get(name))
             clashes = [
                 f"{name} is {new.get(name, 'missing')}, not {old.get(name, 'absent')}" for name in names
             ]
             raise UsageError(f"{listing(clashes, 3)}. Build a new Trainer for another architecture.", "model")
-        if adapter != program.caller.adapter:
-            self.program = Program(
-                Caller(adapter, hand_state), program.loss, program.optimizer, program.settings
-            )
-        self.state.update({"params": params, "buffers": buffers})
-        if self.state["ema"] and self.step == 0:  # Nothing has been averaged yet.
-            self.state["ema"] = own(params)
+        if objective.caller != program.objective.caller:
+            self.program = Program(objective, program.optimizer, program.horizon)
+        self.state.update(groups)  # type: ignore[typeddict-item]
+        if self.step == 0:  # Nothing has been averaged yet.
+            self._reset_average()
+
+    def weights(self) -> Arrays:
+        """The model's arrays by name, as saved. The next update invalidates them."""
+        return {name[len(MODEL) :]: array for name, array in self.arrays().items() if name.startswith(MODEL)}
+
+    def replace_weights(self, weights: Mapping[str, Any]) -> None:
+        """Takes over some of the model's arrays, as saved. The optimizer and the average start anew."""
+        named = {MODEL + name: array for name, array in weights.items()}
+        self.state = states.unflatten(self.arrays() | named, like=self.state)
+        self._reset_average()
+        self.reset_optimizer()
+
+    def _reset_average(self) -> None:
+        if self.program.settings.ema is not None:  # In 16 bits, a slow average would round to no change.
+            self.state["ema"] = own(jax.tree.map(widened, self.state["params"]))
 
     def reset_optimizer(self) -> None:
         self.state["optimizer"] = own(self.program.initial_optimizer_state(self.state["params"]))
@@ -193,6 +208,25 @@ class Learner:
         """
         return jax.device_get(self.arrays())  # type: ignore[no-any-return]
 
+    def conformed(self, saved: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """A checkpoint's arrays, rid of the differences from this state that are none of substance."""
+        current, layout = self.arrays(), self.program.objective.caller.hand_state
+        # Onward 0.1 numbered an Equinox state's arrays, and averaged in the weights' own type.
+        places = (
+            named_leaves(layout.fill({name: name for name in layout.names}), HAND_STATE) if layout else {}
+        )
+        numbered = {MODEL + place: MODEL + name for place, name in places.items()}
+        arrays = {
+            name if name in current else numbered.get(name, name): array for name, array in saved.items()
+        }
+        arrays |= {
+            n: arrays[n].astype(current[n].dtype) for n in current if n.startswith("ema/") and n in arrays
+        }
+        for counter, initial in SCALE_COUNTERS.items():  # They come and go with float16.
+            value = arrays.pop(name := f"counters/{counter}", np.asarray(initial))
+            arrays |= {name: value} if name in current else {}
+        return arrays
+
     def load(self, saved: Mapping[str, np.ndarray], seed: int) -> None:
         self.state = states.unflatten({**saved, "counters/seed": np.uint32(seed)}, like=self.state)
         self.seed = seed
@@ -203,16 +237,9 @@ def _failing(flags: Arrays) -> list[str]:
     return [name for name, passed in jax.device_get(flags).items() if not passed]
 
 
-def _shapes(arrays: Arrays) -> dict[str, str]:
-    return {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}
-
-
-def _call_on_x(model: Any, batch: Any) -> Any:
-    if not callable(model) or not isinstance(batch, Mapping) or "x" not in batch:
-        fields = listing(map(repr, named_leaves(batch)))
-        reason = (
-            f"the input has no field 'x', only {fields}" if callable(model) else "the model isn't callable"
-        )
-        problem = f"the default is model(batch['x']), but {reason}. Give a function of (model, batch)."
-        raise UsageError(problem, "predict")
-    return model(batch["x"])
+def _outline(groups: Any) -> dict[str, str]:
+    return {
+        name: f"{array.dtype}{list(array.shape)}{' and frozen' * (group == 'frozen')}"
+        for group in MODEL_GROUPS
+        for name, array in groups[group].items()
+    }

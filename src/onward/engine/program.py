@@ -8,16 +8,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from onward.engine.contract import Caller, Context, UserFunction
-from onward.engine.gradients import Backward, differentiate
+from onward.duration import Horizon
+from onward.engine.contract import Context, UserFunction
+from onward.engine.gradients import Measurement, differentiate
 from onward.engine.keys import Purpose, derive_key
-from onward.engine.settings import TrainerSettings
+from onward.engine.objective import Objective
+from onward.engine.precision import next_scale
 from onward.engine.state import State
-from onward.metrics import Tally, ratio
-from onward.optim.optimizers import Optimizer
-from onward.trees import Arrays, Layout, is_floating, named_leaves
+from onward.metrics import Statistic, Tallies, ratio
+from onward.optim.clipping import clipped
+from onward.optim.optimizers import Optimizer, run_update
+from onward.optim.sparsity import drop_masks
+from onward.trees import Arrays, Layout, count_rows, is_floating, named_leaves, squared_norm, widened
 
-APPLIED, SKIPPED, HALTED = range(3)
+APPLIED, SKIPPED, HALTED, OVERFLOWED = range(4)
 
 
 class Controls(TypedDict):
@@ -32,30 +36,38 @@ class Report(TypedDict):
     """What an update tells the host, whenever the host cares to look."""
 
     metrics: Arrays
-    tallies: dict[str, Tally]
+    tallies: Tallies
+    examples: Arrays
     lr: jax.Array
-    outcome: jax.Array  # APPLIED, SKIPPED or HALTED
+    grad_norm: jax.Array
+    outcome: jax.Array
 
 
 class _Proposal(NamedTuple):
-    backward: Backward
+    gradients: Arrays
+    measured: Measurement
     lr: jax.Array
+    grad_norm: jax.Array
     finite: dict[str, Arrays]  # For each tensor that decides whether the step is applied, by kind.
 
 
 class Program:
     """Holds no arrays: each method is a pure function of its arguments."""
 
-    def __init__(
-        self, caller: Caller, loss: UserFunction, optimizer: Optimizer | None, settings: TrainerSettings
-    ) -> None:
-        self.caller = caller
-        self.loss = loss
+    def __init__(self, objective: Objective, optimizer: Optimizer | None, horizon: Horizon) -> None:
+        self.objective = objective
         self.optimizer = optimizer
-        self.settings = settings
-        self.update = jax.jit(self._update, donate_argnums=0)
+        self.horizon = horizon
+        self.settings = settings = objective.settings
+        if optimizer is not None:
+            self._at_rate = optimizer.for_weights(objective.blueprint.trained, objective.blueprint.decaying)
+        options = {}
+        if jax.default_backend() == "cpu" and (settings.recompute or settings.microbatches > 1):
+            # This pass drops barriers before the CPU's schedule is made, and the memory saved with them.
+            options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+        self.update = jax.jit(self._update, donate_argnums=0, compiler_options=options)
+        self.diagnose = jax.jit(self._diagnose, compiler_options=options)
         self.evaluate = jax.jit(self._evaluate)
-        self.diagnose = jax.jit(self._diagnose)
         self.initial_optimizer_state = jax.jit(lambda params: named_leaves(self._init_optimizer(params)))
         # Bounded, since a caller may pass a new lambda each time.
         self.predictor = functools.lru_cache(maxsize=8)(self._predictor)
@@ -64,90 +76,118 @@ class Program:
         self, state: State, batch: Any, context: Context | None, controls: Controls
     ) -> tuple[State, Report]:
         proposal = self._propose(state, batch, context, controls)
-        tallies = proposal.backward.tallies
-        metrics = {name: ratio(tally) for name, tally in tallies.items()}
-        finite = jnp.stack(jax.tree.leaves(proposal.finite)).all()
+        counters, (tallies, examples, _) = state["counters"], proposal.measured
+        finite = _all(proposal.finite)
+        # In float16, a bad gradient from a good forward pass only means that the loss scale is too high.
+        can_rescale = counters.get("loss_scale", jnp.zeros(())) > 1
+        excused = can_rescale & _all([proposal.finite["scalars"], proposal.finite["buffers"]])
+        diverged = ~finite & ~excused
+        halted = counters["halted"] | (diverged & (counters["streak"] >= controls["skips_allowed"]))
+        applied, skipped, overflowed = (case & ~halted for case in (finite, diverged, ~finite & excused))
 
-        counters = state["counters"]
-        halted = counters["halted"] | (~finite & (counters["streak"] >= controls["skips_allowed"]))
-        applied, skipped = finite & ~halted, ~finite & ~halted
-        new_state = _only_if(applied, lambda state: self._apply(state, proposal, controls), state)
-        new_state["counters"] = {
+        changing: State = {**state, "frozen": {}}
+        new_state = _only_if(applied, lambda state: self._apply(state, proposal, controls), changing)
+        new_state["frozen"] = state["frozen"]
+        new_state["counters"] = next_scale(counters, applied, overflowed) | {
             "seed": counters["seed"],
             "step": counters["step"] + ~halted,
-            "skipped": counters["skipped"] + skipped,
+            "skipped": counters["skipped"] + (skipped | overflowed),
             "streak": jnp.where(applied, 0, counters["streak"] + skipped),
             "halted": halted,
         }
+        metrics = {name: ratio(tally) for name, tally in tallies.items() if not isinstance(tally, Statistic)}
         # A finite loss with a non-finite gradient would otherwise be skipped unseen.
-        metrics["loss"] = jnp.where(finite, metrics["loss"], jnp.nan)
-        outcome = jnp.where(applied, APPLIED, jnp.where(skipped, SKIPPED, HALTED))
-        return new_state, Report(metrics=metrics, tallies=tallies, lr=proposal.lr, outcome=outcome)
+        metrics["loss"] = jnp.where(diverged, jnp.nan, metrics["loss"])
+        return new_state, Report(
+            metrics=metrics,
+            tallies=tallies,
+            examples=examples,
+            lr=proposal.lr,
+            grad_norm=proposal.grad_norm,
+            outcome=jnp.select([applied, skipped, overflowed], [APPLIED, SKIPPED, OVERFLOWED], HALTED),
+        )
 
     def _propose(self, state: State, batch: Any, context: Context | None, controls: Controls) -> _Proposal:
         assert self.optimizer is not None
-        params, step = state["params"], state["counters"]["step"]
+        params, counters, dropped = state["params"], state["counters"], self._drop_masks(state)
 
-        def measure(params: Arrays, buffers: Arrays, batch: Any, key: jax.Array) -> Any:
+        def measure(params: Arrays, buffers: Arrays, batch: Any, key: jax.Array) -> Measurement:
             current: State = {**state, "params": params, "buffers": buffers}
-            return self.caller.measure(self.loss, current, batch, context, key, training=True)
+            return self.objective.measure(current, batch, context, key, dropped)
 
-        key = derive_key(state["counters"]["seed"], Purpose.TRAIN, step)
-        backward = differentiate(measure, params, state["buffers"], batch, key, self.settings.microbatches)
-        scalars = {"the loss": ratio(backward.tallies["loss"]) * controls["loss_weight"]}
+        key = derive_key(counters["seed"], Purpose.TRAIN, counters["step"])
+        gradients, measured = differentiate(
+            measure,
+            params,
+            state["buffers"],
+            batch,
+            key,
+            self.settings.microbatches,
+            counters.get("loss_scale"),
+        )
+        scalars = {"the loss": ratio(measured.tallies["loss"]) * controls["loss_weight"]}
         lr = controls["lr"]
         if self.optimizer.schedule is not None:
-            lr = scalars["the learning rate"] = jnp.where(jnp.isnan(lr), self.optimizer.schedule(step), lr)
-        finite = finiteness({"scalars": scalars, "gradients": backward.gradients})
+            scheduled = self.optimizer.schedule.rate(counters["step"], self.horizon, count_rows(batch))
+            lr = scalars["the learning rate"] = jnp.where(jnp.isnan(lr), scheduled, lr)
+        # One pass gives the norm and shows what isn't finite, and is quicker than `isfinite` alone.
+        squares = {name: squared_norm(gradient) for name, gradient in gradients.items()}
+        finite = finiteness({"scalars": scalars, "gradients": squares})
         finite["buffers"] = {  # One may be infinite on purpose, as a running minimum is at first.
-            name: (jnp.isfinite(backward.buffers[name]) | ~jnp.isfinite(old)).all()
+            name: (jnp.isfinite(measured.buffers[name]) | ~jnp.isfinite(old)).all()
             for name, old in state["buffers"].items()
             if is_floating(old)
         }
-        return _Proposal(backward, lr, finite)
+        return _Proposal(gradients, measured, lr, jnp.sqrt(sum(squares.values())), finite)
+
+    def _drop_masks(self, state: State) -> Arrays:
+        if self.settings.targeted_dropout is None:
+            return {}
+        step, kernels = state["counters"]["step"], self.objective.blueprint.dropped
+        key = derive_key(state["counters"]["seed"], Purpose.TARGETED_DROPOUT, step)
+        return drop_masks(self.settings.targeted_dropout, state["params"], kernels, key, step, self.horizon)
 
     def _apply(self, state: State, proposal: _Proposal, controls: Controls) -> State:
         assert self.optimizer is not None
-        nest, params, weight = self.caller.adapter.nest, state["params"], controls["loss_weight"]
+        nest, params, weight = self.objective.caller.adapter.nest, state["params"], controls["loss_weight"]
         # For a complex weight, JAX's gradient is the conjugate of the way uphill.
-        gradients = {
-            name: g.conj() * weight.astype(g.dtype) for name, g in proposal.backward.gradients.items()
-        }
+        gradients = {name: g.conj() * weight.astype(g.dtype) for name, g in proposal.gradients.items()}
+        if self.optimizer.recipe.clip:
+            gradients = clipped(gradients, self.optimizer.recipe.clip)
         moments = Layout.of(jax.eval_shape(self._init_optimizer, params)).fill(state["optimizer"])
-        updates, moments = self.optimizer.update(
-            nest(gradients), moments, nest(params), proposal.lr, ratio(proposal.backward.tallies["loss"])
+        loss = ratio(proposal.measured.tallies["loss"])
+        updates, moments = run_update(
+            self._at_rate(proposal.lr), nest(gradients), moments, nest(params), loss
         )
         params, ema = optax.apply_updates(params, named_leaves(updates)), state["ema"]
+        params |= {name: limit(params[name]) for name, limit in self.objective.blueprint.constraints.items()}
         if self.settings.ema is not None:
-            ema = optax.incremental_update(params, ema, 1 - self.settings.ema)
-        new = State(
-            params=params,
-            buffers=proposal.backward.buffers,
-            optimizer=named_leaves(moments),
-            ema=ema,
-            counters=state["counters"],
-        )
+            ema = optax.incremental_update(jax.tree.map(widened, params), ema, 1 - self.settings.ema)
+        changed = {"params": params, "buffers": proposal.measured.buffers, "optimizer": named_leaves(moments)}
+        new = {**state, **changed, "ema": ema}
         return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state)  # type: ignore[no-any-return]
 
     def _init_optimizer(self, params: Arrays) -> Any:
         if self.optimizer is None:
             return {}
-        lr = self.optimizer.schedule(jnp.int32(0)) if self.optimizer.schedule else None
-        return self.optimizer.at_rate(lr).init(self.caller.adapter.nest(params))
+        lr = self.optimizer.schedule.base_rate() if self.optimizer.schedule else None
+        return self._at_rate(lr).init(self.objective.caller.adapter.nest(params))
 
     def _diagnose(self, state: State, batch: Any, context: Context | None, controls: Controls) -> Any:
         return self._propose(state, batch, context, controls).finite
 
-    def _evaluate(self, state: State, batch: Any, context: Context | None, index: int) -> dict[str, Tally]:
+    def _evaluate(self, state: State, batch: Any, context: Context | None, index: int) -> Any:
         key = derive_key(state["counters"]["seed"], Purpose.EVALUATE, index)
-        return self.caller.measure(self.loss, state, batch, context, key, training=False)[0]
+        return self.objective.measure(state, batch, context, key, dropped=None)[:2]
 
     def _predictor(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        user = UserFunction(function, "predict")
+        user, caller = UserFunction(function, "predict"), self.objective.caller
 
         def predict(state: State, batch: Any, context: Context | None, index: int) -> Any:
             key = derive_key(state["counters"]["seed"], Purpose.EVALUATE, index)
-            return self.caller.call(user, state, batch, context, key, training=False)[0]
+            outputs = caller.call(user, state, batch, context, key, training=False)[0]
+            lowered = caller.mode.dtype  # NumPy and most files have no bfloat16.
+            return jax.tree.map(lambda y: widened(y) if lowered and y.dtype == lowered else y, outputs)
 
         return jax.jit(predict)
 
@@ -155,6 +195,10 @@ class Program:
 @jax.jit
 def finiteness(tree: Any) -> Any:
     return jax.tree.map(lambda array: jnp.isfinite(array).all(), tree)
+
+
+def _all(flags: Any) -> jax.Array:
+    return jnp.stack(jax.tree.leaves(flags)).all()
 
 
 def _only_if(condition: jax.Array, change: Callable[[State], State], state: State) -> Any:

@@ -10,19 +10,31 @@ from onward.trees import Arrays, is_key
 
 T = TypeVar("T")
 
-HAND_STATE = "state/"  # Starts the names of the buffers that a loss passes by hand.
+MODEL = "model/"
+MODEL_GROUPS = ("params", "frozen", "buffers")
 
 
 class State(TypedDict):
     """Flat dicts only, so that a call to the update costs the same however the model is nested."""
 
     params: Arrays
+    frozen: Arrays
     buffers: Arrays
     optimizer: Arrays
     ema: Arrays
     # `step` counts batches consumed. `skipped` and `streak` count the non-finite ones, in all and in a
     # row. `halted` is set by the one that is too many, and turns every later update into nothing.
     counters: Arrays
+
+
+def model_arrays(state: State) -> Arrays:
+    return state["params"] | state["frozen"] | state["buffers"]
+
+
+def averaged(state: State) -> State:
+    """The same state, with the moving average in place of the weights."""
+    params = state["params"]
+    return {**state, "params": {name: mean.astype(params[name].dtype) for name, mean in state["ema"].items()}}
 
 
 def new_counters(seed: int) -> dict[str, Any]:
@@ -48,7 +60,7 @@ def own(tree: T) -> T:
 
 def _saved_name(group: str, name: str) -> str:
     # Whether an array is trained is the program's choice, so a checkpoint doesn't record it.
-    return f"{'model' if group in ('params', 'buffers') else group}/{name}"
+    return MODEL + name if group in MODEL_GROUPS else f"{group}/{name}"
 
 
 def _groups(state: State) -> Mapping[str, Arrays]:

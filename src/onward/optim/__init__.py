@@ -1,1 +1,1 @@
-"""Optimizers."""
+"""Optimizers, schedules and sparsity."""

@@ -55,12 +55,14 @@ def _name_of(value: Any) -> Any:
 
 
 def compare(old: Record, new: Record) -> list[Change]:
-    watched = new.settings.get("early_stopping.metric", "").rpartition("/")[0]
+    watched = new.settings.get("early_stopping.metric", "").partition("/")[0]
 
     def harmless(key: str) -> bool:
         checksum = key.removesuffix("path") + "(checksum)"
         if checksum in old.settings and checksum in new.settings:
             return True  # A file is judged by its checksum, wherever it lies.
+        if key.endswith(".(checksum)") and key not in old.settings and old.format == 1:
+            return True  # It kept none for an .npy. Any other change of file shows in the path.
         if key.startswith("data.eval."):
             return not key.startswith(f"data.eval.{watched}.")  # Early stopping's data decides the end.
         if key == "duration":

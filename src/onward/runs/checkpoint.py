@@ -12,32 +12,40 @@ from typing import Any
 import numpy as np
 
 from onward.errors import CheckpointError, UsageError, listing
+from onward.files import DISK_REPAIR, appearing, discard, sync, sync_tree
 from onward.runs.arrays import read_arrays, write_arrays
-from onward.runs.files import DISK_REPAIR, appearing, discard, sync, sync_tree
 from onward.runs.manifest import MANIFEST_NAME, Manifest, describe_file
 
 MODEL = "model/"
 
 
 def write_checkpoint(
-    folder: Path, arrays: Mapping[str, np.ndarray], progress: dict[str, Any] | None = None
+    folder: Path,
+    arrays: Mapping[str, np.ndarray],
+    progress: dict[str, Any] | None = None,
+    data: dict[str, Any] | None = None,
 ) -> None:
     """At every moment `folder` is what it was before, or the whole new checkpoint."""
     try:
         if folder.is_dir():
-            _fill(folder, arrays, progress)
+            _fill(folder, arrays, progress, data)
         else:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with appearing(folder) as scratch:
                 scratch.mkdir()
-                _fill(scratch, arrays, progress)
+                _fill(scratch, arrays, progress, data)
     except Exception as error:  # Orbax's storage layer raises ValueError and bare Exception too.
         code = re.search(r"os_error_code='(\d+)'|\[Errno (\d+)\]", str(error))
         cause = f"{os.strerror(int(code[1] or code[2]))}. {DISK_REPAIR}" if code else error
         raise CheckpointError(f"Could not save the checkpoint {folder}: {cause}") from error
 
 
-def _fill(folder: Path, arrays: Mapping[str, np.ndarray], progress: dict[str, Any] | None) -> None:
+def _fill(
+    folder: Path,
+    arrays: Mapping[str, np.ndarray],
+    progress: dict[str, Any] | None,
+    data: dict[str, Any] | None,
+) -> None:
     """Writes a new store beside any old one. Replacing the manifest then switches from one to the other."""
     store = folder / ("arrays-b" if _store_in_use(folder) == "arrays-a" else "arrays-a")
     _discard_unused_stores(folder)
@@ -54,6 +62,7 @@ def _fill(folder: Path, arrays: Mapping[str, np.ndarray], progress: dict[str, An
             arrays={name: _form(array) for name, array in arrays.items()},
             files={path.relative_to(folder).as_posix(): describe_file(path) for path in files},
             progress=progress,
+            data=data,
         ).write(folder)
     finally:
         _discard_unused_stores(folder)

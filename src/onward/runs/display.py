@@ -45,7 +45,7 @@ class Display:
 
     def __init__(self, verbose: int) -> None:
         self.verbose = verbose
-        self._last_line = time.monotonic() - _SECONDS_BETWEEN_LINES
+        self._last_line = self._last_work = time.monotonic() - _SECONDS_BETWEEN_LINES
 
     def warn(self, message: str) -> None:
         self._print(message, "yellow")
@@ -70,6 +70,12 @@ class Display:
         """Called several times a second. Slow steps would leave a pipe silent for too long without it."""
         if time.monotonic() - self._last_line > 15 * _SECONDS_BETWEEN_LINES:
             self._line(reading, reading.metrics)
+
+    def working(self, task: str, done: int, total: int) -> None:
+        """Something long before the first step."""
+        if time.monotonic() - self._last_work >= _SECONDS_BETWEEN_LINES:
+            self._last_work = time.monotonic()
+            self.say(f"{task}: {done:,} of {total:,} examples")
 
     def close(self) -> None:
         pass
@@ -115,6 +121,17 @@ class TerminalDisplay(_LiveDisplay):
         with contextlib.suppress(OSError):
             self._live.start()
             self._live.update(Group(line, Text(printable(format_metrics(reading.metrics)))), refresh=True)
+
+    def working(self, task: str, done: int, total: int) -> None:
+        if time.monotonic() - self._last_work >= 0.1:
+            self._last_work = time.monotonic()
+            line = Table.grid(padding=(0, 2))
+            line.add_row(
+                ProgressBar(total, done, width=30), Text(printable(f"{task}: {done:,} of {total:,}"))
+            )
+            with contextlib.suppress(OSError):
+                self._live.start()
+                self._live.update(line, refresh=True)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

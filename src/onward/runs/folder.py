@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import CheckpointError, UsageError, listing
-from onward.runs.files import is_scratch
+from onward.files import is_scratch
 from onward.runs.lock import LOCK_NAME, in_use, is_locked
 from onward.runs.manifest import Manifest
 from onward.runs.record import Record
@@ -18,6 +18,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
+        self.examples = self.path / "examples"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.damaged = self.path / "damaged"

@@ -1,7 +1,7 @@
 """Numbers and names as people read them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
@@ -23,7 +23,14 @@ def format_seconds(seconds: float) -> str:
 
 def format_facts(facts: Mapping[str, str]) -> str:
     width = max(map(len, facts))
-    return "\n".join(f"{name:<{width}}  {value}" for name, value in facts.items())
+    below = "\n" + " " * (width + 2)
+    return "\n".join(f"{name:<{width}}  " + value.replace("\n", below) for name, value in facts.items())
+
+
+def format_table(rows: Sequence[Mapping[str, float]]) -> str:
+    columns = [[name, *(format_value(row[name]) for row in rows)] for name in rows[0]]
+    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
+    return "\n".join("  ".join(line) for line in zip(*padded, strict=True))
 
 
 def printable(text: str) -> str:

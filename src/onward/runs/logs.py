@@ -67,12 +67,18 @@ def merge_by_step(rows: Iterable[Row]) -> list[Row]:
     return list(merged.values())
 
 
-def to_json(values: Mapping[str, Any]) -> str:
+def to_json(values: Mapping[str, Any] | list[Row]) -> str:
     """Strict JSON, which has no NaN or infinity: they become null."""
 
     def finite(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {name: finite(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(finite, value))
+        if hasattr(value, "tolist"):
+            return finite(value.tolist())
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
     return json.dumps(finite(values))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import CheckpointError
-from onward.runs.files import write_atomically
+from onward.files import write_atomically
 from onward.runs.record import FORMAT, check_format
 from onward.version import __version__
 
@@ -26,6 +26,7 @@ class Manifest:
     arrays: dict[str, dict[str, Any]]  # By name: dtype and shape.
     files: dict[str, dict[str, Any]]  # By path: size and SHA-256.
     progress: dict[str, Any] | None  # None where `Trainer.save` wrote it.
+    data: dict[str, Any] | None = None  # How inputs are read: ragged fields, a table's encoding, classes.
     format: int = FORMAT
     onward: str = __version__
 

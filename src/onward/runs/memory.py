@@ -26,11 +26,14 @@ class MemorySession:
         self._rows = [row for row in self._rows if row["step"] < step + progress.settled]
         return progress
 
-    def begin(self, progress: Progress, tensorboard: bool) -> None:
+    def begin(self, progress: Progress, tensorboard: bool, data: object) -> None:
         pass
 
     def log(self, row: Row) -> None:
         self._rows.append(row)
+
+    def log_examples(self, name: str, step: int, columns: Mapping[str, np.ndarray]) -> None:
+        pass  # `fit` refuses the setting without a folder.
 
     def save(self, snapshot: Callable[[], Mapping[str, np.ndarray]], progress: Progress) -> None:
         self._unfinished = progress

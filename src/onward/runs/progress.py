@@ -15,7 +15,10 @@ class Progress:
     settled: bool = True
     seconds: float = 0.0  # Spent in the loop, over all starts.
     window: dict[str, Any] = field(default_factory=dict)  # Training metrics not yet logged.
+    padding: tuple[int, int] = (0, 0)  # Padded positions and all of them, in the same steps.
+    stream: dict[str, Any] | None = None  # Where a stream is after this step.
     lr: float | None = None  # Of the latest update.
+    grad_norm: float | None = None  # Of the latest step, unless that was skipped.
     latest: dict[str, float] = field(default_factory=dict)
     best: Score | None = None
     plateau: Score | None = None  # The last gain that early stopping counted,

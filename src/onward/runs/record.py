@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from onward.errors import CheckpointError, UsageError
-from onward.runs.files import write_atomically
+from onward.files import write_atomically
 from onward.version import __version__
 
-FORMAT = 1
+FORMAT = 2
 RECORD_NAME = "run.json"
 
 RunState = Literal["running", "finished", "interrupted", "failed"]
@@ -62,7 +62,7 @@ class Record:
 
 
 def check_format(values: dict[str, Any], path: Path) -> None:
-    if values["format"] != FORMAT:
+    if values["format"] not in range(1, FORMAT + 1):
         raise UsageError(
             f"{path} has run format {values['format']}, from Onward {values['onward']}, but Onward "
             f"{__version__} knows formats up to {FORMAT}. Upgrade Onward to open it."

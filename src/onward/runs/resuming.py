@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class Resumption:
     record: Record
     progress: Progress
     arrays: dict[str, np.ndarray]
+    data: dict[str, Any] | None
     damaged: list[int] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -121,4 +123,4 @@ def _load(run: RunFolder, old: Record, step: int, new: Record, changes: list[Cha
             "long all along."
         )
     warnings += environment_notices(old.environment, new.environment)
-    return Resumption(run, old, progress, arrays, changes=changes, warnings=warnings)
+    return Resumption(run, old, progress, arrays, manifest.data, changes=changes, warnings=warnings)

@@ -4,16 +4,12 @@ import contextlib
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from onward.errors import CheckpointError, UsageError
-from onward.runs import resuming
-from onward.runs.background import BackgroundWork
-from onward.runs.checkpoint import write_checkpoint
-from onward.runs.destination import Destination
-from onward.runs.display import Display
-from onward.runs.files import (
+from onward.files import (
     DISK_REPAIR,
     appearing,
     discard,
@@ -23,6 +19,11 @@ from onward.runs.files import (
     sync_tree,
     write_atomically,
 )
+from onward.runs import resuming
+from onward.runs.background import BackgroundWork
+from onward.runs.checkpoint import write_checkpoint
+from onward.runs.destination import Destination
+from onward.runs.display import Display
 from onward.runs.folder import RunFolder
 from onward.runs.lock import LOCK_NAME, Lock, in_use
 from onward.runs.logs import Row, merge_by_step, read_rows
@@ -92,8 +93,9 @@ class Session:
         if best and best.step not in set(resumption.run.steps()) - set(resumption.damaged):
             resumption.progress.best = None  # A score is only worth defending with its weights.
 
-    def begin(self, progress: Progress, tensorboard: bool) -> None:
+    def begin(self, progress: Progress, tensorboard: bool, data: dict[str, Any] | None) -> None:
         """Makes the folder what it was when `progress` was saved, and records this start."""
+        self._data = data
         path, environment = self.folder.path, self.record.environment
         with self._writing(UsageError):
             if self._lock is None:
@@ -116,6 +118,7 @@ class Session:
             self._retire(progress)
             first_step = progress.step + progress.settled if self._resumption else 0
             self._writers.open(self.folder, tensorboard, first_step)
+            self._writers.open_examples(first_step, progress.step + 1 if self._resumption else 0)
 
     def _create(self) -> None:
         path = self.folder.path
@@ -135,8 +138,8 @@ class Session:
             shutil.copytree(parent.checkpoint(step), fork.checkpoint(step))
         if parent.metrics.exists():
             shutil.copyfile(parent.metrics, fork.metrics)
-        if parent.tensorboard.exists():
-            shutil.copytree(parent.tensorboard, fork.tensorboard)
+        for logs in filter(Path.exists, (parent.tensorboard, parent.examples)):
+            shutil.copytree(logs, fork.path / logs.name)
         self.record.forked_from = {**resuming.describe_fork(self._destination.fork), "step": progress.step}
         self.record.write(fork.path)
         sync_tree(fork.path)
@@ -166,6 +169,10 @@ class Session:
         with self._writing(CheckpointError):
             self._writers.write(row)
 
+    def log_examples(self, name: str, step: int, columns: Mapping[str, np.ndarray]) -> None:
+        with self._writing(CheckpointError):
+            self._writers.write_examples(name, {"step": step} | dict(columns))
+
     def save(self, snapshot: Callable[[], Mapping[str, np.ndarray]], progress: Progress) -> None:
         """Starts a save, unless this very moment is saved already. The one before must end first."""
         self._saving.wait()
@@ -177,7 +184,7 @@ class Session:
             self._display.detail(f"saving step {saved['step']}")
             with self._writing(CheckpointError):
                 self._writers.sync()  # A checkpoint must never be ahead of the logs.
-                write_checkpoint(self.folder.checkpoint(saved["step"]), arrays, saved)
+                write_checkpoint(self.folder.checkpoint(saved["step"]), arrays, saved, self._data)
                 self._saved = (saved["step"], saved["settled"])
                 self.record.latest_checkpoint = saved["step"]
                 self.record.write(self.folder.path)

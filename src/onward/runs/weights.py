@@ -4,16 +4,30 @@ import os
 
 import numpy as np
 
+from onward.errors import UsageError
 from onward.runs.checkpoint import MODEL, read_checkpoint
 from onward.runs.folder import find_checkpoint
 
+_EMA = "ema/"
 
-def load_weights(run: str | os.PathLike[str], checkpoint: str | int = "latest") -> dict[str, np.ndarray]:
+
+def load_weights(
+    run: str | os.PathLike[str], checkpoint: str | int = "latest", *, ema: bool = False
+) -> dict[str, np.ndarray]:
     """The model's parameters and buffers, by `/`-joined path. No code from the run is imported.
 
     Args:
         run: A run folder, or a folder that `Trainer.save` wrote.
         checkpoint: `"latest"`, `"best"` or a step.
+        ema: Gives the moving average in place of each trained weight.
     """
-    arrays = read_checkpoint(find_checkpoint(run, checkpoint), lambda name: name.startswith(MODEL))
-    return {name.removeprefix(MODEL): array for name, array in arrays.items()}
+    groups = (MODEL, _EMA) if ema else (MODEL,)
+    arrays = read_checkpoint(find_checkpoint(run, checkpoint), lambda name: name.startswith(groups))
+    if ema and not any(name.startswith(_EMA) for name in arrays):
+        raise UsageError(f"{run} keeps no moving average. Train with ema=0.999, say.", "ema")
+    return {
+        name.removeprefix(group): arrays[name]
+        for group in groups
+        for name in arrays
+        if name.startswith(group)
+    }

@@ -2,12 +2,12 @@
 
 import contextlib
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from pydantic import Field
 
 from onward.duration import Period
-from onward.runs.files import sync
+from onward.files import sync
 from onward.runs.folder import RunFolder
 from onward.runs.logs import MetricsFile, Row
 from onward.settings import Settings
@@ -20,6 +20,7 @@ class LogSettings(Settings):
         "an epoch, and a tenth of the run.",
     )
     tensorboard: bool = Field(True, description="Whether to write TensorBoard events too.")
+    examples: bool = Field(False, description="Whether to write each example's own loss and metrics too.")
 
 
 class Writer(Protocol):
@@ -33,9 +34,11 @@ class Writer(Protocol):
 class Writers:
     def __init__(self) -> None:
         self._writers: list[Writer] = []
+        self._examples: dict[str, MetricsFile] = {}
 
     def open(self, folder: RunFolder, tensorboard: bool, first_step: int) -> None:
         """Whatever the logs hold from `first_step` on is dropped."""
+        self._folder = folder
         self._writers.append(MetricsFile(folder.metrics, first_step))
         if tensorboard:
             from onward.runs.tensorboard import TensorBoardWriter
@@ -46,11 +49,28 @@ class Writers:
         for writer in self._writers:
             writer.write(row)
 
+    def open_examples(self, first_step: int, first_update: int) -> None:
+        """Training's rows come with its updates, which aren't repeated even where a step is settled again."""
+        for path in self._folder.examples.glob("*.jsonl"):
+            self._examples[path.stem] = MetricsFile(
+                path, first_update if path.stem == "train" else first_step
+            )
+
+    def write_examples(self, name: str, row: dict[str, Any]) -> None:
+        if name not in self._examples:
+            self._folder.examples.mkdir(exist_ok=True)
+            self._examples[name] = MetricsFile(self._folder.examples / f"{name}.jsonl", row["step"])
+            sync(self._folder.examples)
+        self._examples[name].write(row)
+
+    def _all(self) -> list[Writer]:
+        return [*self._writers, *self._examples.values()]
+
     def sync(self) -> None:
-        for writer in self._writers:
+        for writer in self._all():
             sync(writer.path)
 
     def close(self) -> None:
-        for writer in self._writers:
+        for writer in self._all():
             with contextlib.suppress(OSError):  # Only what a failed write left behind can fail here.
                 writer.close()

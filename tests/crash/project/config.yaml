@@ -6,15 +6,20 @@ data:
   train: {use: job.py:Noisy, size: 190, spoilt: 17}
   eval:
     val: {use: job.py:Noisy, size: 45}
+  transform: job.py:flip
   batch_size: 8
 optimizer:
   name: adamw
-  lr: {use: "optax:cosine_decay_schedule", init_value: 0.01, decay_steps: 500}
+  lr: 0.01
+  schedule: {name: cosine, warmup: 1 epoch}
   weight_decay: 0.01
 microbatches: 2
 ema: 0.9
+freeze: hidden/bias
+precision: float16
+targeted_dropout: {gamma_ramp: 3 epochs, exclude: head}
 nonfinite: skip
-log: {every: 7 steps}
+log: {every: 7 steps, examples: true}
 callbacks: [{use: job.py:probe, every: 17 steps}]
 checkpoint: {every: 19 steps, keep: 2, keep_every: 10 epochs, best: val/loss}
 early_stopping: {metric: val/accuracy, patience: 12}

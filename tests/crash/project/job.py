@@ -6,6 +6,8 @@ import numpy as np
 import optax
 from flax import nnx
 
+import onward
+
 
 class Net(nnx.Module):
     def __init__(self, width, rngs):
@@ -22,7 +24,10 @@ def loss(model, batch, key, ema):
     logits = model(batch["x"] + 0.1 * jax.random.normal(key, batch["x"].shape))
     errors = optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])
     return errors + 0.1 * ((logits - ema(batch["x"])) ** 2).mean(-1), {
-        "accuracy": logits.argmax(-1) == batch["y"]
+        "accuracy": logits.argmax(-1) == batch["y"],
+        "commonest": onward.statistic(
+            jax.nn.one_hot(logits.argmax(-1), 3).sum(0), lambda n: n.max() / n.sum()
+        ),
     }
 
 
@@ -44,6 +49,10 @@ class Noisy:
             "x": self.x[index] * random.uniform(0.9, 1.1) + np.random.normal(0, 0.05, 4),
             "y": self.y[index],
         }
+
+
+def flip(example, rng):
+    return example | {"x": example["x"] * [1, 1, 1, rng.choice([-1, 1])]}
 
 
 def probe(run):

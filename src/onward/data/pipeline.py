@@ -1,0 +1,131 @@
+"""One batch as a pure function of a request, so that it is the same wherever and whenever it is made."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from onward.data.buckets import Padding
+from onward.data.collating import collate, for_device, ids_in, pad
+from onward.data.order import Indices
+from onward.data.seeding import borrowed_globals
+from onward.data.sources import Source, is_list, plain
+from onward.errors import UsageError, listing
+from onward.signatures import function_name, named_parameters, requested
+
+
+class Request(NamedTuple):
+    indices: Indices
+    number: int  # The step, or in evaluation the batch's place.
+    epoch: int | None = None  # None outside training.
+    examples: list[Any] | None = None  # Those of a stream, which only one reader can take.
+
+
+class Batch(NamedTuple):
+    fields: Any
+    identity: dict[str, np.ndarray]  # Each example's `index`, and its `id` if the data has one.
+    padding: tuple[int, int]  # Positions that are padding, and all positions.
+
+
+class Stage:
+    """`preprocess` or `transform`. It takes a whole batch if its first parameter is named `batch`."""
+
+    def __init__(self, function: Callable[..., Any], role: str) -> None:
+        requested(function, role, ("example", "rng") if role == "transform" else ("example",), offered=())
+        self.function, self.role = function, role
+        self.takes_batch = next(iter(named_parameters(function)), "") == "batch"
+
+    def __call__(self, value: Any, words: list[int], indices: Any, source: Source) -> Any:
+        rng = [np.random.default_rng(words)] if self.role == "transform" else []
+        try:
+            result = self.function(value, *rng)
+        except Exception as error:
+            which = f"examples {listing(indices, 256)}" if self.takes_batch else f"example {indices}"
+            error.add_note(f"Onward was applying `{self.role}` to {which} of {source.key}.")
+            raise
+        if result is None:
+            kind = "batch" if self.takes_batch else "example"
+            raise UsageError(f"{function_name(self.function)} returned None. Return the {kind}.", self.role)
+        return result
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    source: Source
+    seed: int
+    stages: tuple[Stage, ...] = ()
+    padding: Padding | None = None
+
+    def __post_init__(self) -> None:
+        if [stage.takes_batch for stage in self.stages] == [True, False]:
+            problem = "it takes one example, but `preprocess` comes first and takes a whole batch."
+            raise UsageError(f"{problem} Write preprocess(example), or transform(batch, rng).", "transform")
+
+    @property
+    def changes_examples(self) -> bool:
+        return any(not stage.takes_batch for stage in self.stages)
+
+    @property
+    def only_gathers(self) -> bool:
+        return self.source.is_ready and not self.stages and not self.padding
+
+    def __call__(self, request: Request) -> Batch:
+        if self.only_gathers:  # For a small model, the steps below would be a tenth of an update's time.
+            fields = self.source.columns(request.indices)
+            return Batch(fields, {"index": self.source.origin(request.indices)} | ids_in(fields), (0, 0))
+        with self.seeded(request):
+            return self.batch(request)
+
+    def seeded(self, request: Request) -> contextlib.AbstractContextManager[None]:
+        if not self.stages and not self.source.runs_user_code:
+            return contextlib.nullcontext()
+        return borrowed_globals(self.seed, "evaluate" if request.epoch is None else "train", request.number)
+
+    def batch(self, request: Request) -> Batch:
+        source, indices = self.source, self.source.origin(request.indices)
+        fields, padding = pad(self.unpadded(request), self.padding, source)
+        ids = ids_in(fields)
+        for stage in self.stages:
+            if stage.takes_batch:
+                fields = stage(fields, [self.seed, request.epoch or 0, request.number], indices, source)
+                fields = jax.tree.map(np.asarray, plain(fields), is_leaf=is_list)
+                if any(rows.shape[:1] != indices.shape for rows in jax.tree.leaves(fields)):
+                    raise UsageError(
+                        f"it must return {len(indices)} rows in every field, as it got.", stage.role
+                    )
+        return Batch(for_device(fields, source), {"index": indices} | ids | ids_in(fields), padding)
+
+    def unpadded(self, request: Request) -> Any:
+        source, indices = self.source, self.source.origin(request.indices)
+        if not self.changes_examples and (columns := source.columns(request.indices)) is not None:
+            return columns
+        examples = request.examples or source.examples(request.indices)
+        if self.changes_examples:
+            pairs = zip(examples, indices.tolist(), strict=True)
+            examples = [self._change(example, index, request.epoch or 0) for example, index in pairs]
+        return collate(examples, indices, source)
+
+    def _change(self, example: Any, index: int, epoch: int) -> Any:
+        # A function that works in place must not change the data for later epochs.
+        example = jax.tree.map(_copy, plain(example), is_leaf=_is_row)
+        for stage in self.stages:
+            if not stage.takes_batch:
+                example = stage(example, [self.seed, epoch, index], index, self.source)
+        return example
+
+
+def _is_row(node: Any) -> bool:
+    return is_list(node) and bool(node) and isinstance(node[0], int | float | str)
+
+
+def _copy(leaf: Any) -> Any:
+    return (
+        leaf.copy()
+        if isinstance(leaf, np.ndarray | list)
+        else leaf.clone()
+        if hasattr(leaf, "clone")
+        else leaf
+    )

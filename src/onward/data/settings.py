@@ -1,0 +1,125 @@
+"""The settings of reading, splitting and loading data."""
+
+import itertools
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from onward.duration import Span, Time
+from onward.errors import UsageError
+from onward.patterns import Patterns
+from onward.settings import Count, Settings, Whole, as_list, as_whole, describe
+
+MAX_BUCKETS = 256
+
+
+class Workers(Settings):
+    count: Whole = Field(
+        0, ge=0, le=256, description="With 0, the training thread reads. It may stand for the block."
+    )
+    kind: Literal["process", "thread"] = Field("process", description="`process` or `thread`.")
+    ahead: Count | None = Field(
+        None, description="How many batches are kept ready on the device. Defaults to two for each worker."
+    )
+    timeout: Time = Field(Span(10, "minute"), description="The longest wait for one batch.")
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        return value if isinstance(value, dict | Workers) else {"count": value}
+
+    @pydantic.model_validator(mode="after")
+    def _check_count(self) -> Self:
+        for name, value in self:
+            if not self.count and value != type(self).model_fields[name].default:
+                raise UsageError("it has no effect without workers. Add `count: 2`, say.", name)
+        return self
+
+
+class Loading(Settings):
+    batch_size: Count = Field(description="Examples per update.")
+    buckets: Any = Field(
+        None, description="How many widths ragged fields are padded to, or a list of the widths."
+    )
+    ragged: Patterns = Field([], description="Fields to pad and mask, even if the first batch is even.")
+    workers: Workers = Workers()
+
+    @pydantic.field_validator("buckets")
+    @classmethod
+    def _check_buckets(cls, given: Any) -> Any:
+        is_list = isinstance(given, list | tuple)
+        numbers: Any = [as_whole(each) for each in (given if is_list else [given])]
+        if given is None:
+            return None
+        if not numbers or any(type(number) is not int or number < 1 for number in numbers):
+            raise UsageError(
+                f"expected a count such as 8, or widths such as [32, 64], but got {describe(given)}."
+            )
+        if any(later <= earlier for earlier, later in itertools.pairwise(numbers)):
+            raise UsageError(f"{numbers} doesn't rise. List the widths in order.")
+        if (len(numbers) if is_list else numbers[0]) > MAX_BUCKETS:
+            raise UsageError(
+                f"each width is compiled, and the limit is {MAX_BUCKETS}. For one width, give a list."
+            )
+        return numbers if is_list else numbers[0]
+
+
+class Split(Settings):
+    """Each other key names an evaluation set, and gives its share of the examples."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    by: str | None = Field(None, description="A field or column whose groups stay together.")
+    seed: Whole | None = Field(None, ge=0, lt=2**32, description="Defaults to the run's seed.")
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        return {"val": value} if isinstance(value, float) else value
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return dict(self.model_extra or {})
+
+    @pydantic.model_validator(mode="after")
+    def _check_shares(self) -> Self:
+        for name, share in self.shares.items():
+            if not isinstance(share, float) or not 0 < share < 1:
+                problem = f"expected a set's share between 0 and 1, but got {describe(share)}."
+                raise UsageError(f"{problem} Write it like {{val: 0.2, by: writer}}.", name)
+        if not 0 < sum(self.shares.values()) < 1 - 1e-9:
+            raise UsageError("the shares must leave something to train on, as in {val: 0.1, test: 0.1}.")
+        return self
+
+
+def _as_pair(value: object) -> object:
+    return [value, value] if isinstance(value, int) else as_list(value)
+
+
+def _as_names(value: object) -> object:
+    listed = as_list(value)  # YAML reads a column named 2024 as a number.
+    return (
+        [str(name) if type(name) is int else name for name in listed] if isinstance(listed, list) else listed
+    )
+
+
+_Names = Annotated[list[str], pydantic.BeforeValidator(_as_names)]
+
+
+class FileOptions(Settings):
+    """Each reader takes some of these, and refuses the rest."""
+
+    format: Literal["npz", "npy", "idx", "images", "tfrecord", "csv", "parquet"] | None = None
+    labels: Any = None
+    masks: Any = None
+    binary: bool | None = None
+    size: (
+        Annotated[list[Count], Field(min_length=2, max_length=2), pydantic.BeforeValidator(_as_pair)] | None
+    ) = None
+    channels: Literal[1, 3] | None = None
+    rename: dict[str, str] | None = None
+    target: _Names | None = None
+    id: str | None = None
+    drop: _Names | None = None
+    categories: _Names | None = None
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    decimal: Literal[".", ","] | None = None

@@ -1,0 +1,133 @@
+"""The learning rate, as a function of the number of steps done."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from onward.duration import Horizon, Span
+from onward.errors import UsageError, brief
+from onward.optim.settings import ScheduleSettings
+from onward.settings import describe
+from onward.signatures import requested
+
+Rate = float | Mapping[int, float] | Callable[[jax.Array], Any]
+
+_KEY = "optimizer.schedule"
+
+
+class Schedule:
+    """Every point in time counts from step 0. Decay begins once the warm-up and the delay are both over."""
+
+    def __init__(self, lr: Rate, settings: ScheduleSettings | None) -> None:
+        self.varies = settings is not None or not isinstance(lr, numbers.Real)
+        self._settings = settings = settings or ScheduleSettings()
+        self._function = lr if callable(lr) else None
+        self._table = _read_table(lr) if isinstance(lr, Mapping) else {}
+        if self._function:
+            requested(self._function, "optimizer.lr", ("step",), offered=())
+        else:
+            self._base = self._table[1] if self._table else check_rate(lr, "optimizer.lr")
+        if (self._function or self._table) and settings.name != "constant":
+            problem = f"{settings.name} decays a number, but `lr` is already a schedule."
+            raise UsageError(f"{problem} Give `lr` a number, or leave out the name.", f"{_KEY}.name")
+        for word in ("step", "epoch"):  # Points in different units are compared once the epoch is known.
+            points = [point for point in settings.at or () if point.word == word]
+            _check_order(points, [point.amount for point in points])
+
+    @property
+    def needs_horizon(self) -> bool:
+        settings = self._settings
+        spans = [settings.warmup, settings.delay, settings.until, settings.every, *(settings.at or ())]
+        ends_with_run = settings.name in ("linear", "cosine") and settings.until is None
+        return ends_with_run or bool(self._table) or any(span and span.word == "epoch" for span in spans)
+
+    def base_rate(self) -> Any:
+        return self._decayed(jnp.int32(0), Horizon(), 0, 0) if self._function else self._base
+
+    def rate(self, step: jax.Array, horizon: Horizon, batch_size: int) -> Any:
+        settings = self._settings
+        warmup = horizon.steps(settings.warmup, f"{_KEY}.warmup")
+        rate = self._decayed(step, horizon, warmup, horizon.steps(settings.delay, f"{_KEY}.delay"))
+        if warmup:
+            done = jnp.minimum(step / warmup, 1)
+            rate *= done if settings.warmup_shape == "linear" else 0.01 ** (1 - done)
+        if settings.reference_batch_size:
+            rate *= batch_size / settings.reference_batch_size
+        return rate
+
+    def _decayed(self, step: jax.Array, horizon: Horizon, warmup: int, delay: int) -> Any:
+        if self._function:
+            try:
+                return self._function(jnp.maximum(step - delay, 0) if delay else step)
+            except jax.errors.ConcretizationTypeError:
+                repair = "Use jnp.where in place of `if`, and jnp in place of math."
+                raise UsageError(
+                    f"the schedule runs under jit, where the step is an array. {repair}", "optimizer.lr"
+                ) from None
+        settings, base, start = self._settings, self._base, max(warmup, delay)
+        elapsed = jnp.maximum(step - start, 0)
+        if settings.name in ("linear", "cosine"):
+            done = jnp.minimum(elapsed / self._length_of_decay(horizon, start), 1)
+            left = 1 - done if settings.name == "linear" else jnp.cos(jnp.pi / 2 * done) ** 2
+            return base * left + (settings.final or 0) * (1 - left)
+        if settings.name == "exponential":
+            every = horizon.steps(settings.every, f"{_KEY}.every")
+            return base * jnp.power(
+                settings.factor or 1, elapsed // every if settings.staircase else elapsed / every
+            )
+        rate: Any = base
+        for point, later_rate in self._changes(horizon):
+            rate = jnp.where(step >= max(point, delay), later_rate, rate)
+        return rate
+
+    def _length_of_decay(self, horizon: Horizon, start: int) -> int:
+        until, key = self._settings.until, f"{_KEY}.until"
+        if until is None and horizon.total_steps is None:
+            problem = f"the {self._settings.name} schedule ends with the run, whose length only `fit` knows."
+            raise UsageError(f"{problem} For Trainer.step, give `until` in steps.", key)
+        end = horizon.steps(until, key) or horizon.total_steps or 0
+        if until and end <= start:
+            raise UsageError(
+                f"step {end} isn't after the warm-up and delay, which end at {start}. Raise it.", key
+            )
+        return max(end - start, 1)  # A trial run may well be shorter than its warm-up.
+
+    def _changes(self, horizon: Horizon) -> list[tuple[int, float]]:
+        """The steps at which a table or a step decay changes the rate, and the rate from there on."""
+        if self._table:
+            epoch = horizon.steps(Span(1, "epoch"), "optimizer.lr")
+            return [((number - 1) * epoch, rate) for number, rate in self._table.items()]
+        spans, factor = self._settings.at or [], self._settings.factor or 0.1
+        points = [horizon.steps(span, f"{_KEY}.at") for span in spans]
+        _check_order(spans, points)
+        return [(point, self._base * factor**falls) for falls, point in enumerate(points, start=1)]
+
+
+def check_rate(rate: object, key: str) -> float:
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 <= float(rate) < math.inf:
+        raise UsageError(f"expected a number, 0 or more, but got {describe(rate)}.", key)
+    return float(rate)
+
+
+def _check_order(points: Sequence[object], values: Sequence[float], key: str = f"{_KEY}.at") -> None:
+    for (one, first), (other, second) in itertools.pairwise(zip(points, values, strict=True)):
+        if second <= first:
+            raise UsageError(f"{other} is listed after {one}, but isn't later. List them in order.", key)
+
+
+def _read_table(given: Mapping[Any, Any]) -> dict[int, float]:
+    key, example = "optimizer.lr", "{1: 2e-3, 9: 2e-4}"
+    for epoch in given:
+        if not str(epoch).isdecimal() or int(epoch) < 1:  # JSON's keys are text.
+            problem = f"a table's keys are epochs counted from 1, as in {example}, but one is {brief(epoch)}."
+            raise UsageError(f"{problem} A schedule's settings go under `schedule`.", key)
+    epochs = [int(epoch) for epoch in given]
+    _check_order([f"epoch {epoch}" for epoch in epochs], epochs, key)
+    if 1 not in epochs:
+        raise UsageError(f"the table has no rate for epoch 1. Begin it there, as in {example}.", key)
+    return {int(epoch): check_rate(rate, f"{key}.{epoch}") for epoch, rate in given.items()}

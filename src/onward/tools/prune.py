@@ -1,0 +1,56 @@
+"""Evaluates a run under one-shot magnitude pruning."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from onward.config import using
+from onward.errors import UsageError
+from onward.inference import learner_of
+from onward.optim.settings import Kernels
+from onward.runs.folder import RunFolder
+from onward.runs.tensor_files import write_safetensors
+from onward.runs.weights import load_weights
+from onward.totals import only_numbers
+
+
+def prune(
+    run: RunFolder,
+    overrides: Sequence[str],
+    which: str,
+    fractions: Sequence[float],
+    choices: Mapping[str, Any],
+    out: Path | None,
+) -> tuple[list[str], list[dict[str, float]]]:
+    """The kernels that are pruned, and a row of metrics for each fraction.
+
+    What `choices` leaves open is as in the run's targeted dropout.
+    """
+    with using.evaluating(run, overrides, which) as evaluator:
+        config, trainer = evaluator.config, evaluator.trainer
+        trained_for = (config.targeted_dropout or Kernels()).model_dump(include=set(Kernels.model_fields))
+        kernels: dict[str, Any] = (
+            trained_for | ({"exclude": []} if "match" in choices else {}) | dict(choices)
+        )
+        files = {each: out / f"{kernels['by']}-{each:g}.safetensors" for each in fractions} if out else {}
+        for file in filter(os.path.lexists, files.values()):
+            raise UsageError(f"{file} already exists. Nothing was written. Remove it, or give another --out.")
+        original, rows = load_weights(evaluator.checkpoint, ema=config.eval.ema), []
+        for fraction in fractions:
+            learner_of(trainer).replace_weights(original)
+            try:
+                names = trainer.prune(fraction, **kernels)
+            except UsageError as error:
+                raise UsageError(f"--{error}") from None
+            weights = jax.device_get(learner_of(trainer).weights())
+            zeros = sum(np.count_nonzero(weights[name] == 0) for name in names)
+            sparsity = zeros / sum(weights[name].size for name in names)
+            rows.append({"fraction": fraction, "sparsity": sparsity} | only_numbers(evaluator.metrics()))
+            if out:
+                with using.writing(files[fraction]):
+                    write_safetensors(files[fraction], weights)
+    return names, rows

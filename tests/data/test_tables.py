@@ -1,0 +1,216 @@
+import csv
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import onward
+from tests.support import near
+
+CLEAN = """\
+kind,town,mass,length,seen
+owl,Zürich,1250.5,0.25,true
+=crow,"Bern, Mitte",NA,1.125,false
+owl,Zürich,980,-3,true
+=crow,,12000,4.5,false
+"""
+
+
+def arrays(data, **options):
+    source = onward.load_data(data, **options)
+    fields = source.encoded(source.own_encoding()).whole()
+    return {name: rows.tolist() for name, rows in fields.items()}
+
+
+def standard(values):
+    values = np.array(values, float)
+    return np.nan_to_num((values - np.nanmean(values)) / np.nanstd(values))
+
+
+@pytest.fixture
+def clean(tmp_path):
+    (tmp_path / "clean.csv").write_text(CLEAN, encoding="utf-8")
+    return tmp_path / "clean.csv"
+
+
+def test_numbers_are_standardised_text_is_one_hot_and_gaps_are_flagged(clean):
+    found = arrays(clean, target="kind")
+    mass = [1250.5, np.nan, 980, 12000]
+    columns = [
+        standard([0.25, 1.125, -3, 4.5]),
+        standard(mass),
+        np.isnan(mass),
+        [1, -1, 1, -1],
+        [0, 1, 0, 0],
+        [1, 0, 1, 0],
+    ]
+    assert np.array(found["x"]) == near(np.transpose(columns), abs=1e-6) and found["y"] == [1, 0, 1, 0]
+    assert onward.data_spec(onward.load_data(clean, target="kind"))["y"].classes == ("=crow", "owl")
+    assert arrays(clean, target="mass", drop="town", id="kind")["y"] == [1250.5, 980, 12000]
+    assert arrays(clean, target="length", categories="length")["y"] == [1, 2, 0, 3]
+
+
+GERMAN = """\
+kind;town;mass;length;seen
+owl;Zürich;1.250,5;0,25;TRUE
+=crow;Bern, Mitte;;1,125;FALSE
+owl;Zürich;980;-3;TRUE
+=crow;#N/A;12.000;4,5;FALSE
+"""
+FORMS = {
+    "semicolons and decimal commas": GERMAN.encode(),
+    "a hint, and Windows-1252": ("sep=;\n" + GERMAN).replace("\n", "\r\n").encode("cp1252"),
+    "a byte-order mark": CLEAN.encode("utf-8-sig"),
+    "UTF-16 with tabs": GERMAN.replace(";", "\t").encode("utf-16"),
+    "old line ends": CLEAN.replace("\n", "\r").encode(),
+    "blank rows": CLEAN.replace("\nowl", "\n\n,,,,\n  \nowl").encode(),
+    "a title": ("Birds, as counted\n\n" + CLEAN).encode(),
+    "a padded title": ("Birds;;;;\nExported;2024;;;\n;;;;\n" + GERMAN).encode(),
+    "stray spaces": GERMAN.replace(";", " ; ").replace("\n", "\xa0\n").encode(),
+    "quoted thousands": CLEAN.replace("1250.5", '"1,250.5"').replace("12000", '"12,000"').encode(),
+    "an empty last column": CLEAN.replace("\n", ",\n").encode(),
+    "pandas's index": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())).encode(),
+    "a repeated header": CLEAN.replace("\n=crow,,", "\nkind,town,mass,length,seen\n=crow,,").encode(),
+    "accents apart": CLEAN.replace("ü", "u\u0308", 1).encode(),
+    "gzip": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_csv_gives_the_same_arrays_however_it_was_saved(form, clean):
+    (other := clean.with_name("OTHER.CSV")).write_bytes(FORMS[form])
+    assert arrays(other, target="kind") == arrays(clean, target="kind")
+    assert arrays(other) == arrays(clean)
+
+
+def test_a_trainer_reads_frames_as_it_was_trained_also_after_a_warm_start(tmp_path):
+    frame = pd.DataFrame({"id": 2**60 + np.arange(4), "mass": [1.0, 3, 1, 3], "age": [0.5, 1, 2, 3]})
+    trainer, other = (
+        onward.Trainer({"w": 0.0}, lambda m, b: m["w"] + b["y"], onward.optimizer("sgd")) for _ in "12"
+    )
+    trainer.fit(onward.load_data(frame, target="age"), batch_size=2, duration=1, out=tmp_path, verbose=0)
+    other.warm_start(tmp_path)
+    assert other.predict(pd.DataFrame({"mass": [12.0]}), lambda model, batch: batch["x"]).tolist() == [[10]]
+    assert trainer.evaluate_examples(frame)["id"].tolist() == [str(2**60 + i) for i in range(4)]
+    with pytest.raises(onward.UsageError, match="has the target mass, not age"):
+        trainer.evaluate(onward.load_data(frame, target="mass"))
+
+
+def test_categories_that_look_alike_are_pointed_out(clean):
+    clean.write_text(CLEAN.replace("owl", "Owl.", 1), encoding="utf-8")
+    source = onward.load_data(clean, target="kind")
+    assert "'Owl.' and 'owl' in kind count as two categories" in source.encoded(source.own_encoding()).notes
+
+
+def test_parquet_and_a_frame_give_what_the_csv_does(clean, tmp_path):
+    frame, expected = pd.read_csv(clean), arrays(clean, target="kind")
+    (tmp_path / "parts").mkdir()
+    frame.astype({"town": "category"}).iloc[:2].to_parquet(tmp_path / "parts/0.parquet")
+    frame.astype({"town": "category"}).iloc[2:].to_parquet(tmp_path / "parts/1.parquet")
+    for data in (frame, frame.convert_dtypes(), tmp_path / "parts", tmp_path / "parts/*.parquet"):
+        assert arrays(data, target="kind") == expected
+
+
+def test_a_frame_or_a_parquet_file_of_lists_is_fields_as_they_are(tmp_path):
+    frame = pd.DataFrame({"x": [[1, 2], [3]], "y": [0.5, 1.5], "id": ["a", "b"]})
+    frame.to_parquet(tmp_path / "rows.parquet")
+    trainer = onward.Trainer(
+        {"w": 0.0}, lambda model, batch: batch["x"].sum(1) * batch["y"] + batch["x_mask"].sum(1)
+    )
+    for data in (frame, tmp_path / "rows.parquet"):
+        table = trainer.evaluate_examples(data)
+        assert (table["id"].tolist(), table["loss"].tolist()) == (["a", "b"], [3.5, 5.5])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("kind,mass\n", "no examples"),
+        ("kin,mass\na,1\n", "no column 'kind'. Did you mean 'kin'"),
+        ("kind,mass,mass\na,1,2\n", "two columns named 'mass'"),
+        ("kind,mass\na,1\nb,2,5\n", "line 3, has 3 cells, but the header has 2"),
+        ("kind,mass,age\na,1,2\nb,2,3\nSource: us\n", "line 4, has 1 cells"),
+        ('kind,mass\na,1\nb,"2\nc,3\n', "line 3, opens a quote"),
+        ("kind,mass\na,1\nb,2\n\nc,3 kg\n", "numbers in 'mass', but also '3 kg' on line 5"),
+        ("kind,mass\na,1\nb,2\nc,inf\n", "also 'inf' on line 4"),
+        ("kind,mass\na,12%\nb,7%\n", "amounts with a sign in 'mass'"),
+        ("kind,day\na,01/02/2024\nb,03/02/2024\n", "has dates"),
+        ("kind\tmass\na\t1,234\nb\t2\n", "decimal mark isn't clear"),
+        ("kind;mass\na;1,5\nb;2.5\n", "decimal mark isn't clear"),
+        (
+            "kind,name\n" + "".join(f"a,n{i}\n" for i in range(99)),
+            "99 different texts in 'name'.*`drop`, `id`",
+        ),
+        ("PK\x03\x04", "is a spreadsheet"),
+    ],
+)
+def test_what_cannot_be_read_is_named(text, message, tmp_path):
+    (tmp_path / "bad.csv").write_text(text)
+    with pytest.raises(onward.UsageError, match=message):
+        arrays(tmp_path / "bad.csv", target="kind")
+
+
+CONFIG = """\
+duration: 60
+model: model.py:build
+loss: onward.losses:Classification
+data:
+  train: {path: birds.csv, target: kind, drop: flock}
+  split: {val: 0.25, by: flock}
+  batch_size: 16
+optimizer: {lr: 0.1}
+"""
+MODEL = """\
+from flax import nnx
+
+def build(spec, rngs):
+    return nnx.Linear(spec["x"].shape[0], len(spec["y"].classes), rngs=rngs)
+"""
+
+
+def test_a_run_answers_raw_rows_with_class_names_from_what_its_training_rows_taught(
+    onward_cli, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    mass = np.random.default_rng(0).normal(1000, 100, 80).round()
+    birds = {
+        "id": range(80),
+        "kind": np.where(mass > 1000, "owl", "=crow"),
+        "mass": mass,
+        "flock": np.arange(80) // 10,
+    }
+    frame = pd.DataFrame(birds | {"town": ["a", "b", None, "a"] * 20})
+    frame.to_csv("birds.csv", index=False)
+    Path("config.yaml").write_text(CONFIG), Path("model.py").write_text(MODEL)
+    said = onward_cli("train", "config.yaml", "--out", "run").err
+    assert said.count("missing cells get the training mean, or no category: 20 in town") == 1
+
+    assert (
+        json.loads(onward_cli("eval", "run", "--json", "--per-example", "val.csv").out)["val/accuracy"] > 0.9
+    )
+    held_out = pd.read_csv("val.csv")["id"]
+    assert len(held_out) == 20 and len(set(held_out // 10)) == 2
+    training = np.delete(mass, held_out)
+
+    Path("birds.csv").unlink()
+    Path("new.csv").write_text("TOWN;note;Mass;id\nb;x;1.300,5;@first\nelsewhere;y;700;second\n;z;;third\n")
+    said = onward_cli("predict", "run", "new.csv", "--out", "out.csv").err
+    assert "new categories count as none: 1 in town, such as 'elsewhere' on line 3" in said
+    header, *rows = csv.reader(Path("out.csv").read_text().splitlines())
+    assert header == ["id", "kind", "score_=crow", "score_owl"]
+    assert [row[:2] for row in rows[:2]] == [["'@first", "owl"], ["second", "'=crow"]]
+    weights = onward.load_weights("run")
+    x = np.array([[(1300.5 - training.mean()) / training.std(), 0, 1], [0, 0, 0]])
+    assert np.array([rows[0][2:], rows[2][2:]], float) == near(
+        x @ weights["kernel"] + weights["bias"], abs=1e-5
+    )
+
+    Path("other.csv").write_text("kind,mass,town\nowl,1300,a\nowel,900,b\n")
+    refusal = onward_cli("eval", "run", "data.split=null", "data.eval.test=other.csv", code=2).err
+    assert "'owel' on line 3 of other.csv" in refusal and "Did you mean 'owl'" in refusal
+    Path("new.csv").write_text("town\na\n")
+    assert "no column 'mass'" in onward_cli("predict", "run", "new.csv", "--out", "out.csv", code=2).err
