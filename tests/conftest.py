@@ -15,6 +15,10 @@ from onward.cli.app import app
 from onward.cli.failures import report
 from tests.support import write_project
 
+# A trainer keeps to the default device unless a test asks for more. Processes that tests start have one.
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_default_device", jax.devices()[0])
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _shared_executables(tmp_path_factory):

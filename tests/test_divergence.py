@@ -85,7 +85,7 @@ def test_updates_queued_behind_a_bad_one_change_nothing():
 
     trainer, good = line_trainer(), line_trainer()
     for batch in (blobs(), poisoned(0), blobs(), blobs()):
-        trainer._learner.update(batch, make_controls(skips_allowed=0))
+        trainer._learner.update(batch, make_controls(skips_allowed=0), None)
     trainer._learner.release_halt()
     good.step(blobs())
     assert same_bits(trainer.model, good.model) and trainer.steps_done == 1

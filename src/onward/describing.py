@@ -29,7 +29,7 @@ def describe_run(learner: Learner, intake: Intake, plan: Plan, project: Project 
         seed=learner.seed,
         total_steps=plan.total_steps,
         steps_per_epoch=plan.steps_per_epoch,
-        environment=describe_environment(learner.describe_devices(), code, folder),
+        environment=describe_environment(learner.placement.describe(), code, folder),
         settings=settings,
         schedule=flatten(learner.sample_schedule(plan.total_steps, plan.batch_size) or {}) or None,
         project={"folder": str(project.folder), **project.notes} if project else None,

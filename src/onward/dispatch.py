@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onward.data.pipeline import Batch
-from onward.engine.learner import Learner, make_controls
+from onward.engine.learner import Learner
 from onward.engine.program import APPLIED, HALTED, SKIPPED, Report
 from onward.runs.progress import Progress
 from onward.totals import Totals
@@ -22,10 +22,12 @@ class Dispatcher:
 
     def __init__(self, learner: Learner, skips_allowed: int, keeps_examples: bool) -> None:
         self._learner = learner
-        self._controls = make_controls(skips_allowed=skips_allowed)
+        self._controls = learner.controls(skips_allowed=skips_allowed)
         self._queue: deque[tuple[Report, Any, tuple[int, int]]] = deque()
         self._keeps_examples = keeps_examples
         self._depth = 1
+        # The processes of a group must learn of a halt after the same update, so the clock has no say.
+        self._is_paced = learner.placement.group.size == 1
         self.halted = False
 
     def begin(self, progress: Progress) -> None:
@@ -44,9 +46,15 @@ class Dispatcher:
 
     def submit(self, batch: Batch) -> None:
         self._queue.append(
-            (self._learner.update(batch.fields, self._controls), batch.identity, batch.padding)
+            (
+                self._learner.update(batch.fields, self._controls, self._learner.context),
+                batch.identity,
+                batch.padding,
+            )
         )
-        while self._queue and (len(self._queue) > self._depth or _is_done(self._queue[0][0])):
+        while self._queue and (
+            len(self._queue) > self._depth or (self._is_paced and _is_done(self._queue[0][0]))
+        ):
             self._read(*self._queue.popleft())
 
     def finish(self) -> None:
@@ -86,8 +94,9 @@ class Dispatcher:
             self._last_applied = report
         elif outcome == SKIPPED:
             self.skipped.append(self._progress.step)
-        pace = (time.monotonic() - self._began[1]) / (self._progress.step - self._began[0])
-        self._depth = max(1, min(_UPDATES_AHEAD, int(_SECONDS_AHEAD / max(pace, 1e-9))))
+        if self._is_paced:
+            pace = (time.monotonic() - self._began[1]) / (self._progress.step - self._began[0])
+            self._depth = max(1, min(_UPDATES_AHEAD, int(_SECONDS_AHEAD / max(pace, 1e-9))))
 
 
 def _shortest(scalar: Any) -> float:

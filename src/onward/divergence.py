@@ -1,10 +1,12 @@
 """Finds and explains what is not finite."""
 
+import jax
 import numpy as np
 
 from onward.data.feed import Feed
 from onward.engine.learner import Learner
 from onward.errors import NonFiniteError, listing
+from onward.group import whole
 from onward.trees import is_floating, named_leaves
 
 
@@ -31,7 +33,7 @@ def explain_divergence(learner: Learner, feed: Feed, skips_allowed: int) -> NonF
     """Works out the halted update again, from the state that it left untouched."""
     step = learner.step
     feed.close()
-    batch, identity, _ = feed.batch(step)
+    batch, identity, *_ = feed.batch(step)
     indices = identity["index"]
     bad = learner.diagnose(batch)
     tensors = bad["scalars"]
@@ -41,7 +43,7 @@ def explain_divergence(learner: Learner, feed: Feed, skips_allowed: int) -> NonF
         tensors.append(f"the new value of {listing(bad['buffers'], 5)}")
     after = f", after {skips_allowed} skipped steps in a row" if skips_allowed else ""
     lines = [f"Training diverged at step {step + 1}{after}. Not finite: {', and '.join(tensors)}."]
-    for name, rows in named_leaves(batch).items():
+    for name, rows in jax.device_get(jax.tree.map(whole, named_leaves(batch))).items():
         if is_floating(rows) and (spoilt := ~np.isfinite(rows).reshape(len(indices), -1).all(1)).any():
             examples = listing(np.sort(indices[spoilt]), 20)
             lines.append(f"The field {name!r} is not finite in these examples: {examples}.")

@@ -60,6 +60,12 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
     return ", ".join(texts[:limit]) + more
 
 
+def sizes_near(size: int, parts: int) -> str:
+    """`96 or 104`: the nearest sizes that divide into `parts`."""
+    below = size - size % parts
+    return " or ".join(str(each) for each in (below, below + parts) if each)
+
+
 def brief(value: object, limit: int = 60) -> str:
     """A `repr` short enough for a message."""
     text = " ".join(repr(value).split())

@@ -9,8 +9,9 @@ from onward.data.intake import Intake
 from onward.describing import describe_run
 from onward.duration import Horizon
 from onward.engine.learner import Learner
-from onward.errors import CheckpointError, Interrupted, UsageError
-from onward.interrupts import CtrlC, Interrupts
+from onward.errors import CheckpointError, Interrupted, NonFiniteError, UsageError
+from onward.group import LOST_PEER, is_lost_peer
+from onward.interrupts import CtrlC, GroupInterrupts, Interrupts
 from onward.loop import Loop
 from onward.plan import Plan
 from onward.rehearsal import rehearse
@@ -18,6 +19,7 @@ from onward.reporting import Reporter, say_notes
 from onward.runs.checkpoint import check_structure
 from onward.runs.destination import Destination
 from onward.runs.display import Display, in_notebook
+from onward.runs.following import Keeper, SharedSession
 from onward.runs.logs import Row
 from onward.runs.memory import MemorySession
 from onward.runs.progress import Progress
@@ -38,39 +40,32 @@ class Fitting:
     def run(self, fresh: bool, accept_changes: bool) -> list[Row]:
         learner, plan, display = self.learner, self.plan, self.display
         learner.plan_for(Horizon(plan.steps_per_epoch if plan.train.size else None, plan.total_steps))
-        interrupts = Interrupts(plan.settings.time_limit)
-        session: Session | MemorySession = self.memory
-        if self.destination:
-            session = Session(
-                self.destination,
-                describe_run(learner, self.intake, plan, self.destination.project),
-                plan.settings.checkpoint.keep,
-                display,
-            )
+        group, limit = learner.placement.group, plan.settings.time_limit
+        interrupts = Interrupts(limit) if group.size == 1 else GroupInterrupts(limit, group)
+        self._check_batch_size()
+        session = self._session()
         feed = Feed(self.intake, plan.train, plan.loading, plan.transform, learner.seed)
         with contextlib.closing(session), contextlib.closing(display), contextlib.closing(feed):
-            if isinstance(session, Session):
-                resumed = self._resume(session, fresh, accept_changes)
-            else:
+            if isinstance(session, MemorySession):
                 resumed = session.claim(learner.step)
+            else:
+                resumed = self._resume(session, fresh, accept_changes)
             progress = resumed or Progress(learner.step)
             progress.adopt(plan.best, plan.settings.early_stopping, session.revision)
             if done := plan.has_ended(progress) and progress.settled:
                 self._explain_idleness(progress)
             if not plan.has_ended(progress):
                 feed.settle(progress.step, progress.stream, display.working)
-                feed.start_workers(plan.total_steps, learner.placer())
+                feed.start(plan.total_steps, learner.placement, with_ids=plan.settings.log.examples)
             readers = (
-                {}
-                if done
-                else {each.name: each.reader(self.intake, learner.seed) for each in plan.evaluations}
+                {} if done else {each.name: each.reader(self.intake, learner) for each in plan.evaluations}
             )
             if not plan.has_ended(progress):
                 say_notes(display, [feed.pipeline.source, *(reader.source for reader in readers.values())])
                 display.detail("compiling")
                 rehearse(learner, plan, feed, readers)
 
-            with interrupts.listening():
+            with interrupts.listening(), group.in_step():
                 session.begin(progress, plan.settings.log.tensorboard, self.intake.saved())
                 reporter = Reporter(display, plan, progress)
                 if not done:
@@ -81,13 +76,36 @@ class Fitting:
                 loop = Loop(
                     learner, self.intake, plan, feed, readers, progress, session, reporter, interrupts
                 )
-                self._run_to_a_stop(loop, session)
+                self._run_to_a_stop(loop, session, interrupts)
                 if not done:
                     reporter.closing(loop.progress)
                 interrupts.check_signals()  # One that came during the last save still ends the program.
             return session.history()
 
-    def _resume(self, session: Session, fresh: bool, accept_changes: bool) -> Progress | None:
+    def _check_batch_size(self) -> None:
+        placement = self.learner.placement
+        if problem := placement.misfit(self.plan.batch_size):
+            if placement.is_chosen:
+                raise UsageError(problem, "batch_size")
+            # Nobody asked for these devices, so a program that ran on one of them must still run.
+            self.display.warn(f"{problem} As it is, each device works through the whole batch.")
+
+    def _session(self) -> Keeper:
+        group, project = self.learner.placement.group, self.destination.project if self.destination else None
+        if self.destination is None and group.size == 1:
+            return self.memory
+        record = describe_run(self.learner, self.intake, self.plan, project)
+        # A machine may keep its data and its mirror in a place of its own.
+        settings = {name: value for name, value in record.settings.items() if "/" not in str(value)}
+        group.check_same(
+            settings, "Give all the same settings and data. For separate runs, add --processes 1."
+        )
+        if self.destination is None:
+            return self.memory
+        session = Session(self.destination, record, self.plan.settings.checkpoint, self.display)
+        return session if group.size == 1 else SharedSession(session, group)
+
+    def _resume(self, session: Session | SharedSession, fresh: bool, accept_changes: bool) -> Progress | None:
         if fresh and self.learner.step:
             problem = (
                 f"this trainer has made {self.learner.step} steps, and deleting the run won't undo them."
@@ -112,7 +130,7 @@ class Fitting:
             self.display.warn(warning)
         return resumption.progress
 
-    def _run_to_a_stop(self, loop: Loop, session: Session | MemorySession) -> None:
+    def _run_to_a_stop(self, loop: Loop, session: Keeper, interrupts: Interrupts) -> None:
         try:
             loop.run()
             session.stop("finished", loop.progress.stop_reason, loop.progress.step)
@@ -127,8 +145,15 @@ class Fitting:
             raise
         except (Exception, SystemExit) as error:
             self.display.close()
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            if self.learner.placement.group.size > 1 and not isinstance(error, NonFiniteError):
+                # Saving takes every process, and only divergence is sure to have stopped them all here.
+                if isinstance(session, SharedSession):
+                    with contextlib.suppress(CheckpointError):
+                        session.abandon(LOST_PEER if is_lost_peer(error) else reason, loop.progress.step)
+                raise
             try:
-                self._rescue(loop, session, "failed", f"{type(error).__name__}: {error}".splitlines()[0])
+                self._rescue(loop, session, "failed", reason)
                 if self.destination:
                     self.display.warn(
                         f"The run failed. Its last good state, step {loop.progress.step:,}, is saved."
@@ -137,11 +162,15 @@ class Fitting:
                 if type(failure) is not type(error):
                     self.display.warn(f"The run failed, and its state could not be saved. {failure}")
             raise
+        while not session.wait_for_mirror(hurry=interrupts.is_signalled()):
+            pass
 
-    def _rescue(self, loop: Loop, session: Session | MemorySession, state: RunState, reason: str) -> None:
+    def _rescue(self, loop: Loop, session: Keeper, state: RunState, reason: str) -> None:
         try:
             loop.save()
             session.stop(state, reason, loop.progress.step)
+            while not session.wait_for_mirror(hurry=True):
+                pass
         except Exception as failure:
             with contextlib.suppress(CheckpointError):
                 session.stop("failed", reason if state == "failed" else str(failure), loop.progress.step)
@@ -152,7 +181,7 @@ class Fitting:
             return "Without `out`, nothing was saved. Call fit on the same trainer to go on."
         if self.destination.project is None:
             return f"It is saved in {self.destination.path}. Call fit with the same arguments to go on."
-        command = f"onward resume {shlex.quote(str(self.destination.path))}"
+        command = shlex.join(["onward", "resume", str(self.destination.path), *self.destination.flags])
         return f"It is saved. To go on: {command}"
 
     def _explain_idleness(self, progress: Progress) -> None:

@@ -10,7 +10,6 @@ from onward.data.intake import Intake, Reader
 from onward.data.opening import open_source
 from onward.data.sources import ID
 from onward.engine import passes
-from onward.engine.contract import Context
 from onward.engine.learner import Learner
 from onward.errors import UsageError
 from onward.fit_settings import Batching
@@ -78,9 +77,8 @@ def reader_of(
     inference: Inference, data: Any, batch_size: int, labelled: bool = True, limit: int | None = None
 ) -> Reader:
     batch_size = Batching.parse({"batch_size": batch_size}).batch_size
-    return inference._intake.reader(
-        open_source(data, "data"), batch_size, inference._learner.seed, labelled, limit
-    )
+    learner, source = inference._learner, open_source(data, "data")
+    return inference._intake.reader(source, batch_size, learner.seed, learner.placement, labelled, limit)
 
 
 def predict_source(
@@ -96,7 +94,7 @@ def predict_source(
             yield batch.fields
 
     state = learner.seen_as(ema)
-    return passes.predict(learner.program, state, batches(), _context(learner, context), function), ids
+    return passes.predict(learner.program, state, batches(), learner.context_of(context), function), ids
 
 
 def evaluate_source(
@@ -120,7 +118,7 @@ def evaluate_source(
             before_batch(index)
 
     state = learner.seen_as(ema)
-    for tallies, examples in passes.evaluate(learner.program, state, batches(), _context(learner, context)):
+    for tallies, examples in passes.evaluate(learner.program, state, batches(), learner.context_of(context)):
         totals.add(tallies)
         values += [jax.device_get(examples)] if by_example else []
     if not by_example:
@@ -141,7 +139,3 @@ def beside(identity: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, 
         problem = "it returns only scalars, so no example has a value of its own."
         raise UsageError(f"{problem} Return the array before taking its mean.", "loss")
     return {**identity, **{name: values[name] for name in sorted(values, key=lambda n: (n != "loss", n))}}
-
-
-def _context(learner: Learner, given: Any) -> Context | None:
-    return learner.context if given is None else Context.of(given)

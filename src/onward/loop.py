@@ -17,10 +17,9 @@ from onward.inference import beside, evaluate_source
 from onward.interrupts import Interrupts
 from onward.plan import Call, Evaluation, Plan
 from onward.reporting import Reporter
+from onward.runs.following import Keeper
 from onward.runs.logs import Row
-from onward.runs.memory import MemorySession
 from onward.runs.progress import Progress
-from onward.runs.session import Session
 from onward.supply import Supply
 from onward.totals import Totals, only_numbers
 
@@ -43,7 +42,7 @@ class Loop:
         feed: Feed,
         readers: Mapping[str, Reader],
         progress: Progress,
-        session: Session | MemorySession,
+        session: Keeper,
         reporter: Reporter,
         interrupts: Interrupts,
     ) -> None:
@@ -57,7 +56,7 @@ class Loop:
         self._dispatcher = Dispatcher(learner, plan.skips_allowed, plan.settings.log.examples)
         self._check_weights = WeightCheck(learner)
         self._supply = Supply(feed, plan.loading.workers.count, reporter.display)
-        self._clock_zero = time.monotonic() - progress.seconds
+        self._clock_zero = interrupts.seconds() - progress.seconds
         self._tasks = [
             Task(plan.log_every, self._training_metrics),
             *(Task(each.every, functools.partial(self._evaluate, each)) for each in plan.evaluations),
@@ -78,7 +77,12 @@ class Loop:
 
     def _train(self, until: int) -> None:
         """Makes updates up to step `until`, or until the clock calls for a checkpoint."""
-        progress, dispatcher, first, began = self.progress, self._dispatcher, self.progress.step, self._now()
+        progress, dispatcher, first, began = (
+            self.progress,
+            self._dispatcher,
+            self.progress.step,
+            time.monotonic(),
+        )
         dispatcher.begin(progress)
         try:
             for step in range(first, until):
@@ -91,10 +95,11 @@ class Loop:
         finally:
             dispatcher.finish()
             progress.stream = self._feed.consumed(progress.step)
-            self._supply.trained(self._now() - began)
+            seconds = time.monotonic() - began
+            self._supply.trained(seconds)
             for step, identity, values in dispatcher.examples:
                 self._session.log_examples("train", step, beside(identity, values))
-            self._reporter.trained(progress.step - first, self._now() - began, dispatcher.skipped)
+            self._reporter.trained(progress.step - first, seconds, dispatcher.skipped)
         if dispatcher.halted:
             self._check_weights()
             raise explain_divergence(self._learner, self._feed, self._plan.skips_allowed)
@@ -174,7 +179,11 @@ class Loop:
             self._learner, self._intake, progress, self._plan.steps_per_epoch, self._session.path
         )
         with borrowed_globals(self._learner.seed, "callback", progress.step):
-            return self._interrupts.abandonable(callbacks.call, call.function, view)
+            metrics = self._interrupts.abandonable(callbacks.call, call.function, view)
+        # Every process of a group calls it, and one that looks at a clock or a file must not split them.
+        verdict = self._learner.placement.group.from_leader(lambda: (metrics, progress.stop_reason))
+        progress.stop_reason = verdict[1]
+        return dict(verdict[0])
 
     def _now(self) -> float:
-        return time.monotonic() - self._clock_zero
+        return self._interrupts.seconds() - self._clock_zero

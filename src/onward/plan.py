@@ -12,7 +12,7 @@ from onward.data.settings import Loading
 from onward.data.sources import Source
 from onward.data.streams import Stream
 from onward.duration import Span
-from onward.engine.learner import MAX_STEPS
+from onward.engine.learner import MAX_STEPS, Learner
 from onward.errors import UsageError, brief
 from onward.fit_settings import CallbackSettings, EvalSettings, FitSettings
 from onward.runs.progress import Progress
@@ -50,8 +50,10 @@ class Evaluation:
     max_batches: int | None
     ema: bool
 
-    def reader(self, intake: Intake, seed: int) -> Reader:
-        return intake.reader(self.source, self.batch_size, seed, limit=self.max_batches)
+    def reader(self, intake: Intake, learner: Learner) -> Reader:
+        return intake.reader(
+            self.source, self.batch_size, learner.seed, learner.placement, limit=self.max_batches
+        )
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from onward.data.intake import Intake
 from onward.data.sources import Source
 from onward.dispatch import Dispatcher
 from onward.engine.learner import Learner
+from onward.engine.placement import share_per_device
 from onward.errors import listing, suggest
 from onward.plan import Plan
 from onward.runs.display import Display, Reading
@@ -43,9 +44,11 @@ class Reporter:
             for arrays in (learner.state["params"], learner.state["frozen"])
         )
         epochs = format_value(plan.total_steps / plan.steps_per_epoch)
+        held = share_per_device(learner.arrays())
         facts = {
             "run": folder + (f", going on from step {self._first_step:,}" if resumed else ""),
-            "devices": learner.describe_devices(),
+            "devices": learner.placement.describe()
+            + (f", each with {held:.0%} of the state" if learner.placement.splits_state else ""),
             "parameters": f"{trained:,}" + (f" to train, and {frozen:,} frozen values" if frozen else ""),
             "data": f"{plan.train.size:,} examples in batches of {plan.batch_size:,}: "
             f"{plan.steps_per_epoch:,} steps per epoch"

@@ -12,8 +12,7 @@ from onward.callbacks import Callback, RunView
 from onward.data.collating import split_ids
 from onward.data.intake import Intake
 from onward.data.settings import Loading
-from onward.engine.contract import Context
-from onward.engine.learner import Learner, make_controls
+from onward.engine.learner import Learner
 from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError, brief
 from onward.fit_settings import FitSettings
@@ -25,12 +24,10 @@ from onward.optim.schedules import check_rate
 from onward.optim.settings import Pruning
 from onward.optim.sparsity import choose_kernels, prune
 from onward.plan import Plan
-from onward.runs.checkpoint import check_structure, read_checkpoint, write_checkpoint
 from onward.runs.destination import Destination
 from onward.runs.display import make_display
-from onward.runs.folder import RunFolder, find_checkpoint, is_checkpoint
-from onward.runs.manifest import Manifest
 from onward.runs.memory import MemorySession
+from onward.saving import restore, save
 from onward.warm_start.matching import LoadReport, match_weights
 from onward.warm_start.settings import WarmStart
 from onward.warm_start.sources import reading_of
@@ -68,6 +65,11 @@ class Trainer(Inference):
         recompute: Patterns for the submodules whose activations are recomputed, not stored.
         precision: What to compute in: `"float32"`, `"bfloat16"` or `"float16"`.
         targeted_dropout: `True`, or such as `{"gamma": 0.75, "alpha": 0.66, "exclude": "head"}`.
+        sharding: `"data"` copies the state to every device, and `"fsdp"` splits it. Or a `mesh` and
+            `rules`, such as `{"mesh": {"model": 4}, "rules": {"*/up/kernel": [None, "model"]}}`.
+        devices: How many to use, or which. Defaults to all.
+        deterministic: Has a GPU use only kernels that repeat bit for bit.
+        compiler_options: XLA's options, for this trainer's programs.
         state: Buffers that the loss takes as `state`, and returns as its third result.
         context: Arrays or a second model that the loss takes as `context`. Not trained, and not saved.
         preprocess: A function of an `example`, or of a `batch`, for all data but the ready batches of `step`.
@@ -90,15 +92,24 @@ class Trainer(Inference):
         recompute: Patterns = (),
         precision: str | Mapping[str, Any] = "float32",
         targeted_dropout: bool | Mapping[str, Any] | None = None,
+        sharding: str | Mapping[str, Any] = "data",
+        devices: int | Sequence[Any] | None = None,
+        deterministic: bool = False,
+        compiler_options: Mapping[str, Any] | None = None,
         state: Any = None,
         context: Any = None,
         preprocess: Callable[..., Any] | None = None,
     ) -> None:
-        arguments = locals()
+        arguments = locals() | {"compiler_options": dict(compiler_options or {})}
         settings = TrainerSettings.parse({name: arguments[name] for name in TrainerSettings.model_fields})
         optimizer = None if optimizer is None else as_optimizer(optimizer)
-        super().__init__(Learner(model, loss, optimizer, settings, state, context), Intake(preprocess))
-        self._usual_controls = make_controls()
+        super().__init__(
+            Learner(model, loss, optimizer, settings, state, context, devices), Intake(preprocess)
+        )
+        self._group = self._learner.placement.group
+        for note in self._learner.notes:
+            make_display(0, self._group.is_leader).warn(note)
+        self._usual_controls = self._learner.controls()
         self._memory = MemorySession()
         self._fitting = False
 
@@ -150,11 +161,11 @@ class Trainer(Inference):
             optimizer.check_rate_can_change()
             lr = lr if isinstance(lr, jax.Array) else check_rate(lr, "lr")
         if lr is not None or loss_weight is not None:
-            controls = make_controls(lr, 1.0 if loss_weight is None else loss_weight)
+            controls = learner.controls(lr, 1.0 if loss_weight is None else loss_weight)
         if context is not None and "context" not in learner.program.objective.loss.wants:
             raise UsageError("it is given, but the loss has no `context` parameter. Add one.", "context")
         batch, ids = split_ids(batch)
-        report = learner.update(batch, controls, None if context is None else Context.of(context))
+        report = learner.update(batch, controls, learner.context_of(context))
         if per_example:
             return beside(ids, report["examples"])
         for name, tally in report["tallies"].items():
@@ -197,7 +208,7 @@ class Trainer(Inference):
         learner.replace_weights(weights)
         if not self._intake.is_settled:
             self._intake.load(reading_of(settings))
-        make_display(verbose).say(str(report))
+        make_display(verbose, self._group.is_leader).say(str(report))
         return report
 
     def prune(
@@ -225,10 +236,7 @@ class Trainer(Inference):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the whole state to the folder `path`. An earlier save there is replaced in one step."""
-        folder = RunFolder(path)
-        if not folder.is_vacant() and not is_checkpoint(folder.path):
-            raise UsageError(f"{folder.path} holds something other than a checkpoint. Save to another path.")
-        write_checkpoint(folder.path.absolute(), self._learner.snapshot(), data=self._intake.saved())
+        save(self._learner, self._intake, path)
 
     def restore(self, path: str | os.PathLike[str], checkpoint: str | int = "latest") -> None:
         """Takes over the weights, optimizer state, step and seed that were saved.
@@ -237,14 +245,7 @@ class Trainer(Inference):
             path: A folder that `save` wrote, or a run folder.
             checkpoint: Which of a run's: `"latest"`, `"best"` or a step.
         """
-        learner, folder = self._changeable(), find_checkpoint(path, checkpoint)
-        trains = learner.program.optimizer is not None
-        unused = () if trains else ("optimizer/",) if learner.state["ema"] else ("optimizer/", "ema/")
-        arrays = learner.conformed(read_checkpoint(folder, lambda name: not name.startswith(unused)))
-        repair = "Build the trainer as it was built then, or take the weights alone with warm_start."
-        check_structure(folder, arrays, learner.arrays(), repair)
-        learner.load(arrays, seed=int(arrays["counters/seed"]))
-        self._intake.load(Manifest.read(folder).data)
+        restore(self._changeable(), self._intake, path, checkpoint)
 
     def fit(
         self,
@@ -341,7 +342,8 @@ class Trainer(Inference):
         )
         self._fitting = True
         try:
-            return Fitting(learner, self._intake, plan, destination, self._memory, make_display(verbose)).run(
+            display = make_display(verbose, self._group.is_leader)
+            return Fitting(learner, self._intake, plan, destination, self._memory, display).run(
                 fresh, accept_changes
             )
         finally:

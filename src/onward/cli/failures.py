@@ -10,6 +10,12 @@ from onward.runs.formatting import printable
 
 def report(error: Exception) -> int:
     """Returns the exit code."""
+    text, code = describe_failure(error)
+    sys.stderr.write(text)
+    return code
+
+
+def describe_failure(error: BaseException) -> tuple[str, int]:
     summary = traceback.TracebackException.from_exception(error)
     own_frames = [frame for frame in summary.stack[1:] if is_users(frame.filename)]
     if isinstance(error, OnwardError):
@@ -23,8 +29,7 @@ def report(error: Exception) -> int:
         text, code = "".join(lines), 1
     else:
         text, code = "".join(summary.format()), 1
-    sys.stderr.write(printable(text))
-    return code
+    return printable(text), code
 
 
 _JAX_NOTE = ("-----", "For simplicity, JAX has removed")

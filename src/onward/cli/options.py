@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,9 @@ import typer
 
 from onward.errors import UsageError
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
+Run = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run folder, or the URL of its mirror.", show_default=False)
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="KEY=VALUE", help="Overrides for the run's config.", show_default=False),
@@ -20,6 +23,34 @@ AcceptChanges = Annotated[
     bool,
     typer.Option("--accept-changes", help="Go on with settings that affect the weights, and record them."),
 ]
+DataDir = Annotated[str | None, typer.Option(metavar="DIR", help="Where relative data paths start from.")]
+Devices = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N|LIST", help="How many devices each process uses, or which. A CPU simulates them."
+    ),
+]
+Processes = Annotated[int | None, typer.Option(metavar="N", min=1, help="Train in a group of N processes.")]
+Restarts = Annotated[int | None, typer.Option(metavar="N", min=0, help="Start again after up to N failures.")]
+Coordinator = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Join the group whose process 0 listens there.")
+]
+ProcessId = Annotated[
+    int | None, typer.Option(metavar="I", min=0, help="This process's place in that group.")
+]
+
+
+def data_override(data_dir: str | None) -> list[str]:
+    return [] if data_dir is None else [f"data.dir={json.dumps(data_dir, ensure_ascii=False)}"]
+
+
+def switches(**states: bool) -> list[str]:
+    return [f"--{name.replace('_', '-')}" for name, is_on in states.items() if is_on]
+
+
+def as_argument(path: Path) -> str:
+    """So that no command takes it for an option."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def verbosity(quiet: bool, verbose: bool) -> int:

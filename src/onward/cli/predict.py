@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from onward.cli.options import Checkpoint, Overrides, Run
-from onward.runs.folder import RunFolder
+from onward.cli.options import Checkpoint, Devices, Overrides, Run
 
 
 def predict(
@@ -18,9 +17,11 @@ def predict(
     out: Annotated[Path, typer.Option(help="An .npy, .npz or .csv file to write.", show_default=False)],
     overrides: Overrides = None,
     checkpoint: Checkpoint = "latest",
+    devices: Devices = None,
 ) -> None:
     """Write one prediction for each example, in input order."""
     from onward.config import using
+    from onward.config.runtime import read_devices
 
-    rows = using.predict(RunFolder(run), overrides or [], checkpoint, inputs, out)
+    rows = using.predict(run, overrides or [], checkpoint, read_devices(devices), inputs, out)
     print(f"Wrote {rows:,} predictions to {out}.", file=sys.stderr)

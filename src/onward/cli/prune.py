@@ -9,7 +9,6 @@ import typer
 
 from onward.cli.options import Checkpoint, Json, Overrides, Run
 from onward.errors import UsageError, listing
-from onward.runs.folder import RunFolder
 from onward.runs.formatting import format_table, printable
 from onward.runs.logs import to_json
 
@@ -43,7 +42,7 @@ def prune(
     from onward.tools import prune as tool
 
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no part of the result.
-        kernels, rows = tool.prune(RunFolder(run), overrides or [], checkpoint, numbers, choices, out)
+        kernels, rows = tool.prune(run, overrides or [], checkpoint, numbers, choices, out)
     saved = f" Saved the weights in {out}." if out else ""
     print(printable(f"Pruned {listing(kernels)}.{saved}"), file=sys.stderr)
     print(to_json(rows) if json else printable(format_table(rows)))

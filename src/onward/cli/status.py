@@ -2,14 +2,14 @@
 
 from onward.cli.options import Json, Run
 from onward.errors import listing
-from onward.runs.folder import RunFolder
 from onward.runs.formatting import format_facts, format_metrics, format_value, printable
+from onward.runs.locating import status_at
 from onward.runs.logs import to_json
 
 
 def status(run: Run, json: Json = False) -> None:
     """Show a run's state, checkpoints and latest metrics."""
-    found = RunFolder(run).status()
+    found = status_at(run)
     if json:
         print(to_json(found))
         return

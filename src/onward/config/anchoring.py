@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from onward.config.data_paths import FILE_KEYS, DataPath, looks_like_a_path
+
 _CODE_KEYS = {
     ("model",),
     ("loss",),
@@ -14,10 +16,11 @@ _CODE_KEYS = {
     ("data", "transform"),
 }
 
-FILE_KEYS = ("path", "labels", "masks")
 # Patterns and names hold `/` and `.`, and are no paths even if such a file exists.
 _NAME_KEYS = [
     *[(key,) for key in ("freeze", "train_only", "recompute", "l2", "precision", "targeted_dropout")],
+    ("sharding",),
+    ("compiler_options",),
     ("data", "ragged"),
     ("data", "split"),
     ("optimizer", "no_decay"),
@@ -46,7 +49,9 @@ def anchor(value: Any, base: Path, path: tuple[str, ...] = ()) -> Any:
         return value
     if path == ("optimizer", "lr") and isinstance(value, dict) and all(str(n).isdecimal() for n in value):
         return RateTable(value)
-    if path == ("warm_start", "source") and isinstance(value, str):
+    if path in {("warm_start", "source"), ("data", "dir"), ("checkpoint", "mirror")} and isinstance(
+        value, str
+    ):
         return absolute(value, base)
     if path == ("warm_start",) and isinstance(value, str):
         value = {"source": value}
@@ -56,7 +61,7 @@ def anchor(value: Any, base: Path, path: tuple[str, ...] = ()) -> Any:
         if is_code or ((is_data or path == ("optimizer",)) and _names_code(value)):
             value = {"use": value}
         elif is_data:
-            return ShortForm(path=absolute(value, base))
+            return ShortForm(path=DataPath.of(absolute(value, base), value))
         elif path == ("optimizer",):
             return ShortForm(name=value)
         elif path in {("checkpoint", "best"), ("early_stopping",)}:
@@ -65,7 +70,8 @@ def anchor(value: Any, base: Path, path: tuple[str, ...] = ()) -> Any:
         anchored = {name: anchor(item, base, (*path, str(name))) for name, item in value.items()}
         if is_data and "use" not in value and "path" in value:  # Its other options name columns, not files.
             return {
-                n: absolute(v, base) if n in FILE_KEYS and isinstance(v, str) else v for n, v in value.items()
+                n: DataPath.of(absolute(v, base), v) if n in FILE_KEYS and isinstance(v, str) else v
+                for n, v in value.items()
             }
         return anchored
     if isinstance(value, list):
@@ -74,7 +80,7 @@ def anchor(value: Any, base: Path, path: tuple[str, ...] = ()) -> Any:
         home, name = split_reference(value)
         return f"{absolute(str(home), base)}:{name}" if isinstance(home, Path) else value
     if isinstance(value, str) and path[-1:] != ("metric",) and _is_path(value, base):
-        return absolute(value, base)
+        return DataPath.of(absolute(value, base), value)
     return value
 
 
@@ -98,6 +104,4 @@ def _names_code(text: str) -> bool:
 
 
 def _is_path(text: str, base: Path) -> bool:
-    """Nothing says which of a function's arguments are paths, so one counts if it looks it and exists."""
-    looks_like_one = ("." in text or "/" in text) and any(map(str.isalnum, text)) and "\0" not in text
-    return looks_like_one and os.path.exists(base / text)  # Path.exists raises on long text.
+    return looks_like_a_path(text) and os.path.exists(base / text)  # Path.exists raises on long text.

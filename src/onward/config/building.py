@@ -3,10 +3,12 @@
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from onward.callbacks import Callback
 from onward.config.importing import resolve
+from onward.config.runtime import Devices
 from onward.config.schema import Code, Config, Data
 from onward.data import readers
 from onward.data.opening import open_source
@@ -35,11 +37,13 @@ def bind(reference: str, arguments: Mapping[str, Any], key: str, also: tuple[str
     return functools.partial(target, **checked_arguments(target, values, key, also))
 
 
-def call(reference: str, arguments: Mapping[str, Any], key: str) -> Any:
+def call(reference: str, arguments: Mapping[str, Any], key: str, **offered: Any) -> Any:
     """What the named function returns, or the named object itself if it is no function."""
     target = bind(reference, arguments, key)
     if not callable(target):
         return target
+    if wanted := offered.keys() & named_parameters(target).keys() - arguments.keys():
+        target = functools.partial(target, **{name: offered[name] for name in wanted})
     requested(target, key, (), offered=())
     return target()
 
@@ -63,27 +67,27 @@ def build_function(code: Code, key: str, also: tuple[str, ...] = ()) -> Any:
     return bind(code.use, code.arguments, key, also)
 
 
-def _build_source(data: Data, key: str, seed: int) -> Source:
+def _build_source(data: Data, key: str, config: Config) -> Source:
     if data.use is None:
         return readers.read(data.path, data.options, key)
-    seed_globals(seed)  # For each set anew, so that it is the same whichever others are loaded.
-    make, label = (
-        functools.partial(call, data.use, data.arguments, key),
-        f"the data from {data.use.rpartition('/')[2]}",
-    )
+    seed_globals(config.seed)  # For each set anew, so that it is the same whichever others are loaded.
+    folder = config.data.dir
+    offered = {"data_dir": folder if "://" in folder else Path(folder)} if folder else {}
+    make = functools.partial(call, data.use, data.arguments, key, **offered)
+    label = f"the data from {data.use.rpartition('/')[2]}"
     made = make()
     return Stream(make, key, label, made) if isinstance(made, Iterator) else open_source(made, key, label)
 
 
 def build_training_parts(config: Config) -> dict[str, Source]:
     """`train`, and the evaluation sets that are split from it."""
-    whole = _build_source(config.data.train, "data.train", config.seed)
+    whole = _build_source(config.data.train, "data.train", config)
     return split_source(whole, config.data.split, config.seed) if config.data.split else {"train": whole}
 
 
 def build_eval_sets(config: Config, parts: Mapping[str, Source]) -> dict[str, EvalSet]:
     sources = {name: source for name, source in parts.items() if name != "train"}
-    sources |= {n: _build_source(data, f"data.eval.{n}", config.seed) for n, data in config.data.eval.items()}
+    sources |= {n: _build_source(data, f"data.eval.{n}", config) for n, data in config.data.eval.items()}
     return {name: EvalSet(source, **config.eval.of(name).model_dump()) for name, source in sources.items()}
 
 
@@ -117,7 +121,9 @@ def build_optimizer(config: Config) -> Any:
     return optimizer(**_argument(given, "optimizer"))
 
 
-def build_trainer(config: Config, spec: Spec, preprocess: Any, optimizer: Any = None) -> Trainer:
+def build_trainer(
+    config: Config, devices: Devices, spec: Spec, preprocess: Any, optimizer: Any = None
+) -> Trainer:
     def constructor(code: Code | None, key: str) -> Any:
         target = code and bind(code.use, code.arguments, key)
         if code and callable(target) and "spec" in named_parameters(target).keys() - code.arguments:
@@ -128,4 +134,13 @@ def build_trainer(config: Config, spec: Spec, preprocess: Any, optimizer: Any = 
     loss = build_function(config.loss, "loss")
     seed_globals(config.seed)
     settings = config.model_dump(include=set(TrainerSettings.model_fields))
-    return Trainer(model, loss, optimizer, state=state, context=context, preprocess=preprocess, **settings)
+    return Trainer(
+        model,
+        loss,
+        optimizer,
+        state=state,
+        context=context,
+        preprocess=preprocess,
+        devices=devices,
+        **settings,
+    )

@@ -5,10 +5,14 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onward.config.anchoring import split_reference
+from onward.config.data_paths import DataPath
+from onward.config.environments import Chosen
 from onward.config.importing import importing_from, resolve
 from onward.config.reading import Draft, read_config
+from onward.config.runtime import Devices, prepare
 from onward.config.schema import Config
 from onward.config.sources import Sources, find_sources
 from onward.config.values import map_texts, references
@@ -26,10 +30,12 @@ class Job:
     config: Config
     project: Path  # The folder of the config file that began the run.
     sources: Sources
+    devices: Devices = None
 
     @contextlib.contextmanager
     def active(self, unneeded: tuple[str, ...] = ()) -> Iterator[None]:
         """Imports the user's code, but for the keys in `unneeded`. Errors within name the file and line."""
+        prepare(self.devices, self.config.gpu_memory)
         with (
             importing_from(self.sources.import_folders),
             self.draft.blaming(
@@ -57,11 +63,15 @@ def _own_jax_options() -> Iterator[None]:
         for name, value in before.items():
             if jax.config.values[name] != value:
                 with contextlib.suppress(RuntimeError):  # A few are fixed once the devices are in use.
-                    jax.config.update(name, value)  # type: ignore[no-untyped-call]
+                    jax.config.update(name, value)
 
 
-def job_from_file(path: Path, overrides: Sequence[str]) -> Job:
+def job_from_file(
+    path: Path, overrides: Sequence[str], environment: Chosen | None = None, run_name: str = ""
+) -> Job:
     draft = read_config(path)
+    if environment:
+        environment.apply(draft, run_name)
     draft.override(overrides)
     project = Path(os.path.abspath(path)).parent  # Keeps links as the user named them.
     return Job(draft, draft.check(), project, find_sources(draft.values, [project, Path.cwd()]))
@@ -108,9 +118,22 @@ def job_from_run(run: RunFolder, overrides: Sequence[str], exact_code: bool) -> 
 
     draft = read_config(run.config)
     draft.values = map_texts(relocate, draft.values)
+    _open_to_a_new_data_dir(draft.values["data"], follow(notes["folder"]))
     draft.override(overrides)
     search = [root / folder for folder in notes["imports"]] or [root]
     return Job(draft, draft.check(), Path(follow(notes["folder"])), find_sources(draft.values, search))
+
+
+def _open_to_a_new_data_dir(data: dict[str, Any], project: str) -> None:
+    """A stored path is absolute, and has to tell again which part of it was written."""
+    folder = (data.get("dir") or project).rstrip("/") + "/"
+
+    def mark(key: object, text: str) -> str:
+        return (
+            DataPath.of(text, text.removeprefix(folder)) if key != "use" and text.startswith(folder) else text
+        )
+
+    data |= map_texts(mark, {name: data[name] for name in ("train", "eval") if name in data})
 
 
 def run_name(config: Path) -> str:

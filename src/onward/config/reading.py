@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onward.config.anchoring import FILE_KEYS, RateTable, ShortForm, absolute, anchor
+from onward.config.anchoring import RateTable, ShortForm, absolute, anchor
+from onward.config.data_paths import FILE_KEYS, DataPath, under_data_dir
 from onward.config.document import MAX_DEPTH, parse_yaml, read_document
 from onward.config.schema import Config
+from onward.config.values import map_texts
 from onward.data.settings import Split, Workers
-from onward.engine.settings import L2, Precision
+from onward.engine.settings import L2, Precision, Sharding
 from onward.errors import UsageError
 from onward.optim.settings import Clip, ScheduleSettings, TargetedDropout
 from onward.settings import Settings, describe
@@ -25,6 +27,7 @@ _BLOCKS: dict[tuple[str, ...], type[Settings]] = {
     ("data", "split"): Split,
     ("data", "workers"): Workers,
     ("l2",): L2,
+    ("sharding",): Sharding,
     ("precision",): Precision,
     ("targeted_dropout",): TargetedDropout,
     ("optimizer", "schedule"): ScheduleSettings,
@@ -42,6 +45,7 @@ class Draft:
     files: list[Path] = field(default_factory=list)
 
     def check(self) -> Config:
+        self.values = under_data_dir(self.values)
         with self.blaming():
             return Config.parse(self.values)
 
@@ -69,22 +73,33 @@ class Draft:
             if not match or match[1].count(".") >= MAX_DEPTH:
                 repair = "Write key=value, in quotes if it has a space: optimizer.lr=1e-3 'duration=5 epochs'"
                 raise UsageError(f"{override!r} isn't an override. {repair}")
-            key, path = match[1], tuple(match[1].split("."))
+            key = match[1]
             if key in seen:
                 raise UsageError(f"{origin}: {key}: given twice. Remove one.")
             seen.add(key)
-            document = parse_yaml(match[2], f"{origin}: {key}")
-            value = anchor(document.values, Path.cwd(), path)
-            if path[0] == "data" and path[-1] in FILE_KEYS and isinstance(value, str):
-                value = absolute(value, Path.cwd()) if "use" not in _get(self.values, path[:-1]) else value
-            with self.blaming():
-                new_keys = [
-                    ".".join(path[:n]) for n in range(1, len(path)) if not _get(self.values, path[:n])
-                ]
-                self.origins |= dict.fromkeys(
-                    [*new_keys, key, *(f"{key}.{k}" for k in document.lines)], origin
-                )
-                self.values = _assign(self.values, path, value, key)
+            self.assign(key, parse_yaml(match[2], f"{origin}: {key}").values, None, origin)
+
+    def assign(self, key: str, value: Any, base: Path | None, origin: str) -> None:
+        """Paths in `value` are relative to `base`, or to the working folder."""
+        path, folder = tuple(key.split(".")), base or Path.cwd()
+        is_file = path[0] == "data" and path[-1] in FILE_KEYS and "use" not in _get(self.values, path[:-1])
+        if is_file and isinstance(value, str):
+            value = DataPath.of(absolute(value, folder), value)
+        else:
+            value = anchor(value, folder, path)
+        if base is None:  # A file that is here is meant, wherever the other data is.
+            value = map_texts(lambda _, text: str(text) if os.path.exists(text) else text, value)
+        with self.blaming():
+            new_keys = [".".join(path[:n]) for n in range(1, len(path)) if not _get(self.values, path[:n])]
+            self.origins |= dict.fromkeys([*new_keys, *_keys_in(value, key)], origin)
+            self.values = _assign(self.values, path, value, key)
+
+
+def _keys_in(value: Any, key: str) -> Iterator[str]:
+    yield key
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _keys_in(item, f"{key}.{name}")
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[Path], list[str]]:

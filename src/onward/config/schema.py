@@ -6,6 +6,7 @@ import pydantic
 from pydantic import Field
 
 from onward.data.settings import FileOptions, Loading, Split
+from onward.duration import Span, Time
 from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError, suggest
 from onward.fit_settings import CallbackSettings, EvalSettings, FitSettings
@@ -88,7 +89,11 @@ class DataSettings(Loading):
         description="A path, a URL, `{path: ..., option: value}`, or code that returns a data set."
     )
     eval: dict[str, Data] = Field({}, description="Evaluation sets by name, each written like `data.train`.")
-
+    dir: str | None = Field(
+        None,
+        min_length=1,
+        description="A folder or URL that relative data paths start from. Code gets it as `data_dir`.",
+    )
     split: Split | None = None
     preprocess: Code | None = Field(
         None, description="A function of an `example` or a `batch`, for all data."
@@ -152,6 +157,12 @@ class Config(TrainerSettings, FitSettings):
     optimizer: OptimizerBlock = OptimizerBlock()
     eval: EvalBlock = EvalBlock()
     callbacks: list[CallbackCode] = Field([], description="Each is `{use: file.py:name, every: 1 epoch}`.")
+    gpu_memory: float | None = Field(
+        None, gt=0, le=1, description="The share of each GPU's memory that may be taken."
+    )
+    stall_timeout: Time = Field(
+        Span(15, "minute"), description="A group of processes fails when it has made no step for this long."
+    )
 
     @classmethod
     def expand(cls, value: object) -> object:

@@ -1,12 +1,14 @@
 """Trains from a config, through the same `fit` as a Python program."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from onward.config import building
 from onward.config.document import dump_yaml
 from onward.config.jobs import Job
+from onward.config.schema import Config
 from onward.config.values import map_texts, texts
 from onward.data.feed import Feed
 from onward.data.intake import Intake
@@ -15,10 +17,12 @@ from onward.data.settings import Loading
 from onward.data.spec import FieldSpec, Spec
 from onward.engine.contract import UserFunction
 from onward.fit_settings import FitSettings
+from onward.group import Group
 from onward.plan import Plan
-from onward.runs.destination import Destination, Fork, Project
+from onward.runs.destination import Destination, Project
 from onward.runs.display import make_display
 from onward.runs.folder import RunFolder
+from onward.runs.mirroring import has_checkpoint
 from onward.runs.record import Record
 
 
@@ -37,9 +41,15 @@ def check(job: Job) -> None:
 
 
 def train(
-    job: Job, out: Path, *, fork: Fork | None = None, fresh: bool = False, accept_changes: bool, verbose: int
+    job: Job,
+    destination: Destination,
+    group: Group,
+    *,
+    fresh: bool = False,
+    accept_changes: bool,
+    verbose: int,
 ) -> None:
-    config = job.config
+    config, out, fork = job.config, destination.path, destination.fork
     with job.active():
         _check_early(job)
         optimizer = building.build_optimizer(config)
@@ -47,23 +57,28 @@ def train(
         data, eval_sets = parts["train"], building.build_eval_sets(config, parts)
         preprocess, transform = (building.build_stage(config, role) for role in ("preprocess", "transform"))
         # Reading a batch for its shapes would go back over data that a resumed run has used.
-        spec = stored_spec(fork.run if fork else out) if data.runs_user_code and not fresh else {}
+        is_worth_it = data.runs_user_code and not fresh
+        spec = (
+            _read_spec(group.from_leader(lambda: _saved_spec(fork.run if fork else out)))
+            if is_worth_it
+            else {}
+        )
         if not spec:
             plan = Plan(data, config.data, transform, {}, [], config)
             feed = Feed(Intake(preprocess), data, config.data, plan.transform, config.seed)
-            with contextlib.closing(make_display(verbose)) as display:
+            with contextlib.closing(make_display(verbose, group.is_leader)) as display:
                 feed.settle(0, None, display.working)
             spec = feed.spec()
-        trainer = building.build_trainer(config, spec, preprocess, optimizer)
+        trainer = building.build_trainer(config, job.devices, spec, preprocess, optimizer)
         # Not on a resume, which doesn't need the source to be there any more.
-        if config.warm_start and (fresh or not (fork or RunFolder(out).steps())):
+        if config.warm_start and (fresh or not (fork or group.from_leader(lambda: _has_begun(out, config)))):
             trainer.warm_start(**dict(config.warm_start), verbose=verbose)
         trainer.fit(
             data,
             transform=transform,
             eval=eval_sets,
             callbacks=building.build_callbacks(config),
-            out=Destination(out, _project(job, out, spec), fork),
+            out=dataclasses.replace(destination, project=_project(job, out, spec)),
             fresh=fresh,
             accept_changes=accept_changes,
             verbose=verbose,
@@ -74,9 +89,22 @@ def train(
 
 def stored_spec(run: Path) -> Spec:
     """The training data's fields as a run recorded them, if it has got as far as a checkpoint."""
+    return _read_spec(_saved_spec(run))
+
+
+def _saved_spec(run: Path) -> dict[str, Any]:
     record = Record.read(run)
-    stored = record.project["spec"] if record and record.project and RunFolder(run).steps() else {}
-    return {name: FieldSpec.from_saved(saved) for name, saved in stored.items()}
+    return record.project["spec"] if record and record.project and RunFolder(run).steps() else {}
+
+
+def _read_spec(saved: dict[str, Any]) -> Spec:
+    return {name: FieldSpec.from_saved(field) for name, field in saved.items()}
+
+
+def _has_begun(out: Path, config: Config) -> bool:
+    if RunFolder(out).steps() or not config.checkpoint.mirror:
+        return bool(RunFolder(out).steps())
+    return has_checkpoint(config.checkpoint.mirror)
 
 
 def _check_early(job: Job) -> None:
@@ -103,6 +131,7 @@ def _project(job: Job, out: Path, spec: Spec) -> Project:
     notes = {
         "run": str(out.resolve()),
         "root": str(sources.root),
+        "data_dir": config.data.dir,
         "imports": list(map(str, imports)),
         "spec": {name: field.saved() for name, field in spec.items()},
     }

@@ -1,6 +1,7 @@
 """Evaluates and predicts with a trained run, rebuilt from its stored config."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 
 from onward.config import building
 from onward.config.jobs import Job, job_from_run
+from onward.config.runtime import Devices
 from onward.config.schema import Config
 from onward.config.training import stored_spec
 from onward.config.values import texts
@@ -20,12 +22,15 @@ from onward.data.outputs import SUFFIXES, as_answers, name_outputs, stacked, wri
 from onward.data.readers.csv_files import DELIMITERS
 from onward.data.settings import FileOptions
 from onward.data.spec import Spec
+from onward.engine.mesh import choose_devices, mesh_shape
+from onward.engine.settings import DATA
 from onward.errors import UsageError, listing
 from onward.files import appearing
 from onward.inference import evaluate_source, intake_of, learner_of, predict_source, reader_of
 from onward.reporting import say_notes
 from onward.runs.display import Display
 from onward.runs.folder import RunFolder
+from onward.runs.locating import run_at
 from onward.trainer import Trainer
 
 
@@ -58,13 +63,14 @@ class Evaluator:
 
 
 @contextlib.contextmanager
-def evaluating(run: RunFolder, overrides: Sequence[str], which: str) -> Iterator[Evaluator]:
-    job, checkpoint = _open(run, overrides, which)
-    config = job.config
-    if not config.data.set_names:
-        raise UsageError(f"{run.path} has no evaluation set. Add one to the command: data.eval.val=val.npz")
-    unneeded = ("data.transform", "optimizer", "callbacks", *([] if config.data.split else ["data.train"]))
-    with job.active(unneeded):
+def evaluating(
+    place: str, overrides: Sequence[str], which: str, devices: Devices = None
+) -> Iterator[Evaluator]:
+    with (
+        _opened(place, overrides, which, devices) as (job, run, checkpoint),
+        _active_for_evaluation(job, place),
+    ):
+        config = job.config
         parts = building.build_training_parts(config) if config.data.split else {}
         given, trainer = building.build_eval_sets(config, parts), _restore(job, run, checkpoint)
         sets = {
@@ -80,9 +86,18 @@ def evaluating(run: RunFolder, overrides: Sequence[str], which: str) -> Iterator
         yield Evaluator(job, checkpoint, trainer, sets, stored_spec(run.path))
 
 
-def evaluate(run: RunFolder, overrides: Sequence[str], which: str, table: Path | None) -> dict[str, Any]:
+def _active_for_evaluation(job: Job, place: str) -> contextlib.AbstractContextManager[None]:
+    data = job.config.data
+    if not data.set_names:
+        raise UsageError(f"{place} has no evaluation set. Add one to the command: data.eval.val=val.npz")
+    return job.active(("data.transform", "optimizer", "callbacks", *([] if data.split else ["data.train"])))
+
+
+def evaluate(
+    place: str, overrides: Sequence[str], which: str, devices: Devices, table: Path | None
+) -> dict[str, Any]:
     """With a `table`, each example's values are written there."""
-    with evaluating(run, overrides, which) as evaluator:
+    with evaluating(place, overrides, which, devices) as evaluator:
         if table:
             _check_output(table, "--per-example", (".csv", ".npz"), evaluator.job)
         metrics, tables = evaluator.measure(by_example=table is not None)
@@ -91,9 +106,15 @@ def evaluate(run: RunFolder, overrides: Sequence[str], which: str, table: Path |
     return metrics
 
 
-def predict(run: RunFolder, overrides: Sequence[str], which: str, inputs: str, out: Path) -> int:
+def predict(
+    place: str, overrides: Sequence[str], which: str, devices: Devices, inputs: str, out: Path
+) -> int:
     """Returns the number of examples."""
-    job, checkpoint = _open(run, overrides, which)
+    with _opened(place, overrides, which, devices) as opened:
+        return _predict(*opened, inputs, out)
+
+
+def _predict(job: Job, run: RunFolder, checkpoint: Path, inputs: str, out: Path) -> int:
     config = job.config
     _check_output(out, "--out", SUFFIXES, job, inputs)
     data = readers.read(inputs, _reading_options(config, inputs), key="")
@@ -121,17 +142,30 @@ def _reading_options(config: Config, inputs: str) -> FileOptions:
     return FileOptions(format=train.options.format, decimal=train.options.decimal, delimiter=unusual)
 
 
-def _open(run: RunFolder, overrides: Sequence[str], which: str) -> tuple[Job, Path]:
+@contextlib.contextmanager
+def _opened(
+    place: str, overrides: Sequence[str], which: str, devices: Devices
+) -> Iterator[tuple[Job, RunFolder, Path]]:
     if any(override.startswith("warm_start") for override in overrides):
         problem = "warm_start applies where training begins, and this command uses the run's checkpoint."
         raise UsageError(f"{problem} To evaluate other weights, use Trainer.warm_start and evaluate.")
-    return job_from_run(run, overrides, exact_code=True), run.find(which)
+    with run_at(place, which) as (run, checkpoint):
+        yield (
+            dataclasses.replace(job_from_run(run, overrides, exact_code=True), devices=devices),
+            run,
+            checkpoint,
+        )
 
 
 def _restore(job: Job, run: RunFolder, checkpoint: Path) -> Trainer:
-    trainer = building.build_trainer(
-        job.config, stored_spec(run.path), building.build_stage(job.config, "preprocess")
-    )
+    config, sharding = job.config, job.config.sharding
+    if mesh_shape(sharding, len(choose_devices(job.devices))) is None:  # It was laid out for other devices.
+        flat = {axis: -1 if axis == DATA else 1 for axis in [DATA, *sharding.mesh]}
+        config = config.model_copy(
+            update={"sharding": sharding.model_copy(update={"mesh": flat, "fsdp": True})}
+        )
+    preprocess = building.build_stage(config, "preprocess")
+    trainer = building.build_trainer(config, job.devices, stored_spec(run.path), preprocess)
     trainer.restore(checkpoint)
     return trainer
 

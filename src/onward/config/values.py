@@ -16,7 +16,7 @@ def texts(values: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
 def map_texts(function: Callable[[object, str], str], values: Any, name: object = None) -> Any:
     """`values` with each piece of text replaced by `function(its key, the text)`."""
     if isinstance(values, dict):
-        return {key: map_texts(function, item, key) for key, item in values.items()}
+        return type(values)({key: map_texts(function, item, key) for key, item in values.items()})
     if isinstance(values, list):
         return [map_texts(function, item) for item in values]
     return function(name, values) if isinstance(values, str) else values

@@ -73,13 +73,14 @@ def lengths_in(fields: Any) -> dict[str, np.ndarray]:
     }
 
 
-def pad(fields: Any, padding: Padding | None, source: Source) -> tuple[Any, tuple[int, int]]:
-    """The fields with their masks, and how many positions are padding out of how many."""
+def pad(fields: Any, padding: Padding | None, source: Source) -> tuple[Any, tuple[int, int], dict[str, int]]:
+    """The fields with their masks, how many positions are padding out of how many, and the longest rows."""
     if padding is None and not any(isinstance(leaf, Ragged) for leaf in jax.tree.leaves(fields)):
-        return fields, (0, 0)
+        return fields, (0, 0), {}
     leaves, ragged = by_field(fields), padding.widths if padding else {}
     lengths = {name: each for name, each in lengths_in(fields).items() if name in ragged}
-    widths = padding.widths_for({name: int(each.max()) for name, each in lengths.items()}) if padding else {}
+    longest = {name: int(each.max()) for name, each in lengths.items()}
+    widths = padding.widths_for(longest) if padding else {}
     # A mask of the user's own is padded along with its field, and takes the place of Onward's.
     own_masks = {f"{name}_mask": widths[name] for name in widths if f"{name}_mask" in leaves}
     masks = {}
@@ -105,7 +106,7 @@ def pad(fields: Any, padding: Padding | None, source: Source) -> tuple[Any, tupl
     for path, mask in masks.items():
         fields = _with_mask(fields, path, mask)
     total = sum(len(each) * widths[name] for name, each in lengths.items())
-    return fields, (total - sum(int(each.sum()) for each in lengths.values()), total)
+    return fields, (total - sum(int(each.sum()) for each in lengths.values()), total), longest
 
 
 def _with_mask(node: Any, path: KeyPath, mask: np.ndarray) -> Any:

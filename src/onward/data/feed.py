@@ -15,6 +15,7 @@ from onward.data.order import BucketedOrder, ShuffledOrder
 from onward.data.pipeline import Batch, Pipeline, Request, Stage
 from onward.data.prefetching import Prefetcher
 from onward.data.settings import Loading
+from onward.data.sharing import Devices, Share
 from onward.data.sources import Lengths, Source
 from onward.data.spec import Spec, spec_of
 from onward.data.streams import Position, Stream, Working
@@ -37,6 +38,7 @@ class Feed:
         self._order = ShuffledOrder(source.size or loading.batch_size, loading.batch_size, seed)
         self._first: tuple[int, Batch] | None = None  # Compiling looks at a batch before training uses it.
         self._prefetcher: Prefetcher | None = None
+        self._share: Share | None = None
         self.pipeline = Pipeline(source, seed, self._stages)
 
     def settle(self, step: int, position: Position | None, working: Working) -> None:
@@ -88,25 +90,36 @@ class Feed:
     def _request(self, step: int) -> Request:
         if self._cursor:
             examples = self._cursor.batch(step)
-            return Request(
-                self._cursor.position(step)["examples"] + np.arange(len(examples)), step, 0, examples
-            )
-        return Request(self._order.indices(step), step, step // self._order.steps_per_epoch)
+            first = self._cursor.position(step)["examples"]
+            request = Request(first + np.arange(len(examples)), step, 0, examples)
+        else:
+            request = Request(self._order.indices(step), step, step // self._order.steps_per_epoch)
+        return self._share.narrowed(request) if self._share else request
 
-    def start_workers(self, end: int, place: Callable[[Any], Any]) -> None:
-        """`place` puts a batch's fields on the device."""
-        if self._loading.workers.count and self._first:
-            step, first = self._first
-            self._first = step, first._replace(fields=place(first.fields))
-            self._prefetcher = Prefetcher(self.pipeline, self._loading.workers, self._request, place, end)
-            if self._loading.workers.kind == "process":
+    def start(self, end: int, devices: Devices, with_ids: bool) -> None:
+        """From here on, batches are made for these devices, and by workers if there are any."""
+        assert self._first is not None
+        (step, first), workers, is_alone = self._first, self._loading.workers, devices.group.size == 1
+        self._share = None if is_alone else Share(devices, self.pipeline, with_ids)
+        if (request := self._request(step)).whole is not None:
+            first = self.pipeline(request)
+
+        def place(fields: Any) -> Any:
+            return devices.batch(fields, at_once=True) if is_alone else fields
+
+        self._first = step, first._replace(fields=place(first.fields)) if workers.count else first
+        if workers.count:
+            self._prefetcher = Prefetcher(self.pipeline, workers, self._request, place, end)
+            if workers.kind == "process":
                 _check_agreement(self._first[1], self._prefetcher.get(step))
 
     def batch(self, step: int) -> Batch:
         """The batch that follows `step` earlier ones."""
         if self._first and self._first[0] == step:
-            return self._first[1]
-        return self._prefetcher.get(step) if self._prefetcher else self.pipeline(self._request(step))
+            batch = self._first[1]
+        else:
+            batch = self._prefetcher.get(step) if self._prefetcher else self.pipeline(self._request(step))
+        return self._share.joined(batch) if self._share else batch
 
     def queue_fill(self) -> float | None:
         return self._prefetcher.fill if self._prefetcher else None

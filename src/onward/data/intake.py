@@ -12,6 +12,7 @@ from onward.data.buckets import Padding
 from onward.data.collating import UnexpectedlyRagged
 from onward.data.opening import open_source
 from onward.data.pipeline import Batch, Pipeline, Request, Stage
+from onward.data.sharing import Devices, Share
 from onward.data.sources import Encoding, Source
 from onward.data.spec import Spec, explaining_differences, spec_of
 from onward.data.streams import Stream
@@ -54,10 +55,18 @@ class Intake:
         return self._stream
 
     def reader(
-        self, source: Source, batch_size: int, seed: int, labelled: bool = True, limit: int | None = None
+        self,
+        source: Source,
+        batch_size: int,
+        seed: int,
+        devices: Devices | None = None,
+        labelled: bool = True,
+        limit: int | None = None,
     ) -> "Reader":
         encoded = source.encoded(self.encoding or source.own_encoding(), labelled)
-        return Reader(Pipeline(encoded, seed, self.stages, self.padding), batch_size, self.is_settled, limit)
+        return Reader(
+            Pipeline(encoded, seed, self.stages, self.padding), batch_size, devices, self.is_settled, limit
+        )
 
 
 @dataclasses.dataclass
@@ -66,6 +75,7 @@ class Reader:
 
     pipeline: Pipeline
     batch_size: int
+    devices: Devices | None
     is_settled: bool
     limit: int | None = None  # In batches.
 
@@ -94,7 +104,10 @@ class Reader:
         return (self._batch(self._request(number)) for number in sorted({0, self.count - 1}))
 
     def compared_with(self, training: Spec) -> contextlib.AbstractContextManager[None]:
-        return explaining_differences(self.source, lambda: spec_of(next(self.ends()).fields), training)
+        # Whole, since the other processes of a group may not have met the error.
+        return explaining_differences(
+            self.source, lambda: spec_of(self._whole(next(self._requests())).fields), training
+        )
 
     def _requests(self) -> Iterator[Request]:
         if not isinstance(self.source, Stream):
@@ -109,6 +122,14 @@ class Reader:
         return Request(np.arange(start, min(start + self.batch_size, len(self.source))), number)
 
     def _batch(self, request: Request) -> Batch:
+        if (
+            not self.is_settled or self.devices is None
+        ):  # Unsettled, any row may yet show that a field is ragged.
+            return self._whole(request)
+        share = Share(self.devices, self.pipeline, with_ids=True)
+        return share.joined(self.pipeline(share.narrowed(request)))
+
+    def _whole(self, request: Request) -> Batch:
         try:
             return self.pipeline(request)
         except UnexpectedlyRagged:

@@ -1,7 +1,7 @@
 """One batch as a pure function of a request, so that it is the same wherever and whenever it is made."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,12 +22,15 @@ class Request(NamedTuple):
     number: int  # The step, or in evaluation the batch's place.
     epoch: int | None = None  # None outside training.
     examples: list[Any] | None = None  # Those of a stream, which only one reader can take.
+    whole: Indices | None = None  # The batch's, where `indices` are one process's share of them,
+    first_row: int = 0  # and where that share begins.
 
 
 class Batch(NamedTuple):
     fields: Any
     identity: dict[str, np.ndarray]  # Each example's `index`, and its `id` if the data has one.
     padding: tuple[int, int]  # Positions that are padding, and all positions.
+    longest: Mapping[str, int] = {}  # In each ragged field.
 
 
 class Stage:
@@ -75,18 +78,24 @@ class Pipeline:
     def __call__(self, request: Request) -> Batch:
         if self.only_gathers:  # For a small model, the steps below would be a tenth of an update's time.
             fields = self.source.columns(request.indices)
-            return Batch(fields, {"index": self.source.origin(request.indices)} | ids_in(fields), (0, 0))
+            return Batch(fields, self._index(request) | ids_in(fields), (0, 0))
         with self.seeded(request):
             return self.batch(request)
 
     def seeded(self, request: Request) -> contextlib.AbstractContextManager[None]:
         if not self.stages and not self.source.runs_user_code:
             return contextlib.nullcontext()
-        return borrowed_globals(self.seed, "evaluate" if request.epoch is None else "train", request.number)
+        purpose = "evaluate" if request.epoch is None else "train"
+        # Or every process of a group would draw the same numbers for its own rows.
+        purpose += f" from row {request.first_row}" if request.first_row else ""
+        return borrowed_globals(self.seed, purpose, request.number)
+
+    def _index(self, request: Request) -> dict[str, np.ndarray]:
+        return {"index": self.source.origin(request.indices if request.whole is None else request.whole)}
 
     def batch(self, request: Request) -> Batch:
         source, indices = self.source, self.source.origin(request.indices)
-        fields, padding = pad(self.unpadded(request), self.padding, source)
+        fields, padding, longest = pad(self.unpadded(request), self.padding, source)
         ids = ids_in(fields)
         for stage in self.stages:
             if stage.takes_batch:
@@ -96,7 +105,9 @@ class Pipeline:
                     raise UsageError(
                         f"it must return {len(indices)} rows in every field, as it got.", stage.role
                     )
-        return Batch(for_device(fields, source), {"index": indices} | ids | ids_in(fields), padding)
+        return Batch(
+            for_device(fields, source), self._index(request) | ids | ids_in(fields), padding, longest
+        )
 
     def unpadded(self, request: Request) -> Any:
         source, indices = self.source, self.source.origin(request.indices)

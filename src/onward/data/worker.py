@@ -1,23 +1,18 @@
 """A data worker's own program. It answers requests until the trainer ends it, or itself ends."""
 
 import contextlib
-import ctypes
-import os
 import pickle
 import signal
 import sys
-import threading
-import time
 import traceback
 from multiprocessing.connection import Connection
 
 from onward.errors import OnwardError
-
-_PR_SET_PDEATHSIG = 1
+from onward.parents import end_with
 
 
 def serve(descriptor: int, parent: int) -> None:
-    _end_with(parent)
+    end_with(parent)
     # A scheduler signals every process of a job, and the trainer needs its workers until it has saved.
     signal.signal(signal.SIGTERM, lambda number, frame: None)
     connection, pipeline = Connection(descriptor), None
@@ -32,18 +27,6 @@ def serve(descriptor: int, parent: int) -> None:
                 result = _portable(error)
             sys.stdout.flush()
             connection.send(result)
-
-
-def _end_with(parent: int) -> None:
-    if sys.platform == "linux":  # The kernel does it even if the user's code never lets a thread run.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _portable(error: Exception) -> Exception:

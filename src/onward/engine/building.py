@@ -15,10 +15,14 @@ from onward.signatures import requested
 _ROLES = ("model", "state", "context")
 
 
+def is_builder(given: Any) -> bool:
+    # A callable model is told from a function by belonging to a library, or by being a tree of arrays.
+    return callable(given) and library_of(given) is pytree and jax.tree_util.all_leaves([given])
+
+
 def build(given: Any, seed: int, role: str) -> Any:
     """`given` itself, or what it returns if it is a function or a class."""
-    # A callable model is told from a function by belonging to a library, or by being a tree of arrays.
-    if not callable(given) or library_of(given) is not pytree or not jax.tree_util.all_leaves([given]):
+    if not is_builder(given):
         return given
     key = derive_key(np.uint32(seed), Purpose.BUILD, _ROLES.index(role))
     offered = {"key": key, "rngs": nnx.Rngs(jax.random.fold_in(key, 2**31))}

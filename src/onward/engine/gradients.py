@@ -7,7 +7,8 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 
-from onward.errors import UsageError
+from onward.engine.placement import Placement
+from onward.errors import UsageError, sizes_near
 from onward.metrics import Tallies, ratio
 from onward.trees import Arrays, count_rows, named_leaves
 
@@ -29,6 +30,7 @@ def differentiate(
     batch: Any,
     key: jax.Array,
     microbatches: int,
+    placement: Placement,
     scale: jax.Array | None,
 ) -> tuple[Arrays, Measurement]:
     """The backward pass runs on the loss times `scale`, which is then divided out."""
@@ -40,14 +42,14 @@ def differentiate(
             return loss if scale is None else loss * scale, measured
 
         gradients, measured = jax.grad(objective, has_aux=True)(params)
-        return gradients if scale is None else {
-            n: (g / scale).astype(g.dtype) for n, g in gradients.items()
-        }, measured
+        if scale is not None:
+            gradients = {name: (each / scale).astype(each.dtype) for name, each in gradients.items()}
+        return placement.pin(gradients), measured
 
     if microbatches == 1:
         return backward(buffers, batch, key, None)  # type: ignore[no-any-return]
 
-    parts = (_split(batch, microbatches), jax.random.split(key, microbatches))
+    parts = (placement.pin_microbatches(_split(batch, microbatches)), jax.random.split(key, microbatches))
 
     # Each term is divided by its weight in the whole batch, which must be known first. Where weights
     # come from masks in the data, the compiler drops the model from this pass.
@@ -57,7 +59,7 @@ def differentiate(
 
     def accumulate(carry: tuple[Arrays, Arrays], part: tuple[Any, jax.Array]) -> Any:
         if unroll:  # Or the compiler would run the parts side by side, and hold all their activations.
-            carry, part = jax.lax.optimization_barrier((carry, part))  # type: ignore[no-untyped-call]
+            carry, part = jax.lax.optimization_barrier((carry, part))
         gradients, measured = backward(carry[1], *part, weights)
         return (jax.tree.map(jnp.add, carry[0], gradients), measured.buffers), measured[:2]
 
@@ -78,7 +80,7 @@ def _split(batch: Any, parts: int) -> Any:
             problem = f"the batch has {rows} examples, but its field {name!r} has {len(leaf)} rows."
             raise UsageError(f"{problem} Pass what isn't per example as `context`.", "microbatches")
     if rows % parts:
-        sizes = " or ".join(str(size) for size in (rows - rows % parts, rows - rows % parts + parts) if size)
+        sizes = sizes_near(rows, parts)
         problem = f"a batch of {rows} doesn't divide into {parts} equal parts. Use a batch of {sizes}."
         raise UsageError(problem, "microbatches")
 

@@ -11,13 +11,18 @@ from onward.duration import Horizon
 from onward.engine import state as states
 from onward.engine.building import build, build_with_state, split_state
 from onward.engine.contract import Context, UserFunction
+from onward.engine.creating import create
 from onward.engine.keys import Purpose, derive_key
+from onward.engine.objective import Objective
+from onward.engine.options import check_options
+from onward.engine.placement import Placement
 from onward.engine.precision import SCALE_COUNTERS
 from onward.engine.program import Controls, Program, Report, finiteness
 from onward.engine.settings import TrainerSettings
-from onward.engine.setup import take_apart
-from onward.engine.state import MODEL, MODEL_GROUPS, State, model_arrays, own
-from onward.errors import UsageError, brief, listing
+from onward.engine.setup import check_trainable, take_apart
+from onward.engine.state import MODEL, MODEL_GROUPS, State, model_arrays
+from onward.errors import UsageError, listing
+from onward.group import whole
 from onward.optim.optimizers import Optimizer
 from onward.trees import Arrays, named_leaves, widened
 
@@ -34,7 +39,7 @@ def make_controls(lr: Any = None, loss_weight: Any = 1.0, skips_allowed: int = M
         return value.astype(float) if isinstance(value, jax.Array) else np.float64(value)
 
     rate = scalar(np.nan if lr is None else lr)
-    return own(Controls(lr=rate, loss_weight=scalar(loss_weight), skips_allowed=np.int32(skips_allowed)))  # type: ignore[typeddict-item]
+    return Controls(lr=rate, loss_weight=scalar(loss_weight), skips_allowed=np.int32(skips_allowed))  # type: ignore[typeddict-item]
 
 
 class Learner:
@@ -46,29 +51,34 @@ class Learner:
         settings: TrainerSettings,
         hand_state: Any,
         context: Any,
+        devices: Any,
     ) -> None:
-        user_loss = UserFunction(loss, "loss")
-        model, hand_state = build_with_state(model, hand_state, settings.seed)
-        objective, groups = take_apart(model, hand_state, user_loss, settings)
-        if not groups["params"] and groups["frozen"] and optimizer is not None:
-            key = "freeze" if settings.train_only is None else "train_only"
-            raise UsageError("every weight is frozen. Leave some to train, or give no optimizer.", key)
-        is_empty = not groups["params"] and not groups["frozen"]
-        if is_empty and (optimizer is not None or jax.tree_util.all_leaves([model])):
-            problem = f"{brief(model)} has no floating-point arrays to train."
-            raise UsageError(
-                f"{problem} Pass a Flax, Equinox or Keras model, or a pytree of arrays.", "model"
-            )
+        check_options(settings)
+        self.notes: list[str] = []
+        placement, user_loss = Placement(settings.sharding, devices), UserFunction(loss, "loss")
 
-        self.program = Program(objective, optimizer, Horizon())
-        self.context = None if context is None else own(Context.of(build(context, settings.seed, "context")))
+        def make_model() -> tuple[Objective, Any, Placement]:
+            built, hand = build_with_state(model, hand_state, settings.seed)
+            objective, groups = take_apart(built, hand, user_loss, settings)
+            check_trainable(built, groups, settings, trains=optimizer is not None)
+            self.model_class = type(built)
+            return objective, groups, placement.for_model(model_arrays(groups))  # type: ignore[arg-type]
+
+        def make_context() -> tuple[None, Context, Placement]:
+            built = Context.of(build(context, settings.seed, "context"))
+            return None, built, placement.for_model(built.params | built.buffers, strict=False)
+
+        objective, groups, self.placement = create(model, "model", make_model, placement, self.notes)
+        self.program = Program(objective, optimizer, Horizon(), self.placement)
+        self.context: Context | None = None
+        if context is not None:
+            self.context = create(context, "context", make_context, placement, self.notes)[1]
         scale = SCALE_COUNTERS if settings.precision.compute == "float16" else {}
-        counters = states.new_counters(settings.seed) | scale
-        self.state: State = own({**groups, "optimizer": {}, "ema": {}, "counters": counters})  # type: ignore[assignment]
+        counters = self.placement.own(states.new_counters(settings.seed) | scale)
+        self.state: State = {**groups, "optimizer": {}, "ema": {}, "counters": counters}  # type: ignore[typeddict-item]
         self._reset_average()
         self.reset_optimizer()
         self.seed = settings.seed
-        self.model_class = type(model)
         self._step: int | None = 0  # A copy on the host, so that reading it doesn't wait for the device.
 
     @property
@@ -86,21 +96,24 @@ class Learner:
         scale = self.state["counters"].get("loss_scale")
         return None if scale is None else float(scale)
 
-    def describe_devices(self) -> str:
-        devices = self.state["counters"]["step"].devices()
-        return f"{len(devices)} x {next(iter(devices)).device_kind}"
+    def controls(self, lr: Any = None, loss_weight: Any = 1.0, skips_allowed: int = MAX_STEPS) -> Controls:
+        return self.placement.own(make_controls(lr, loss_weight, skips_allowed))
 
-    def placer(self) -> Callable[[Any], Any]:
-        """Puts a batch where the state is, from any thread."""
-        (device,) = self.state["counters"]["step"].devices()
-        return lambda batch: jax.device_put(batch, device)
+    def context_of(self, given: Any) -> Context | None:
+        """One that is given for a single call, or else the trainer's own."""
+        if given is None:
+            return self.context
+        context = Context.of(given)
+        if self.placement.splits_state:
+            return self.placement.for_model(context.params | context.buffers, strict=False).place(context)
+        return self.placement.place(context)
 
     def plan_for(self, horizon: Horizon) -> None:
         """Compiles anew only if a schedule or a ramp depends on the run's length."""
         program = self.program
         timed = [program.optimizer and program.optimizer.schedule, program.settings.targeted_dropout]
         if horizon != program.horizon and any(each and each.needs_horizon for each in timed):
-            self.program = Program(program.objective, program.optimizer, horizon)
+            self.program = Program(program.objective, program.optimizer, horizon, self.placement)
 
     def sample_schedule(self, total_steps: int, batch_size: int) -> dict[int, float] | None:
         """The rate at steps a tenth apart, rounded, which is how a changed schedule is noticed."""
@@ -114,10 +127,10 @@ class Learner:
         rates = np.asarray(jax.jit(sample)(np.array(steps, np.int32))).tolist()
         return {step: float(f"{rate:.5g}") for step, rate in zip(steps, rates, strict=True)}
 
-    def update(self, batch: Any, controls: Controls, context: Context | None = None) -> Report:
+    def update(self, batch: Any, controls: Controls, context: Context | None) -> Report:
         """Starts one update, and doesn't wait for it."""
         step, self._step = self.step, None
-        arguments = [self.state], [batch], [context or self.context], [controls]
+        arguments = [self.state], [self.placement.batch(batch)], [context], [controls]
         # The call gives the old state away. Python raises KeyboardInterrupt right after a plain call,
         # which would lose the new one too, but never between an iterator's step and its assignment.
         for self.state, report in map(self.program.update, *arguments):  # noqa: B007, B020
@@ -126,18 +139,20 @@ class Learner:
 
     def compile_update(self, batch: Any) -> Report:
         """Compiles the update without running it, and returns the outline of its report."""
-        lowered = self.program.update.lower(self.state, batch, self.context, make_controls())
+        lowered = self.program.update.lower(
+            self.state, self.placement.batch(batch), self.context, self.controls()
+        )
         lowered.compile()
         return lowered.out_info[1]  # type: ignore[no-any-return]
 
     def release_halt(self) -> None:
         """Allows updates again after a non-finite step has halted them."""
-        self.state["counters"]["halted"] = own(np.False_)  # type: ignore[assignment]
+        self.state["counters"]["halted"] = self.placement.own(np.False_)  # type: ignore[assignment]
         self._step = None
 
     def diagnose(self, batch: Any) -> dict[str, list[str]]:
         """The `scalars`, `gradients` and `buffers` that are not finite in the update for `batch`."""
-        finite = self.program.diagnose(self.state, batch, self.context, make_controls())
+        finite = self.program.diagnose(self.state, self.placement.batch(batch), self.context, self.controls())
         return {kind: _failing(flags) for kind, flags in finite.items()}
 
     def nonfinite_weights(self) -> list[str]:
@@ -152,12 +167,14 @@ class Learner:
     def model(self, ema: bool = False) -> Any:
         key = derive_key(np.uint32(self.seed), Purpose.EVALUATE)
         return self.program.objective.caller.adapter.assemble(
-            own(model_arrays(self.seen_as(ema))), key, Mode()
+            self.placement.own(model_arrays(self.seen_as(ema))), key, Mode()
         )
 
     def hand_state(self) -> Any:
         layout = self.program.objective.caller.hand_state
-        return layout and own(layout.fill(model_arrays(self.state)))
+        return layout and layout.fill(
+            self.placement.own({name: model_arrays(self.state)[name] for name in layout.names})
+        )
 
     def assign(self, model: Any) -> None:
         """Takes over the arrays of a model with the same structure. The optimizer's state stays."""
@@ -165,7 +182,7 @@ class Learner:
         model, hand_state = split_state(model) if program.objective.caller.hand_state else (model, None)
         hand_state = self.hand_state() if hand_state is None else hand_state
         objective, groups = take_apart(model, hand_state, program.objective.loss, program.settings)
-        groups = own(groups)
+        groups = self.placement.own(groups)
         old, new = _outline(self.state), _outline(groups)
         if old != new:
             names = sorted(name for name in old | new if old.get(name) != new.get(name))
@@ -174,7 +191,7 @@ class Learner:
             ]
             raise UsageError(f"{listing(clashes, 3)}. Build a new Trainer for another architecture.", "model")
         if objective.caller != program.objective.caller:
-            self.program = Program(objective, program.optimizer, program.horizon)
+            self.program = Program(objective, program.optimizer, program.horizon, self.placement)
         self.state.update(groups)  # type: ignore[typeddict-item]
         if self.step == 0:  # Nothing has been averaged yet.
             self._reset_average()
@@ -186,16 +203,18 @@ class Learner:
     def replace_weights(self, weights: Mapping[str, Any]) -> None:
         """Takes over some of the model's arrays, as saved. The optimizer and the average start anew."""
         named = {MODEL + name: array for name, array in weights.items()}
-        self.state = states.unflatten(self.arrays() | named, like=self.state)
+        self.state = self.placement.own(states.unflatten(self.arrays() | named, like=self.state))
         self._reset_average()
         self.reset_optimizer()
 
     def _reset_average(self) -> None:
         if self.program.settings.ema is not None:  # In 16 bits, a slow average would round to no change.
-            self.state["ema"] = own(jax.tree.map(widened, self.state["params"]))
+            self.state["ema"] = self.placement.own(jax.tree.map(widened, self.state["params"]))
 
     def reset_optimizer(self) -> None:
-        self.state["optimizer"] = own(self.program.initial_optimizer_state(self.state["params"]))
+        self.state["optimizer"] = self.placement.own(
+            self.program.initial_optimizer_state(self.state["params"])
+        )
 
     def arrays(self) -> Arrays:
         """The whole state by name. The next update invalidates these arrays."""
@@ -204,9 +223,18 @@ class Learner:
     def snapshot(self) -> dict[str, np.ndarray]:
         """The whole state on the host, safe from later updates.
 
-        On the CPU these are views, and nothing is copied: XLA doesn't reuse a buffer that has one.
+        On the CPU these are views, and nothing is copied: XLA doesn't reuse a buffer that has one. In a
+        group every process takes part, and the leader alone keeps the result.
         """
-        return jax.device_get(self.arrays())  # type: ignore[no-any-return]
+        group = self.placement.group
+        if group.size == 1:
+            return jax.device_get(self.arrays())  # type: ignore[no-any-return]
+        gathered: dict[str, np.ndarray] = {}
+        for name, array in self.arrays().items():  # One at a time, since each is whole on every device.
+            with group.in_step():
+                array = whole(array).block_until_ready()
+            gathered |= {name: np.array(array)} if group.is_leader else {}
+        return gathered
 
     def conformed(self, saved: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """A checkpoint's arrays, rid of the differences from this state that are none of substance."""
@@ -228,7 +256,8 @@ class Learner:
         return arrays
 
     def load(self, saved: Mapping[str, np.ndarray], seed: int) -> None:
-        self.state = states.unflatten({**saved, "counters/seed": np.uint32(seed)}, like=self.state)
+        arrays = {**saved, "counters/seed": np.uint32(seed)}
+        self.state = self.placement.own(states.unflatten(arrays, like=self.state))
         self.seed = seed
         self._step = None
 

@@ -18,7 +18,8 @@ def evaluate(
     program: Program, state: State, batches: Iterable[Any], context: Context | None
 ) -> Iterator[tuple[Tallies, Arrays]]:
     """Each batch's tallies, and its values by example."""
-    return _one_behind(program.evaluate(state, batch, context, index) for index, batch in enumerate(batches))
+    placed = enumerate(map(program.placement.batch, batches))
+    return _one_behind(program.evaluate(state, batch, context, index) for index, batch in placed)
 
 
 def predict(
@@ -32,7 +33,7 @@ def predict(
     predictor = program.predictor(function or getattr(program.objective.loss.function, "outputs", _call_on_x))
 
     def checked(index: int, batch: Any) -> Any:
-        output = predictor(state, batch, context, index)
+        output = predictor(state, program.placement.batch(batch), context, index)
         for name, array in named_leaves(output).items():
             if array.shape[:1] != (rows := count_rows(batch),):
                 problem = f"for a batch of {rows}, its output {name!r} has shape {array.shape}."

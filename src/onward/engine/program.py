@@ -13,6 +13,8 @@ from onward.engine.contract import Context, UserFunction
 from onward.engine.gradients import Measurement, differentiate
 from onward.engine.keys import Purpose, derive_key
 from onward.engine.objective import Objective
+from onward.engine.options import compiler_options
+from onward.engine.placement import Placement
 from onward.engine.precision import next_scale
 from onward.engine.state import State
 from onward.metrics import Statistic, Tallies, ratio
@@ -54,23 +56,30 @@ class _Proposal(NamedTuple):
 class Program:
     """Holds no arrays: each method is a pure function of its arguments."""
 
-    def __init__(self, objective: Objective, optimizer: Optimizer | None, horizon: Horizon) -> None:
+    def __init__(
+        self, objective: Objective, optimizer: Optimizer | None, horizon: Horizon, placement: Placement
+    ) -> None:
         self.objective = objective
         self.optimizer = optimizer
         self.horizon = horizon
-        self.settings = settings = objective.settings
+        self.placement = placement
+        self.settings = objective.settings
         if optimizer is not None:
             self._at_rate = optimizer.for_weights(objective.blueprint.trained, objective.blueprint.decaying)
-        options = {}
-        if jax.default_backend() == "cpu" and (settings.recompute or settings.microbatches > 1):
-            # This pass drops barriers before the CPU's schedule is made, and the memory saved with them.
-            options["xla_disable_hlo_passes"] = "cse_barrier_expander"
-        self.update = jax.jit(self._update, donate_argnums=0, compiler_options=options)
-        self.diagnose = jax.jit(self._diagnose, compiler_options=options)
-        self.evaluate = jax.jit(self._evaluate)
-        self.initial_optimizer_state = jax.jit(lambda params: named_leaves(self._init_optimizer(params)))
+        whole = placement.whole
+        self.update = self._jit(self._update, donate_argnums=0, out_shardings=(None, whole))
+        self.diagnose = self._jit(self._diagnose, out_shardings=whole)
+        self.evaluate = self._jit(self._evaluate, out_shardings=whole)
+        self.initial_optimizer_state = self._jit(
+            lambda params: placement.pin(named_leaves(self._init_optimizer(params)))
+        )
         # Bounded, since a caller may pass a new lambda each time.
         self.predictor = functools.lru_cache(maxsize=8)(self._predictor)
+
+    def _jit(self, function: Callable[..., Any], **how: Any) -> Any:
+        return jax.jit(
+            self.placement.within(function), compiler_options=compiler_options(self.settings), **how
+        )
 
     def _update(
         self, state: State, batch: Any, context: Context | None, controls: Controls
@@ -98,7 +107,7 @@ class Program:
         metrics = {name: ratio(tally) for name, tally in tallies.items() if not isinstance(tally, Statistic)}
         # A finite loss with a non-finite gradient would otherwise be skipped unseen.
         metrics["loss"] = jnp.where(diverged, jnp.nan, metrics["loss"])
-        return new_state, Report(
+        return self.placement.pin(new_state), Report(
             metrics=metrics,
             tallies=tallies,
             examples=examples,
@@ -123,6 +132,7 @@ class Program:
             batch,
             key,
             self.settings.microbatches,
+            self.placement,
             counters.get("loss_scale"),
         )
         scalars = {"the loss": ratio(measured.tallies["loss"]) * controls["loss_weight"]}
@@ -189,7 +199,7 @@ class Program:
             lowered = caller.mode.dtype  # NumPy and most files have no bfloat16.
             return jax.tree.map(lambda y: widened(y) if lowered and y.dtype == lowered else y, outputs)
 
-        return jax.jit(predict)
+        return self._jit(predict, out_shardings=self.placement.whole)  # type: ignore[no-any-return]
 
 
 @jax.jit

@@ -1,13 +1,16 @@
 """The trainer's plain settings."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
 import pydantic
 from pydantic import Field
 
+from onward.errors import UsageError, suggest
 from onward.optim.settings import TargetedDropout
 from onward.patterns import Patterns
-from onward.settings import Count, Settings, Whole
+from onward.settings import Count, Settings, Whole, as_list, describe
+
+DATA, FSDP = "data", "fsdp"  # The mesh's axes that divide a batch. The second divides the state too.
 
 
 class L2(Settings):
@@ -35,6 +38,50 @@ class Precision(Settings):
         return {"compute": value} if isinstance(value, str) else value
 
 
+def _as_axes(value: object) -> object:
+    """A rule may be a `PartitionSpec`, and an entry is no axis, one, or several."""
+    entries = list(value) if type(value).__module__.startswith("jax") else as_list(value)  # type: ignore[call-overload]
+    if not isinstance(value, str) and isinstance(entries, list):
+        return [[] if entry is None else as_list(entry) for entry in entries]
+    raise UsageError(f"expected an entry for each axis, as in [null, model], but got {describe(value)}.")
+
+
+class Sharding(Settings):
+    fsdp: bool = Field(
+        False, description="Splits the weights and the optimizer's state. `sharding: fsdp` stands for it."
+    )
+    mesh: dict[str, Whole] = Field(
+        {}, description="Each axis's size, such as `{model: 4}`. The axis `data` takes the devices left."
+    )
+    rules: dict[str, Annotated[list[list[str]], pydantic.BeforeValidator(_as_axes)]] = Field(
+        {},
+        description="By pattern, the mesh's axis for each of an array's: `{'*/up/kernel': [null, model]}`.",
+    )
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        if isinstance(value, str) and value not in (DATA, FSDP):
+            raise UsageError(
+                f"expected data, fsdp, or a block with mesh and rules. {suggest(value, (DATA, FSDP))}"
+            )
+        return {FSDP: value == FSDP} if value is None or isinstance(value, str) else value
+
+    @pydantic.model_validator(mode="after")
+    def _check_axes(self) -> Self:
+        sizes, known = list(self.mesh.values()), list(dict.fromkeys([DATA, *self.mesh]))
+        if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
+            raise UsageError("a size is 1 or more. One axis may have -1, for the devices left.", "mesh")
+        for pattern, entries in self.rules.items():
+            axes = [axis for entry in entries for axis in entry]
+            for axis in axes:
+                if axis not in known:
+                    problem = f"{pattern!r} names the axis {axis!r}, which sharding.mesh doesn't have."
+                    raise UsageError(f"{problem} {suggest(axis, known)}", "rules")
+                if axes.count(axis) > 1:
+                    raise UsageError(f"{pattern!r} names the axis {axis!r} twice. Remove one.", "rules")
+        return self
+
+
 class TrainerSettings(Settings):
     seed: Whole = Field(
         0, ge=0, lt=2**32, description="Decides the initial weights, the data's order and every random draw."
@@ -57,6 +104,11 @@ class TrainerSettings(Settings):
     )
     precision: Precision = Precision()
     targeted_dropout: TargetedDropout | None = None
+    sharding: Sharding = Sharding()
+    deterministic: bool = Field(False, description="Has a GPU use only kernels that repeat bit for bit.")
+    compiler_options: dict[str, bool | int | float | str] = Field(
+        {}, description="XLA's options, such as `{xla_gpu_enable_latency_hiding_scheduler: true}`."
+    )
 
     @pydantic.field_validator("freeze", "recompute", mode="before")
     @classmethod

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import jax
+
 from onward.adapters import adapt
 from onward.engine.blueprint import draw_blueprint
 from onward.engine.contract import Caller, UserFunction
 from onward.engine.objective import Objective
 from onward.engine.settings import TrainerSettings
-from onward.errors import UsageError, listing
+from onward.errors import UsageError, brief, listing
 from onward.trees import Arrays
 
 
@@ -35,3 +37,12 @@ def take_apart(
         "buffers": {name: array for name, array in buffers.items() if name not in blueprint.frozen},
     }
     return Objective(caller, loss, settings, blueprint), groups
+
+
+def check_trainable(model: Any, groups: dict[str, Arrays], settings: TrainerSettings, trains: bool) -> None:
+    if not groups["params"] and groups["frozen"] and trains:
+        key = "freeze" if settings.train_only is None else "train_only"
+        raise UsageError("every weight is frozen. Leave some to train, or give no optimizer.", key)
+    if not groups["params"] and not groups["frozen"] and (trains or jax.tree_util.all_leaves([model])):
+        problem = f"{brief(model)} has no floating-point arrays to train."
+        raise UsageError(f"{problem} Pass a Flax, Equinox or Keras model, or a pytree of arrays.", "model")

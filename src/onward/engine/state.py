@@ -1,14 +1,12 @@
 """The one state that an update carries, and its form on the host and on disk."""
 
 from collections.abc import Mapping
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 import jax
 import numpy as np
 
 from onward.trees import Arrays, is_key
-
-T = TypeVar("T")
 
 MODEL = "model/"
 MODEL_GROUPS = ("params", "frozen", "buffers")
@@ -42,22 +40,6 @@ def new_counters(seed: int) -> dict[str, Any]:
     return {"seed": np.uint32(seed), "step": zero, "skipped": zero, "streak": zero, "halted": np.False_}
 
 
-def own(tree: T) -> T:
-    """A copy on the device that shares no memory with `tree`, and so can be donated.
-
-    Every array that enters the state passes through here, and comes out committed and strongly typed
-    like an update's results. Otherwise the second update would compile again.
-    """
-    device = jax.device_put(np.int32(0)).device  # Follows `jax.default_device`.
-
-    def copy(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array) or getattr(leaf, "weak_type", False):
-            leaf = np.asarray(leaf)
-        return jax.device_put(leaf, device, may_alias=False)
-
-    return jax.tree.map(copy, tree)  # type: ignore[no-any-return]
-
-
 def _saved_name(group: str, name: str) -> str:
     # Whether an array is trained is the program's choice, so a checkpoint doesn't record it.
     return MODEL + name if group in MODEL_GROUPS else f"{group}/{name}"
@@ -87,4 +69,4 @@ def unflatten(saved: Mapping[str, Any], like: State) -> State:
         group: {name: restore(group, name, current) for name, current in arrays.items()}
         for group, arrays in _groups(like).items()
     }
-    return own(restored)  # type: ignore[no-any-return]
+    return restored  # type: ignore[no-any-return]

@@ -17,6 +17,9 @@ _SECONDS_TO_DIE_DOWN = 0.3
 def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
     def write() -> None:
         with _orbax() as ocp:
+            if (process := _place_in_group()) is not None:
+                _write_alone(folder, arrays, process)
+                return
             context = ocp.Context()
             context.memory.deepcopy_host_arrays = False  # A snapshot never changes.
             context.array.saving.use_compression = False  # Trained weights hardly shrink.
@@ -26,11 +29,33 @@ def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
     _apart(write)
 
 
+def _write_alone(folder: Path, arrays: Mapping[str, np.ndarray], process: int) -> None:
+    """Orbax's v1 `save` waits for every process, whichever are named as active. Its `load` reads this."""
+    import orbax.checkpoint as ocp
+
+    alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
+    handler = ocp.PyTreeCheckpointHandler(
+        multiprocessing_options=alone, use_compression=False, use_zarr3=True
+    )
+    ocp.Checkpointer(handler, multiprocessing_options=alone).save(folder.absolute(), dict(arrays))
+
+
+def _place_in_group() -> int | None:
+    import jax
+
+    return jax.process_index() if jax.distributed.is_initialized() else None
+
+
 def read_arrays(folder: Path, wanted: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]) -> dict[str, Any]:
     def read() -> Any:
         with _orbax() as ocp:
             context = ocp.Context()
             context.pytree.loading.partial_load = True
+            if (process := _place_in_group()) is not None:
+                context.multiprocessing.primary_host, context.multiprocessing.active_processes = (
+                    process,
+                    {process},
+                )
             with context:
                 return ocp.load(folder.absolute(), {key: np.empty(*form) for key, form in wanted.items()})
 

@@ -10,15 +10,18 @@ from typing import Any
 from onward.errors import brief
 from onward.runs.record import Record
 
-# These leave the weights alone. A setting that isn't listed is taken to affect them.
+# These leave the weights alone, up to rounding. A setting that isn't listed is taken to affect them.
 _HARMLESS = {
     "callbacks",
     "checkpoint",
+    "compiler_options",
+    "deterministic",
     "eval",
     "log",
     "nonfinite",
     "nonfinite_limit",
     "predict",
+    "sharding",
     "time_limit",
 }
 
@@ -97,8 +100,14 @@ def _same(before: Any, after: Any, old: Record, new: Record) -> bool:
         return all(_same(*pair, old, new) for pair in zip(before, after, strict=True))
     if not (old.project and new.project and isinstance(before, str) and isinstance(after, str)):
         return False
-    if before.startswith("/") and after.startswith("/"):  # It may have moved together with its project.
-        return os.path.relpath(before, old.project["folder"]) == os.path.relpath(after, new.project["folder"])
+    if before.startswith("/") and after.startswith("/"):  # It may have moved with its project or its data.
+        return not _ways_to(before, old.project).isdisjoint(_ways_to(after, new.project))
     # A config's text becomes an absolute path once that exists, as a cache does after the first start.
     full, written = (before, after) if before.startswith("/") else (after, before)
     return full.startswith("/") and full.endswith(os.path.normpath(f"/{written}"))
+
+
+def _ways_to(path: str, project: Mapping[str, Any]) -> set[str]:
+    return {
+        os.path.relpath(path, folder) for folder in (project["folder"], project.get("data_dir")) if folder
+    }

@@ -28,3 +28,5 @@ class Destination:
     path: Path
     project: Project | None = None
     fork: Fork | None = None
+    launch: str | None = None  # The same for every start that one command leads to, by restarts or requeues.
+    flags: tuple[str, ...] = ()  # Those that a resume needs too, for the same bits.

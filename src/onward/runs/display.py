@@ -167,7 +167,15 @@ class NotebookDisplay(_LiveDisplay):
         print(printable(message), file=sys.stderr if style == "yellow" else sys.stdout, flush=True)
 
 
-def make_display(verbose: int) -> Display:
+class _Silence(Display):
+    def _print(self, message: str, style: str) -> None:
+        pass
+
+
+def make_display(verbose: int, is_leader: bool = True) -> Display:
+    """The leader speaks for a group."""
+    if not is_leader:
+        return _Silence(0)
     if verbose and in_notebook():
         return NotebookDisplay(verbose)
     if verbose and sys.stderr.isatty() and not Console(stderr=True).is_dumb_terminal:

@@ -1,6 +1,8 @@
 """The layout of a run folder, and what can be read from it without taking its lock."""
 
 import os
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from onward.runs.lock import LOCK_NAME, in_use, is_locked
 from onward.runs.manifest import Manifest
 from onward.runs.record import Record
 
-_IGNORABLE = {LOCK_NAME, ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
+IGNORABLE = {LOCK_NAME, ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
 class RunFolder:
@@ -41,12 +43,17 @@ class RunFolder:
         """Whether a new run could start here without mixing with anyone's files."""
         if not self.path.is_dir():
             return not self.path.exists()
-        return all(entry.name in _IGNORABLE or is_scratch(entry) for entry in self.path.iterdir())
+        return all(entry.name in IGNORABLE or is_scratch(entry) for entry in self.path.iterdir())
 
     def check_available(self) -> None:
         """Refuses a folder that is in use, or that is neither a run nor vacant."""
         if is_locked(self.path):
             raise in_use(self.path)
+        if re.match(r"[a-z][a-z0-9]+:/", str(self.path)) or (self.path / "mirror.json").is_file():
+            repair = "Train in a local folder, with checkpoint.mirror set to that place."
+            raise UsageError(
+                f"{str(self.path).replace(':/', '://', 1)} isn't a folder that a run can train in. {repair}"
+            )
         if Record.read(self.path) is None and not self.is_vacant():
             problem = f"{self.path} isn't an Onward run, and isn't an empty folder."
             raise UsageError(f"{problem} Onward won't write to it or delete it. Choose another folder.")
@@ -65,23 +72,11 @@ class RunFolder:
 
     def find(self, which: str | int) -> Path:
         """The checkpoint that `latest`, `best` or a step names."""
-        steps, name = self.steps(), str(which).lower()
-        if not steps:
-            raise UsageError(f"{self.path} has no checkpoint. Train it until its first save.")
-        choices = f"Choose latest, best, or one of these steps: {listing(steps, 20)}."
-        if name == "latest":
-            if (lost := self.lost_step()) is not None:
-                repair = f"Restore it from a copy, or choose one of these steps: {listing(steps, 20)}."
-                raise CheckpointError(f"The latest checkpoint, {self.checkpoint(lost)}, is missing. {repair}")
-            return self.checkpoint(steps[-1])
-        if name == "best":
-            if (best := self.status()["best"]) is None:
-                repair = "Train with checkpoint.best set to a metric, or use latest."
-                raise UsageError(f"{self.path} has no best checkpoint that is whole. {repair}")
-            return self.checkpoint(best)
-        if not name.isdecimal() or int(name) not in steps:
-            raise UsageError(f"{self.path} has no checkpoint {which!r}. {choices}")
-        return self.checkpoint(int(name))
+        step = choose_step(self.path, which, steps := self.steps(), lambda: self.status()["best"])
+        if str(which).lower() == "latest" and (lost := self.lost_step()) is not None:
+            repair = f"Restore it from a copy, or choose one of these steps: {listing(steps, 20)}."
+            raise CheckpointError(f"The latest checkpoint, {self.checkpoint(lost)}, is missing. {repair}")
+        return self.checkpoint(step)
 
     def status(self) -> dict[str, Any]:
         locked = is_locked(self.path)  # Before the record, or a run that ends in between looks killed.
@@ -114,6 +109,22 @@ class RunFolder:
             "metrics": progress.get("latest", {}),
             "starts": len(record.starts),
         }
+
+
+def choose_step(run: object, which: str | int, steps: list[int], best: Callable[[], int | None]) -> int:
+    if not steps:
+        raise UsageError(f"{run} has no checkpoint. Train it until its first save.")
+    if (name := str(which).lower()) == "latest":
+        return steps[-1]
+    if name == "best":
+        if (step := best()) is None:
+            repair = "Train with checkpoint.best set to a metric, or use latest."
+            raise UsageError(f"{run} has no best checkpoint that is whole. {repair}")
+        return step
+    if not name.isdecimal() or int(name) not in steps:
+        choices = f"Choose latest, best, or one of these steps: {listing(steps, 20)}."
+        raise UsageError(f"{run} has no checkpoint {which!r}. {choices}")
+    return int(name)
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -45,5 +45,8 @@ class MemorySession:
         if state == "finished":
             self._unfinished = None
 
+    def wait_for_mirror(self, hurry: bool) -> bool:
+        return True
+
     def close(self) -> None:
         pass

@@ -21,6 +21,7 @@ RunState = Literal["running", "finished", "interrupted", "failed"]
 class Record:
     format: int = FORMAT
     onward: str = __version__  # The version that wrote it last. The key also marks the folder as a run.
+    id: str | None = None  # Tells a mirror of this run from that of another, or of one before --fresh.
     state: RunState = "running"
     reason: str | None = None
     seed: int = 0
@@ -61,7 +62,7 @@ class Record:
         write_atomically(folder / RECORD_NAME, json.dumps(vars(self), indent=2).encode() + b"\n")
 
 
-def check_format(values: dict[str, Any], path: Path) -> None:
+def check_format(values: dict[str, Any], path: Path | str) -> None:
     if values["format"] not in range(1, FORMAT + 1):
         raise UsageError(
             f"{path} has run format {values['format']}, from Onward {values['onward']}, but Onward "

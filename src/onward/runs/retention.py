@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from onward.duration import PeriodOrTime, Span
+from onward.duration import PeriodOrTime, Span, Time
 from onward.runs.progress import Progress
 from onward.runs.scores import Watched
 from onward.settings import Count, Settings
@@ -18,6 +18,14 @@ class CheckpointSettings(Settings):
     )
     best: Watched | None = Field(
         None, description="Also saves and keeps the best by this metric. Defaults to early stopping's."
+    )
+    mirror: str | None = Field(
+        None,
+        min_length=1,
+        description="A URL such as `s3://bucket/first` that the whole run is uploaded to, and goes on from.",
+    )
+    mirror_wait: Time | None = Field(
+        None, description="How long a stopped run waits for its upload. Defaults to 25 seconds."
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,23 +28,26 @@ from onward.runs.display import Display
 from onward.runs.folder import RunFolder
 from onward.runs.lock import LOCK_NAME, Lock, in_use
 from onward.runs.logs import Row, merge_by_step, read_rows
+from onward.runs.mirroring import Mirroring
 from onward.runs.progress import Progress
 from onward.runs.record import RECORD_NAME, Record, RunState, timestamp
 from onward.runs.resuming import Resumption
-from onward.runs.retention import expendable
+from onward.runs.retention import CheckpointSettings, expendable
 from onward.runs.writers import Writers
 
 
 class Session:
-    """`claim` only reads, so that a run which is refused stays as it was. `begin` is the first to write."""
+    """`claim` at most fetches the run from its mirror, so that a run which is refused stays as it was."""
 
-    def __init__(self, destination: Destination, record: Record, keep: int, display: Display) -> None:
+    def __init__(
+        self, destination: Destination, record: Record, settings: CheckpointSettings, display: Display
+    ) -> None:
         # Absolute, since the user's code may change the working folder.
         self.folder = RunFolder(destination.path.absolute())
         self.path = self.folder.path
         self.record = record
         self._destination = destination
-        self._keep = keep
+        self._settings = settings
         self._display = display
         self._lock: Lock | None = None
         self._resumption: Resumption | None = None
@@ -51,6 +55,7 @@ class Session:
         self._saved: tuple[int, bool] | None = None
         self._writers = Writers()
         self._saving = BackgroundWork()
+        self._mirroring: Mirroring | None = None
 
     @property
     def revision(self) -> int:
@@ -59,24 +64,47 @@ class Session:
     def claim(self, fresh: bool, accept_changes: bool) -> Resumption | None:
         """Locks the folder if it holds a run, and finds the checkpoint to go on from."""
         named, fork = RunFolder(self._destination.path), self._destination.fork
+        self.record.id = f"{self._destination.launch or uuid.uuid4().hex}/{self.path.name}"
+
+        def is_retired(run_id: str | None) -> bool:
+            """A restart repeats `--fresh`, which must spare what the first start began."""
+            return fresh and run_id != self.record.id
+
         with self._writing(UsageError):
             named.check_available()
-            if Record.read(named.path) is None:
-                self._resumption = resuming.resume_fork(fork, self.record) if fork else None
-            else:
+            if Record.read(named.path):
                 self._lock = Lock(named.path)
-                old = named.record()
-                if fork and not resuming.is_fork_of(old, fork):
-                    raise UsageError(f"{named.path} already holds another run. Fork into a new folder.")
-                if fresh:
-                    resuming.check_deletable(self._destination)
-                else:
-                    self._resumption = resuming.resume_own(named, old, self.record, accept_changes)
-                    self.record.starts = old.starts
-                self._fresh = fresh
+            old = Record.read(named.path)
+            if old and is_retired(old.id):
+                resuming.check_deletable(self._destination)
+                self._fresh, old = True, None
+            if self._is_behind_mirror(old, is_retired):
+                old = self._fetch()
+            if old and fork and not resuming.is_fork_of(old, fork):
+                raise UsageError(f"{named.path} already holds another run. Fork into a new folder.")
+            if old:
+                self._resumption = resuming.resume_own(named, old, self.record, accept_changes)
+                self.record.starts, self.record.id = old.starts, old.id or self.record.id
+            elif fork:
+                self._resumption = resuming.resume_fork(fork, self.record)
         if self._resumption:
             self._inherit(self._resumption, deliberate=accept_changes or fork is not None)
         return self._resumption
+
+    def _is_behind_mirror(self, own: Record | None, is_retired: Callable[[str | None], bool]) -> bool:
+        if url := self._settings.mirror:
+            self._mirroring = Mirroring(url, self._settings.mirror_wait, self.folder, self._display)
+        return self._mirroring is not None and self._mirroring.look(own, is_retired)
+
+    def _fetch(self) -> Record:
+        assert self._mirroring is not None
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = self._lock or Lock(self.path)
+        if self._fresh:
+            self._empty()
+        self._fresh = False
+        self._mirroring.fetch()
+        return self.folder.record()
 
     def _inherit(self, resumption: Resumption, deliberate: bool) -> None:
         old, step = resumption.record, resumption.progress.step
@@ -97,6 +125,8 @@ class Session:
         """Makes the folder what it was when `progress` was saved, and records this start."""
         self._data = data
         path, environment = self.folder.path, self.record.environment
+        if self._mirroring:
+            self._mirroring.claim(self.record)
         with self._writing(UsageError):
             if self._lock is None:
                 self._create()
@@ -119,6 +149,8 @@ class Session:
             first_step = progress.step + progress.settled if self._resumption else 0
             self._writers.open(self.folder, tensorboard, first_step)
             self._writers.open_examples(first_step, progress.step + 1 if self._resumption else 0)
+        if self._mirroring:
+            self._mirroring.start()
 
     def _create(self) -> None:
         path = self.folder.path
@@ -175,7 +207,7 @@ class Session:
 
     def save(self, snapshot: Callable[[], Mapping[str, np.ndarray]], progress: Progress) -> None:
         """Starts a save, unless this very moment is saved already. The one before must end first."""
-        self._saving.wait()
+        self.wait_for_save()
         if self._saved == (progress.step, progress.settled):
             return
         arrays, saved = snapshot(), progress.saved()
@@ -190,11 +222,16 @@ class Session:
                 self.record.write(self.folder.path)
                 self._retire(Progress.from_saved(saved))
             self._display.detail(f"saved step {saved['step']}")
+            if self._mirroring:
+                self._mirroring.changed()
 
         self._saving.start(write)
 
+    def wait_for_save(self) -> None:
+        self._saving.wait()
+
     def _retire(self, progress: Progress) -> None:
-        for step in expendable(self.folder.steps(), self._keep, progress):
+        for step in expendable(self.folder.steps(), self._settings.keep, progress):
             self._display.detail(f"deleting step {step}")
             remove_atomically(self.folder.checkpoint(step))
 
@@ -208,9 +245,17 @@ class Session:
         self.record.state, self.record.reason = state, reason
         with self._writing(CheckpointError):
             self.record.write(self.folder.path)
+        if self._mirroring:
+            self._mirroring.changed()
+
+    def wait_for_mirror(self, hurry: bool) -> bool:
+        """Waits a moment for the last upload. True once there is no more to wait for."""
+        return self._mirroring is None or self._mirroring.wait_a_moment(hurry)
 
     def close(self) -> None:
         def release() -> None:
+            if self._mirroring:
+                self._mirroring.close()
             self._writers.close()
             if self._lock:
                 self._lock.release()

@@ -6,7 +6,7 @@ import numpy as np
 
 from onward.errors import UsageError
 from onward.runs.checkpoint import MODEL, read_checkpoint
-from onward.runs.folder import find_checkpoint
+from onward.runs.locating import checkpoint_at
 
 _EMA = "ema/"
 
@@ -17,12 +17,13 @@ def load_weights(
     """The model's parameters and buffers, by `/`-joined path. No code from the run is imported.
 
     Args:
-        run: A run folder, or a folder that `Trainer.save` wrote.
+        run: A run folder, the URL of its mirror, or a folder that `Trainer.save` wrote.
         checkpoint: `"latest"`, `"best"` or a step.
         ema: Gives the moving average in place of each trained weight.
     """
     groups = (MODEL, _EMA) if ema else (MODEL,)
-    arrays = read_checkpoint(find_checkpoint(run, checkpoint), lambda name: name.startswith(groups))
+    with checkpoint_at(run, checkpoint) as folder:
+        arrays = read_checkpoint(folder, lambda name: name.startswith(groups))
     if ema and not any(name.startswith(_EMA) for name in arrays):
         raise UsageError(f"{run} keeps no moving average. Train with ema=0.999, say.", "ema")
     return {

@@ -12,14 +12,13 @@ from onward.config import using
 from onward.errors import UsageError
 from onward.inference import learner_of
 from onward.optim.settings import Kernels
-from onward.runs.folder import RunFolder
 from onward.runs.tensor_files import write_safetensors
 from onward.runs.weights import load_weights
 from onward.totals import only_numbers
 
 
 def prune(
-    run: RunFolder,
+    run: str,
     overrides: Sequence[str],
     which: str,
     fractions: Sequence[float],

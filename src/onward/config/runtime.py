@@ -1,0 +1,46 @@
+"""What has to be settled for the whole process, before JAX first touches a device."""
+
+import contextlib
+import os
+import re
+
+from onward.errors import UsageError
+
+Devices = int | list[int] | None
+
+MAX_DEVICES = 1024  # In one process.
+
+
+def read_devices(text: str | None) -> Devices:
+    """`4`, or a list such as `0,2`. One device by its place is `2,`."""
+    if text is None:
+        return None
+    if not re.fullmatch(r"\[?\s*\d{1,9}(\s*,\s*\d{1,9})*[\s,]*\]?", text, re.ASCII) or text.strip("0 ") == "":
+        raise UsageError(f"--devices: expected a number such as 4, or a list such as 0,2, but got {text!r}.")
+    numbers = [int(number) for number in re.findall(r"\d+", text)]
+    if max(numbers) > MAX_DEVICES:
+        raise UsageError(f"--devices: {text} is over the limit of {MAX_DEVICES:,} for each process.")
+    return numbers if re.search(r"[,\[]", text) else numbers[0]
+
+
+def write_devices(devices: int | list[int]) -> str:
+    return (
+        str(devices) if isinstance(devices, int) else ",".join(map(str, devices)) + "," * (len(devices) == 1)
+    )
+
+
+def prepare(devices: Devices, gpu_memory: float | None, platform: str | None = None) -> None:
+    import jax
+
+    if platform == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes 75% of each GPU at once.
+    if gpu_memory is not None:
+        os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # JAX refuses the older name beside the newer.
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(gpu_memory)
+    if devices is not None:
+        # Too late once the devices are in use. The trainer then says if there are too few.
+        with contextlib.suppress(RuntimeError):
+            jax.config.update(
+                "jax_num_cpu_devices", devices if isinstance(devices, int) else max(devices) + 1
+            )

@@ -1,0 +1,29 @@
+"""What the compiler is told. Options go with each program, so no global setting changes."""
+
+from typing import Any
+
+import jax
+
+from onward.engine.settings import TrainerSettings
+from onward.errors import UsageError
+
+_DISABLED = "xla_disable_hlo_passes"
+
+
+def compiler_options(settings: TrainerSettings) -> dict[str, Any]:
+    options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if settings.deterministic else {}
+    options |= settings.compiler_options
+    if jax.default_backend() == "cpu" and (settings.recompute or settings.microbatches > 1):
+        # This pass drops barriers before the CPU's schedule is made, and the memory saved with them.
+        options[_DISABLED] = ",".join(filter(None, [options.get(_DISABLED), "cse_barrier_expander"]))
+    return options
+
+
+def check_options(settings: TrainerSettings) -> None:
+    if settings.compiler_options:
+        try:
+            jax.jit(lambda: 0, compiler_options=settings.compiler_options).lower().compile()
+        except jax.errors.JaxRuntimeError as error:
+            cause = str(error).removeprefix("INVALID_ARGUMENT: ").rstrip(".")
+            repair = "Write them as in XLA_FLAGS, without the dashes."
+            raise UsageError(f"XLA refuses one: {cause}. {repair}", "compiler_options") from None

@@ -1,0 +1,61 @@
+"""Opens a run for reading, whether it is named by its folder or by its mirror."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from onward.errors import UsageError
+from onward.runs.folder import RunFolder, choose_step, find_checkpoint
+from onward.runs.mirror import INDEX_NAME, Index, Mirror
+from onward.runs.record import RECORD_NAME
+
+Place = str | os.PathLike[str]
+
+
+class NoRun(UsageError):
+    """There may be one later."""
+
+
+def is_mirror(place: Place) -> bool:
+    return "://" in str(place) or (Path(place).expanduser() / INDEX_NAME).is_file()
+
+
+def status_at(place: Place) -> dict[str, Any]:
+    return _read(Mirror(str(place)))[1] if is_mirror(place) else RunFolder(place).status()
+
+
+@contextlib.contextmanager
+def run_at(place: Place, which: str | int) -> Iterator[tuple[RunFolder, Path]]:
+    """The run and one of its checkpoints. Of a mirror, only those and the code are fetched, and not kept."""
+    if not is_mirror(place):
+        run = RunFolder(place)
+        run.record()
+        yield run, run.find(which)
+        return
+    index, status = _read(mirror := Mirror(str(place)))
+    step = choose_step(place, which, status["checkpoints"], lambda: status["best"])
+    with tempfile.TemporaryDirectory(prefix="onward-") as folder:
+        run = RunFolder(folder)
+        needed = (RECORD_NAME, run.config.name, run.source.name)
+        mirror.fetch_files(index, run, lambda name: name.partition("/")[0] in needed)
+        mirror.fetch_checkpoint(index, step, run)
+        yield run, run.checkpoint(step)
+
+
+@contextlib.contextmanager
+def checkpoint_at(place: Place, which: str | int) -> Iterator[Path]:
+    """`place` may also be what `Trainer.save` wrote."""
+    if not is_mirror(place):
+        yield find_checkpoint(place, which)
+        return
+    with run_at(place, which) as (_, checkpoint):
+        yield checkpoint
+
+
+def _read(mirror: Mirror) -> tuple[Index, dict[str, Any]]:
+    if (index := mirror.index()) is None or (status := index.current_status()) is None:
+        raise NoRun(f"{mirror.url} holds no mirrored run. Give the URL that is the run's checkpoint.mirror.")
+    return index, status

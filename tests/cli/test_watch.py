@@ -1,0 +1,94 @@
+import json
+import shutil
+
+import pytest
+from orbax.checkpoint import v1
+
+from onward.config import using
+from onward.tools import watch
+from tests.support import ONWARD, contents, finish, flip_a_byte, logged, start
+
+CALLBACK = """
+import time
+from pathlib import Path
+
+def wait_for_the_watcher(run):
+    log = run.folder / "evaluations.jsonl"
+    while run.step > 5 and not (log.exists() and f'"step": {run.step - 5},' in log.read_text()):
+        time.sleep(0.01)
+"""
+
+
+def rows(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@pytest.mark.slow
+def test_it_waits_for_a_run_evaluates_each_checkpoint_and_ends_with_it(project, tmp_path):
+    (project / "pace.py").write_text(CALLBACK)
+    watcher = start(*ONWARD, "eval", "run", "--watch", "--json")
+    assert "Waiting for a run to begin at run" in watcher.stderr.readline()
+    finish(
+        start(
+            *ONWARD,
+            "train",
+            project,
+            "callbacks=[project/pace.py:wait_for_the_watcher]",
+            "checkpoint.keep=1",
+            "--out",
+            "run",
+        )
+    )
+    expected = [{k: v for k, v in row.items() if k != "epoch"} for row in logged("run") if "val/loss" in row]
+    assert rows(finish(watcher)[0]) == rows((tmp_path / "run/evaluations.jsonl").read_text()) == expected
+    assert [row["step"] for row in expected] == [5, 10, 15, 20]
+
+
+def test_it_passes_over_what_is_deleted_or_damaged_and_repeats_nothing(
+    project, onward_cli, tmp_path, monkeypatch
+):
+    onward_cli("train", project, "checkpoint.keep=9", "duration=25", "--out", "run")
+    run, metrics = tmp_path / "run", using.Evaluator.metrics
+    before = contents(run)
+
+    def with_retention(evaluator):
+        shutil.rmtree(run / "checkpoints/5", ignore_errors=True)
+        return metrics(evaluator)
+
+    def load(path, *arguments, load=v1.load):
+        if path.parent.name == "10":  # It goes in the middle of being read.
+            shutil.rmtree(path.parent)
+        return load(path, *arguments)
+
+    monkeypatch.setattr(v1, "load", load)
+    monkeypatch.setattr(using.Evaluator, "metrics", with_retention)
+    flip_a_byte(run / "checkpoints/15")
+    result = onward_cli("eval", run, "--watch", "--json")
+    assert [row["step"] for row in rows(result.out)] == [5, 20, 25]
+    assert "Step 10 was deleted" in result.err and "doesn't match its checksum" in result.err
+    assert {path.name for path in contents(run).keys() - before.keys()} == {"evaluations.jsonl"}
+    assert all(contents(run)[name] == before[name] for name in before if name.parts[0] != "checkpoints")
+    assert not onward_cli("eval", run, "--watch").out
+
+    record = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(record | {"state": "running"}))  # As a kill leaves it.
+    pauses = []
+    monkeypatch.setattr(
+        watch, "time", type("Clock", (), {"monotonic": lambda: sum(pauses), "sleep": pauses.append})
+    )
+    assert "The run is interrupted" in onward_cli("eval", run, "--watch").err
+    assert sum(pauses) == pytest.approx(30, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--watch --checkpoint best", "takes every checkpoint in turn"),
+        ("--log x.jsonl", "go with --watch"),
+        ("--watch --patience 5", "--patience: '5' counts steps"),
+        ("--watch --log run/metrics.jsonl", "that is new, or that --watch wrote"),
+        ("--watch", "isn't an Onward run"),
+    ],
+)
+def test_mistakes_are_explained(flags, message, project, onward_cli):
+    assert message in onward_cli("eval", project, *flags.split(), code=2).err

@@ -1,0 +1,102 @@
+"""Which group a process takes itself to be in. Hosts are only named here, and never contacted."""
+
+import os
+
+import pytest
+
+from onward.cluster import joining
+from onward.cluster.joining import Seat, find_seat, own_gpus
+from onward.cluster.layout import Layout
+
+SLURM = {
+    "SLURM_JOB_ID": "7",
+    "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NUM_TASKS": "7",
+    "SLURM_STEP_NODELIST": "rack[2-3]-gpu[07-08,12],big1",
+    "SLURM_STEP_TASKS_PER_NODE": "2(x3),1",
+    "SLURM_PROCID": "5",
+    "SLURM_NODEID": "2",
+    "SLURM_LOCALID": "1",
+    "JAX_PLATFORMS": "cpu",
+}
+
+
+def test_a_task_of_a_slurm_step_finds_its_seat_and_each_start_its_own_port():
+    seat = find_seat(Layout(), SLURM)
+    assert (seat.coordinator.partition(":")[0], seat.size, seat.index, seat.on_host) == (
+        "rack2-gpu07",
+        7,
+        5,
+        (1, 2),
+    )
+    assert find_seat(Layout(), SLURM | {"SLURM_PROCID": "0"}).coordinator == seat.coordinator
+    assert find_seat(Layout(), SLURM | {"SLURM_RESTART_COUNT": "1"}).coordinator != seat.coordinator
+    assert find_seat(Layout(), SLURM | {"SLURM_GPUS_PER_TASK": "4"}).on_host == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "environ"),
+    [
+        (Layout(), {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0", "JAX_PLATFORMS": "cpu"}),
+        (Layout(), SLURM | {"SLURM_PTY_PORT": "1"}),
+        (Layout(processes=1), SLURM),
+        (Layout(), {"SKYPILOT_NODE_IPS": "first", "JAX_PLATFORMS": "cpu"}),
+    ],
+)
+def test_a_batch_script_a_shell_and_a_single_node_stay_alone(layout, environ):
+    assert find_seat(layout, environ) is None
+
+
+def test_skypilots_nodes_meet_at_the_first_and_a_tpu_is_left_to_jax(monkeypatch):
+    nodes = {"SKYPILOT_NODE_IPS": "first\nsecond", "SKYPILOT_NODE_RANK": "1"}
+    seat = find_seat(Layout(), nodes | {"JAX_PLATFORMS": "cpu"})
+    assert (seat.coordinator.partition(":")[0], seat.size, seat.index) == ("first", 2, 1)
+    monkeypatch.setattr(joining.glob, "glob", lambda pattern: ["/dev/accel0"])
+    monkeypatch.setattr(joining.importlib.util, "find_spec", lambda name: name == "libtpu")
+    assert find_seat(Layout(), nodes) == Seat()
+    assert find_seat(Layout(), {"JAX_PLATFORMS": "cpu"}) is None
+
+
+@pytest.mark.parametrize(
+    ("on_host", "devices", "visible", "own"),
+    [
+        ((0, 1), None, "0,1,2,3", [0, 1, 2, 3]),
+        ((1, 2), None, "4,5,6,7", [2, 3]),
+        ((1, 2), 1, "0,1,2,3", [1]),
+        ((1, 2), [1, 3], "0,1,2,3", [3]),
+        ((1, 2), None, "GPU-a", None),
+        ((1, 2), 2, "", None),
+    ],
+)
+def test_processes_on_one_host_divide_its_gpus(on_host, devices, visible, own):
+    assert own_gpus(Seat(on_host=on_host), Layout(devices), {"CUDA_VISIBLE_DEVICES": visible}) == own
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--devices all", "expected a number such as 4, or a list"),
+        ("--devices 0", "expected a number such as 4"),
+        ("--devices 99999", "over the limit of 1,024"),
+        ("--processes 999", "256 at most"),
+        ("--coordinator 127.0.0.1:9", "give all of --coordinator"),
+        ("--coordinator 127.0.0.1 --processes 2 --process-id 0", "expected process 0's HOST:PORT"),
+        ("--coordinator 127.0.0.1:9 --processes 2 --process-id 2", "count from 0 to 1"),
+        ("--devices 3", "data.batch_size: A batch of 8 doesn't divide among 3 devices. Use 6 or 9."),
+    ],
+)
+def test_mistakes_in_the_layout_are_explained(flags, message, project, onward_cli):
+    assert message in onward_cli("train", project, *flags.split(), code=2).err
+
+
+def test_a_gpus_memory_is_taken_as_needed_up_to_the_cap(project, onward_cli, monkeypatch):
+    from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
+
+    monkeypatch.setattr(
+        os,
+        "environ",
+        {k: v for k, v in os.environ.items() if "XLA_" not in k} | {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"},
+    )
+    assert "2 x cpu" in onward_cli("train", project, "gpu_memory=0.4", "duration=1", "--devices", "2,5").err
+    options = generate_pjrt_gpu_plugin_options()
+    assert (options["preallocate"], options["memory_fraction"]) == (False, 0.4)

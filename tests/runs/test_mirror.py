@@ -1,0 +1,297 @@
+"""The mirror's logic, on a folder and with faults put into each of its requests."""
+
+import json
+import shutil
+import threading
+import time
+
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+
+import onward
+from onward.runs import mirror as mirror_module
+from onward.runs import uploading
+from onward.runs.locating import status_at
+from tests.support import (
+    blobs,
+    contents,
+    fingerprint_of,
+    line_trainer,
+    logged,
+    saved_steps,
+    tensorboard_scalars,
+    wait_for,
+)
+
+
+@pytest.fixture
+def url(tmp_path):
+    return f"file://{tmp_path}/mirror"
+
+
+@pytest.fixture(autouse=True)
+def _quick_retries_and_no_thread_left(monkeypatch):
+    monkeypatch.setattr(uploading, "_FIRST_PAUSE", 0.02)
+    yield
+    wait_for(lambda: not any(thread.name == "onward-mirror" for thread in threading.enumerate()))
+
+
+def fit(out, url, duration=12, wait="60 seconds", seed=0, **options):
+    checkpoint = {"every": 3, "keep": 2, "best": "val/loss", "mirror": url, "mirror_wait": url and wait}
+    settings = {
+        "batch_size": 8,
+        "eval": {"val": blobs(8, 1)},
+        "log": {"every": 2, "examples": True},
+        "verbose": 0,
+    }
+    trainer = line_trainer(seed=seed)
+    trainer.fit(blobs(24), duration=duration, out=out, checkpoint=checkpoint, **settings | options)
+    return trainer
+
+
+def outcome(run):
+    examples = (run / "examples/train.jsonl").read_text()
+    return fingerprint_of(run), saved_steps(run), logged(run), tensorboard_scalars(run), examples
+
+
+def around_writes(monkeypatch, action):
+    """`action(name)` comes before each change that is made to the mirror."""
+    for method in ("put_file", "mv", "rm"):
+        original = getattr(LocalFileSystem, method)
+
+        def wrapped(self, *arguments, original=original, method=method, **options):
+            action(str(arguments[method != "rm"]))
+            return original(self, *arguments, **options)
+
+        monkeypatch.setattr(LocalFileSystem, method, wrapped)
+
+
+def outage(monkeypatch, is_on=lambda: True):
+    for method in ("put_file", "cat_file", "ls"):
+        original = getattr(LocalFileSystem, method)
+
+        def wrapped(*arguments, original=original, **options):
+            if is_on():
+                raise ConnectionError("no route")
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(LocalFileSystem, method, wrapped)
+
+
+def test_an_empty_disk_goes_on_from_the_mirror_and_so_does_one_that_has_fallen_behind(tmp_path, url):
+    fit(tmp_path / "alone", None, 18)
+    fit(tmp_path / "first", url, 6)
+    fit(tmp_path / "second", url, 12)
+    fit(tmp_path / "first", url, 18)
+    assert outcome(tmp_path / "first") == outcome(tmp_path / "alone")
+    starts = json.loads((tmp_path / "first/run.json").read_text())["starts"]
+    assert [start["from_step"] for start in starts] == [0, 6, 12]
+    assert status_at(url) == status_at(tmp_path / "mirror") == status_at(tmp_path / "first")
+    held = sorted(int(path.name.partition("-")[0]) for path in (tmp_path / "mirror/checkpoints").iterdir())
+    assert held == saved_steps(tmp_path / "first")
+    assert (tmp_path / "mirror/metrics.jsonl").read_bytes() == (tmp_path / "first/metrics.jsonl").read_bytes()
+    for which in ("best", "latest", 15):
+        ours, theirs = (onward.load_weights(place, which)["w"] for place in (tmp_path / "first", url))
+        assert ours.tolist() == theirs.tolist()
+
+
+@pytest.mark.slow
+def test_wherever_an_upload_is_cut_short_the_mirror_holds_a_run_that_ends_with_the_same_bits(
+    tmp_path, url, monkeypatch
+):
+    fit(tmp_path / "alone", None, 15)
+    fit(tmp_path / "run", url, 6)
+    moments = []
+
+    def keep(name):
+        if not name.endswith(".partial") or not moments:
+            moments.append(shutil.copytree(tmp_path / "mirror", tmp_path / f"moment-{len(moments)}"))
+
+    with monkeypatch.context() as patch:
+        around_writes(patch, keep)
+        fit(tmp_path / "run", url, 12)
+    assert len(moments) > 20
+    steps = set()
+    for moment in moments:
+        status = status_at(moment)
+        steps.add(status["step"])
+        for step in status["checkpoints"]:
+            onward.load_weights(moment, step)
+    assert {6, 12} <= steps
+    for moment in moments[:: len(moments) // 8]:
+        fit(disk := tmp_path / f"disk-{moment.name}", str(moment), 15)
+        assert outcome(disk) == outcome(tmp_path / "alone")
+        assert len(list((moment / "checkpoints").iterdir())) == len(saved_steps(disk))
+
+
+def test_a_slow_upload_holds_no_step_up_and_survives_retention(tmp_path, url, monkeypatch):
+    began, finished = threading.Event(), threading.Event()
+
+    def hold(name):
+        if "/checkpoints/" in name:
+            began.set()
+            finished.wait()
+
+    def pace(run):
+        if run.step == 6:
+            assert began.wait(60)
+        if run.step == 24:
+            assert status_at(url)["checkpoints"] == [] and 3 not in saved_steps_so_far()
+            finished.set()
+
+    def saved_steps_so_far():
+        return [int(path.name) for path in (tmp_path / "run/checkpoints").glob("[0-9]*")]
+
+    around_writes(monkeypatch, hold)
+    try:
+        fit(tmp_path / "run", url, 24, callbacks=[pace])
+    finally:
+        finished.set()
+    assert status_at(url) == status_at(tmp_path / "run")
+
+
+def test_an_outage_stops_no_training_and_is_made_up_for(tmp_path, url, monkeypatch, capsys):
+    down, failures = threading.Event(), []
+
+    def weather(run):
+        if run.step == 3:
+            down.set()
+        if run.step == 12:
+            wait_for(lambda: len(failures) > 2)
+            down.clear()
+
+    outage(monkeypatch, lambda: down.is_set() and not failures.append(1))
+    fit(tmp_path / "run", url, callbacks=[weather])
+    err = capsys.readouterr().err
+    assert err.count("Training goes on") == err.count("up to date again") == 1
+    assert status_at(url) == status_at(tmp_path / "run")
+
+
+def test_an_unreachable_mirror_stops_an_empty_disk_and_not_one_with_a_checkpoint(
+    tmp_path, url, monkeypatch, capsys
+):
+    fit(tmp_path / "run", url, 6)
+    before = contents(tmp_path)
+    with monkeypatch.context() as patch:
+        outage(patch)
+        for out, fresh in (("empty", False), ("run", True)):
+            with pytest.raises(
+                onward.CheckpointError, match=r"can't be reached .*no route.* won't start it anew"
+            ):
+                fit(tmp_path / out, url, fresh=fresh)
+        assert contents(tmp_path) == before
+        assert fit(tmp_path / "run", url, wait="0.2 seconds").steps_done == 12
+    assert "is behind" in capsys.readouterr().err and status_at(url)["step"] == 6
+    fit(tmp_path / "run", url)  # As the warning says.
+    assert status_at(url) == status_at(tmp_path / "run")
+
+
+def test_a_stopped_run_gives_up_on_an_upload_that_hangs(tmp_path, url, monkeypatch, capsys):
+    released = threading.Event()
+    around_writes(monkeypatch, lambda name: "/checkpoints/" in name and released.wait())
+    try:
+        with pytest.raises(SystemExit):
+            fit(tmp_path / "run", url, 10**6, wait="0.3 seconds", time_limit="0.1 seconds")
+    finally:
+        released.set()
+    assert "The upload was given 0.3 seconds" in capsys.readouterr().err
+
+
+def test_fresh_retires_the_mirrored_run_from_any_disk(tmp_path, url):
+    fit(tmp_path / "old", url, 12)
+    fit(tmp_path / "new", url, 3, seed=1, fresh=True)
+    assert status_at(url) == status_at(tmp_path / "new")
+    assert [len(list((tmp_path / "mirror" / name).iterdir())) for name in ("checkpoints", "tensorboard")] == [
+        1,
+        1,
+    ]
+    before = contents(tmp_path)
+    with pytest.raises(onward.UsageError, match="holds another run than"):
+        fit(tmp_path / "old", url, 15)
+    assert contents(tmp_path) == before
+
+
+def test_a_machine_that_was_replaced_stops_writing(tmp_path, url, capsys):
+    def replace(run):
+        if run.step == 6:
+            index = tmp_path / "mirror/mirror.json"
+            wait_for(lambda: "3" in json.loads(index.read_text())["checkpoints"])
+            fit(tmp_path / "new", url, 12, callbacks=[replace_nothing])
+
+    def replace_nothing(run):
+        pass
+
+    fit(tmp_path / "old", url, 12, callbacks=[replace])
+    assert "Another machine has gone on with the run" in capsys.readouterr().err
+    assert status_at(url) == status_at(tmp_path / "new")
+
+
+def test_a_damaged_checkpoint_in_the_mirror_is_passed_over(tmp_path, url, capsys):
+    fit(tmp_path / "first", url)
+    next((tmp_path / "mirror").glob("checkpoints/12-*/arrays-*/**/d/*")).unlink()
+    fit(tmp_path / "second", url)
+    assert "Going on from step 9 instead" in capsys.readouterr().err
+    assert outcome(tmp_path / "second") == outcome(tmp_path / "first")
+    assert onward.load_weights(url)["w"].tolist() == onward.load_weights(tmp_path / "first")["w"].tolist()
+
+
+def test_a_silent_mirror_shows_its_run_as_killed(tmp_path, url, monkeypatch):
+    monkeypatch.setattr(uploading, "SECONDS_BETWEEN_SIGNS_OF_LIFE", 0.05)
+
+    def look(run):
+        def written():
+            return json.loads((tmp_path / "mirror/mirror.json").read_text())["written"]
+
+        for _ in range(8):  # More often than anything is saved.
+            now = time.time()
+            wait_for(lambda now=now: written() > now)
+        assert status_at(url)["state"] == "running"
+        with monkeypatch.context() as patch:
+            patch.setattr(mirror_module, "SECONDS_BETWEEN_SIGNS_OF_LIFE", 0)
+            assert status_at(url)["state"] == "interrupted"
+
+    fit(tmp_path / "run", url, 3, callbacks=[look])
+    assert status_at(url)["state"] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        ("{tmp}/photos", "isn't an Onward mirror, and isn't empty: it holds cat.png"),
+        ("{tmp}/run/copy", "overlaps the run's own folder"),
+        ("s4://bucket/run", "can't be opened. Protocol not known: s4. Write it like s3://"),
+        ("{tmp}/newer", "has run format 99"),
+        ("{tmp}/hostile", r"mirror.json is damaged \(../x leads out of the run"),
+    ],
+)
+def test_a_place_that_is_no_mirror_is_refused_and_left_alone(place, message, tmp_path):
+    index = {"run": "a", "writer": "b", "onward": "9", "format": 2}
+    for name, text in {
+        "photos/cat.png": "",
+        "newer/mirror.json": json.dumps(index | {"format": 99}),
+        "hostile/mirror.json": json.dumps(index | {"files": ["../x"]}),
+    }.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    before = contents(tmp_path)
+    with pytest.raises(onward.OnwardError, match=message):
+        fit(tmp_path / "run", place.format(tmp=tmp_path), fresh=True)
+    assert contents(tmp_path) == before
+
+
+def test_the_commands_take_a_mirror_and_a_fork_leaves_it_alone(project, onward_cli, tmp_path, url):
+    onward_cli("train", project, f"checkpoint.mirror={url}", "duration=10", "--out", "run")
+    before = contents(tmp_path / "mirror")
+    onward_cli("resume", "run", "duration=11", "--out", "fork")
+    assert contents(tmp_path / "mirror") == before
+    for command in (["status"], ["eval", "--checkpoint", "5"]):
+        assert onward_cli(*command, url, "--json").out == onward_cli(*command, "run", "--json").out
+    assert "is a mirror. Repeat" in onward_cli("resume", url, code=2).err
+    assert "holds no mirrored run" in onward_cli("status", f"{url}-typo", code=2).err
+    assert (
+        "s3://bucket/run isn't a folder"
+        in onward_cli("train", project, "--out", "s3://bucket/run", code=2).err
+    )
+    shutil.copy(project / "config.yaml", project / "other.yaml")
+    both = onward_cli("train", project, project / "other.yaml", f"checkpoint.mirror={url}", code=2)
+    assert "would both be mirrored" in both.err
