@@ -108,7 +108,7 @@ def test_no_process_outlives_a_killed_supervisor(folder):
 
 
 def test_a_bad_config_and_divergence_are_said_once_and_never_retried(folder):
-    err = finish(train(folder, "--processes", 2, "--restarts", 2, "data.batch_size=7"), 2)[1]
+    err = finish(train(folder, "--processes", 2, "--restarts", 2, "data.batch_size=7", "-q"), 2)[1]
     assert err.count("A batch of 7 doesn't divide among 2 devices. Use 6 or 8.") == len(err.splitlines()) == 1
     supervisor = train(folder, "--processes", 2, "--restarts", 2, "duration=9999")
     members(folder, supervisor)
