@@ -12,7 +12,7 @@ demo: $(VENV)/has-demo
 test: $(VENV)/has-test
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test-all: $(VENV)/has-interop
+test-all: $(VENV)/has-interop .venv-skypilot/has-skypilot
 	$(BIN)/pytest -q -n 2
 
 lint: $(VENV)/has-lint
@@ -30,6 +30,12 @@ docs: $(VENV)/has-test
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Onward needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
+
+# SkyPilot pins many packages, so it gets an environment of its own.
+.venv-skypilot/has-skypilot:
+	$(PYTHON) -m venv .venv-skypilot
+	.venv-skypilot/bin/pip install --quiet "skypilot==0.14.1"
+	@touch $@
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"

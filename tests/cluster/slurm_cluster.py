@@ -10,6 +10,7 @@ from pathlib import Path
 from tests.support import wait_for
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip")
+_APART = ("unshare", "--net", "--pid", "--mount-proc", "--kill-child")
 
 _CONFIG = """\
 ClusterName=test
@@ -73,7 +74,7 @@ def is_possible():
     return (
         all(map(shutil.which, PROGRAMS))
         and os.geteuid() == 0
-        and not subprocess.run(["unshare", "-n", "true"]).returncode
+        and not subprocess.run([*_APART, "true"]).returncode
     )
 
 
@@ -83,10 +84,14 @@ def slurm_cluster():
         home, host = Path(folder), os.uname().nodename.partition(".")[0]
         (home / "slurm.conf").write_text(_CONFIG.format(home=home, host=host))
         (home / "spool").mkdir()
-        # Whatever runs in the process namespace ends with this one process.
-        command = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child", "bash", "-c", _START]
+        # Whatever runs in the process namespace ends with this one process. In a session of its own, no
+        # signal to a process group can reach out of it.
+        command = [*_APART, "bash", "-c", _START]
         with subprocess.Popen(
-            command, cwd=home, env=os.environ | {"SLURM_CONF": str(home / "slurm.conf")}
+            command,
+            cwd=home,
+            env=os.environ | {"SLURM_CONF": str(home / "slurm.conf")},
+            start_new_session=True,
         ) as process:
             try:
                 wait_for((home / "started").exists, process)

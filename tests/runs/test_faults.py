@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import threading
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -133,6 +134,11 @@ def test_a_fault_at_any_operation_is_reported_and_harms_nothing(job, tmp_path):
         if not hits:
             break
     assert reported > 50
+    with (
+        warnings.catch_warnings()
+    ):  # A failed save leaves coroutines of Orbax's, which would fail a later test.
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+        gc.collect()
 
 
 def test_everything_is_synced_before_the_checkpoint_appears_and_before_an_old_one_goes(job, tmp_path):

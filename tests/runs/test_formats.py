@@ -6,6 +6,7 @@ left alone. Never regenerate one: add a folder when the format changes.
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -34,3 +35,20 @@ def test_a_released_format_opens_and_resumes(version, onward_cli, tmp_path):
     # Up to rounding: the machine and the versions may differ from those that wrote it.
     assert rows == [pytest.approx(row, rel=1e-3) for row in expected]
     assert [step for step, _ in tensorboard_scalars(run)["val/loss"]] == steps_with(expected, "val/loss")
+
+
+def test_a_released_mirror_is_read_and_gone_on_from(onward_cli, tmp_path):
+    fixture = ROOT / "tests/fixtures/format-2"
+    mirror = shutil.copytree(fixture / "run", tmp_path / "mirror")
+    index = json.loads(Path(shutil.copy(fixture / "mirror.json", mirror)).read_text())
+    for step, name in index["checkpoints"].items():
+        (mirror / "checkpoints" / step).rename(mirror / "checkpoints" / name)
+    assert onward_cli("status", mirror, "--json").out == onward_cli("status", fixture / "run", "--json").out
+
+    shutil.copy(fixture / "run/source/job.py", tmp_path)
+    config = tmp_path / "config.yaml"
+    config.write_text((fixture / "run/config.yaml").read_text().replace("/example/project/", ""))
+    err = onward_cli("train", config, f"checkpoint.mirror={mirror}", "--out", tmp_path / "run").err
+    assert "at step 6" in err
+    expected = [json.loads(line) for line in (fixture / "left-alone.jsonl").read_text().splitlines()]
+    assert logged(tmp_path / "run") == [pytest.approx(row, rel=1e-3) for row in expected]
