@@ -7,7 +7,16 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from onward.errors import UsageError
+
 DISK_REPAIR = "Free some space or mend the permissions, or choose another folder."
+
+
+def check_storable(path: Path) -> None:
+    """Orbax reads a backslash as a slash, and would put half of a checkpoint in another folder."""
+    if "\\" in str(path.absolute()):
+        problem = f"{path.absolute()} has a backslash in it, and checkpoints can't be kept under such a path."
+        raise UsageError(f"{problem} Separate folders with /, or rename the one that has it.")
 
 
 def scratch_path(path: Path) -> Path:

@@ -61,7 +61,7 @@ def test_a_job_of_two_tasks_that_is_warned_and_then_requeued_ends_with_the_same_
     wait_for(lambda: "state" in starts(folder)[1] or len(starts(folder)) == 3)
     (folder / "order-1").unlink()
     wait_for_state(slurm, job, "COMPLETED")
-    log = (folder / f"run-{job}.log").read_text()
+    log = (folder / "run.log").read_text()
     assert [start.get("state") for start in starts(folder)] == ["interrupted", "interrupted", "finished"], log
     assert [start["from_step"] for start in starts(folder)[1:]] == [
         start["to_step"] for start in starts(folder)[:2]
@@ -79,8 +79,10 @@ def test_the_time_limits_own_warning_requeues_and_a_cancelled_job_saves_and_stay
     wait_for_state(slurm, job, "PENDING")
     slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     wait_for_a_save(folder, start=2)
+    (folder / "order-1").write_text("1")  # So that the save comes seconds after the signal.
     slurm.run("scancel", job)
     wait_for_state(slurm, job, "CANCELLED")
+    assert (folder / "run.log").read_text().count("Stopped by SIGTERM") == 2
     assert [start.get("reason") for start in starts(folder)] == ["SIGTERM", "SIGTERM"]
     assert (
         saved_steps(folder / "run")[-1] == starts(folder)[-1]["to_step"]

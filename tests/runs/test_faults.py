@@ -200,6 +200,16 @@ def test_a_write_that_the_kernel_refuses_is_reported_by_the_next_save_or_the_exi
     assert onward.load_weights(tmp_path)["w"].shape == (100_000,)
 
 
+def test_a_backslash_in_the_path_is_refused_before_anything_is_written(job, tmp_path):
+    folder, before = tmp_path / "runs\\first", set(tmp_path.iterdir())
+    for write in (job.fit, line_trainer().save):
+        with pytest.raises(onward.UsageError, match="has a backslash"):
+            write(folder)
+    assert set(tmp_path.iterdir()) == before
+    with pytest.raises(onward.UsageError, match="has a backslash"):
+        onward.load_weights(shutil.copytree(job.start, folder))
+
+
 def test_an_unwritable_folder_is_found_before_the_first_update(job, tmp_path):
     (tmp_path / "file").touch()
     trainer = line_trainer()

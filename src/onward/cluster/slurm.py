@@ -12,7 +12,7 @@ from onward.cluster.launching import Launcher, Order, Submission, check_installe
 from onward.cluster.supervising import LAUNCH
 from onward.duration import Span, Time
 from onward.errors import UsageError
-from onward.files import DISK_REPAIR
+from onward.files import DISK_REPAIR, check_storable
 from onward.settings import Whole, describe
 
 _RESERVED = ("signal", "requeue", "no-requeue", "wrap", "array", "chdir", "open-mode")
@@ -49,6 +49,7 @@ class Slurm(Launcher):
     requeues: Whole = Field(100, ge=0, description="How often the job may requeue itself.")
 
     def prepare(self, order: Order) -> Submission:
+        check_storable(order.folder)
         logs, seconds = order.folder.absolute().parent, round(self.warning.seconds or 0)
         given = {key.replace("_", "-"): value for key, value in self.passed_on(_RESERVED).items()}
         if not 1 <= seconds <= _LONGEST_WARNING or seconds >= _time_limit(given.get("time")):
@@ -56,8 +57,8 @@ class Slurm(Launcher):
             raise UsageError(f"{problem} Change one of them.", "launcher.warning")
         options = {
             "job-name": order.name,
-            "chdir": str(logs),
-            "output": f"{order.name}-%j.log",  # Beside the run's folder, which must be empty to begin with.
+            # Beside the run's folder, which must be empty to begin with. Slurm would fill in a `%j`.
+            "output": str(logs / f"{order.name}.log").replace("%", "%%"),
             "open-mode": "append",
             "requeue": True,
             "signal": f"TERM@{seconds}",

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onward.errors import CheckpointError, UsageError, listing
-from onward.files import DISK_REPAIR, appearing, discard, sync, sync_tree
+from onward.files import DISK_REPAIR, appearing, check_storable, discard, sync, sync_tree
 from onward.runs.arrays import read_arrays, write_arrays
 from onward.runs.manifest import MANIFEST_NAME, Manifest, describe_file
 
@@ -26,6 +26,7 @@ def write_checkpoint(
     data: dict[str, Any] | None = None,
 ) -> None:
     """At every moment `folder` is what it was before, or the whole new checkpoint."""
+    check_storable(folder)
     try:
         if folder.is_dir():
             _fill(folder, arrays, progress, data)
@@ -85,6 +86,7 @@ def read_checkpoint(folder: Path, wanted: Callable[[str], bool] = lambda name: T
     """The wanted arrays by name, after checking every file against its checksum."""
     import ml_dtypes  # noqa: F401  Teaches NumPy names such as "bfloat16".
 
+    check_storable(folder)
     manifest = Manifest.read(folder)
     manifest.verify(folder)
     forms = {name: (tuple(form["shape"]), np.dtype(form["dtype"])) for name, form in manifest.arrays.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import CheckpointError, UsageError, listing
-from onward.files import is_scratch
+from onward.files import check_storable, is_scratch
 from onward.runs.lock import LOCK_NAME, in_use, is_locked
 from onward.runs.manifest import Manifest
 from onward.runs.record import Record
@@ -47,6 +47,7 @@ class RunFolder:
 
     def check_available(self) -> None:
         """Refuses a folder that is in use, or that is neither a run nor vacant."""
+        check_storable(self.path)
         if is_locked(self.path):
             raise in_use(self.path)
         if re.match(r"[a-z][a-z0-9]+:/", str(self.path)) or (self.path / "mirror.json").is_file():
