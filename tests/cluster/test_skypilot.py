@@ -38,7 +38,7 @@ for file in sys.argv[1:]:
     parsed.expand_and_validate_workdir()
     parsed.expand_and_validate_file_mounts()
     (resources,) = parsed.resources
-    print(parsed.name, parsed.num_nodes, resources.use_spot, resources.job_recovery)
+    print("task", parsed.name, parsed.num_nodes, resources.use_spot, resources.job_recovery)
 """
 
 ENVS = """
@@ -68,9 +68,8 @@ def test_skypilot_takes_each_kind_of_task(project, onward_cli, tmp_path):
         "SKYPILOT_DISABLE_USAGE_COLLECTION": "1",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
-    out = finish(start(SKY_PYTHON, "-c", CHECK, "tpu.yaml", "gpu.yaml", "mine.yaml", env=quiet))[
-        0
-    ].splitlines()
+    said = finish(start(SKY_PYTHON, "-c", CHECK, "tpu.yaml", "gpu.yaml", "mine.yaml", env=quiet))[0]
+    out = [line.removeprefix("task ") for line in said.splitlines() if line.startswith("task ")]
     assert [line.split()[:3] for line in out] == [
         ["My-run-1", "1", "True"],
         ["My-run-1", "2", "False"],

@@ -6,7 +6,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from onward import UsageError
-from onward.config.document import MAX_BYTES, dump_yaml
+from onward.config.document import MAX_BYTES, dump_yaml, parse_yaml
 from onward.config.reading import read_config
 from tests.support import CONFIG
 
@@ -186,3 +186,11 @@ def test_random_damage_never_gives_anything_but_a_config_or_a_message():
             assert load("".join(text))["data"]["batch_size"] >= 1
         except UsageError as error:
             assert str(error).startswith("config.yaml")
+
+
+def test_any_text_comes_back_from_what_is_dumped():
+    rng = random.Random(0)
+    pieces = ["a", " ", "\n", "\n", "\r", "\t", "#", ": ", "- ", "é", "no", "---", "'", "\\"]
+    texts = ["".join(rng.choices(pieces, k=rng.randrange(8))) + "\n" for _ in range(500)]
+    dumped = dump_yaml({"texts": texts})
+    assert parse_yaml(dumped, "dumped").values == {"texts": texts} and "- |\n" in dumped

@@ -85,7 +85,7 @@ def train(
     shared = [*overrides, *switches(fresh=fresh, accept_changes=accept_changes, quiet=quiet, verbose=verbose)]
     shared += [] if env is None else [f"--env={env}", "--here"]
     if environment and usual.launcher and not here:
-        _submit(environment, configs, trainings, [*shared, *layout.flags()], out is not None, dry_run)
+        _submit(environment, configs, trainings, [*shared, *layout.flags()], dry_run)
         return
     command = ["train", *map(options.as_argument, configs), *shared, *([f"--out={out}"] if out else [])]
     if dry_run:
@@ -102,7 +102,6 @@ def _submit(
     configs: list[Path],
     trainings: list["Training"],
     arguments: list[str],
-    has_out: bool,
     dry_run: bool,
 ) -> None:
     """One job for each config. All are made before the first is submitted."""
@@ -112,11 +111,10 @@ def _submit(
 
     submissions = []
     for config, (job, destination) in zip(configs, trainings, strict=True):
-        own = [*arguments, *([f"--out={destination.path}"] if has_out else [])]
         platform, checkpoint = environment.settings.platform, job.config.checkpoint
         order = Order(
             options.as_argument(config),
-            own,
+            arguments,
             destination.path,
             environment.root,
             platform,

@@ -20,7 +20,7 @@ class Order:
     """One config's training, for a scheduler to run as often as it takes."""
 
     config: str
-    arguments: list[str]  # The rest of the command, after the config.
+    arguments: list[str]  # The rest of the command, but for the config and the folder.
     folder: Path
     root: Path  # The project's: that of its envs.yaml.
     platform: str | None

@@ -60,7 +60,8 @@ class SkyPilot(Launcher):
                 f"export PATH={_HOME}/env/bin:$PATH PYTHONPATH={_HOME}/src", _run(order, *patient)
             )
         command = ["sky", "exec", self.cluster] if self.cluster else ["sky", "jobs", "launch"]
-        text = f"# {' '.join(command)} --detach-run task.yaml\n{dump_yaml(task)}"
+        # SkyPilot reads YAML 1.1, in which `no` and `1:30` are text only in quotes.
+        text = f"# {' '.join(command)} --detach-run task.yaml\n{dump_yaml(task, version=(1, 1))}"
 
         def submit() -> None:
             check_installed("sky", "Install SkyPilot, and run `sky check`.")
@@ -117,9 +118,20 @@ def _run(order: Order, *overrides: str) -> str:
         f"./{os.path.relpath(config, here)}",
         *overrides,
         *order.arguments,
+        f"--out={_folder_there(order, here)}",
     ]
     change = f"cd {shlex.quote(f'./{here.relative_to(order.root)}')} || exit 2" if here != order.root else ""
     return _lines(change, f"exec {shlex.join(command)}")
+
+
+def _folder_there(order: Order, here: Path) -> str:
+    """Always named, since the default might follow the project folder's name, which the upload changes."""
+    if not order.folder.is_absolute():
+        return str(order.folder)
+    if order.folder.is_relative_to(order.root):
+        return os.path.relpath(order.folder, here)
+    is_at_home = order.folder.is_relative_to(Path.home())
+    return f"~/{order.folder.relative_to(Path.home())}" if is_at_home else str(order.folder)
 
 
 def _install(order: Order) -> str:
@@ -131,7 +143,7 @@ def _install(order: Order) -> str:
     ]
     store = _FILE_SYSTEMS.get((order.checkpoint.mirror or "").partition("://")[0])
     packages = {name: name for name in [*required, "fsspec", *filter(None, [store])]}
-    for name in [*packages, *_IF_INSTALLED]:
+    for name in [*packages, *_IF_INSTALLED, *_FILE_SYSTEMS.values()]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             shown = _JAX.get(order.platform or "", name) if name == "jax" else name
             packages[name] = f"{shown}=={importlib.metadata.version(name)}"

@@ -63,6 +63,7 @@ class Slurm(Launcher):
             "requeue": True,
             "signal": f"TERM@{seconds}",
         }
+        arguments = [*order.arguments, f"--out={order.folder}"]
         script = _SCRIPT.format(
             options="\n".join(
                 _directive(*pair) for pair in (options | given).items() if pair[1] is not False
@@ -70,9 +71,7 @@ class Slurm(Launcher):
             folder=shlex.quote(str(Path.cwd())),
             setup=self.setup.rstrip() + "\n" if self.setup else "",
             launch=f"{LAUNCH}={order.launch}",
-            command=shlex.join(
-                [sys.executable, "-P", "-m", "onward", "train", order.config, *order.arguments]
-            ),
+            command=shlex.join([sys.executable, "-P", "-m", "onward", "train", order.config, *arguments]),
             requeues=self.requeues,
         )
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.representer import SafeRepresenter
 
 from onward.errors import UsageError, suggest
 from onward.texts import decode
@@ -142,8 +144,15 @@ def _too_deep(shown: str) -> UsageError:
     return UsageError(f"{shown} is nested more than {MAX_DEPTH} levels deep, a config's limit. Flatten it.")
 
 
-def dump_yaml(values: dict[str, Any]) -> str:
+class _Representer(SafeRepresenter):
+    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
+        is_script = re.fullmatch(r"[!-~][ -~]*\n([ -~]+\n)*", value)  # Other text may need its escapes.
+        return super().represent_scalar(tag, value, "|" if is_script else style, anchor)
+
+
+def dump_yaml(values: dict[str, Any], version: tuple[int, int] | None = None) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.Representer, yaml.version = _Representer, version
     yaml.default_flow_style = False
     yaml.width = 4096
     yaml.representer.sort_base_mapping_type_on_output = False
