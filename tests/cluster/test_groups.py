@@ -145,12 +145,14 @@ def test_hosts_without_a_shared_disk_join_by_address_share_a_clock_and_go_on_in_
 PROGRAM = """
 import json, sys
 import jax, numpy as np, onward
+from onward.cluster.joining import _keep_to_loopback
 from tests.support import Net, blobs, classify
 
 index = int(sys.argv[2])
 jax.distributed.initialize(
     sys.argv[1], 2, index, cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1]
 )
+_keep_to_loopback()
 
 def stream():
     data = blobs(48)
@@ -159,7 +161,7 @@ def stream():
 def mix(batch, rng):
     return batch | {"x": batch["x"] + 0.1 * batch["x"][rng.permutation(8)]}
 
-def use(name, **layout):
+def use(**layout):
     def make():
         return onward.Trainer(Net, classify, onward.optimizer("momentum", 0.1), microbatches=2, **layout)
     trainer = make()
@@ -167,21 +169,24 @@ def use(name, **layout):
     trainer.fit(blobs(), batch_size=8, duration=4, transform=mix, verbose=0)
     trainer.fit(blobs(), batch_size=8, duration=7, workers=1, verbose=0)
     history = trainer.fit(stream, batch_size=8, duration=10, eval={"val": blobs(11)}, verbose=0)
-    trainer.save(name)
-    (other := make()).restore(name)
+    if "sharding" in layout:
+        trainer.save("saved")
+    (other := make()).restore("saved")
     outputs = other.predict(blobs(11), batch_size=8).ravel().tolist()
     return [history[-1]["val/loss"], other.evaluate(blobs(11), 8)["loss"], *outputs]
 
-results = {"together": use("together", sharding="fsdp")}
-results["alone"] = use(f"alone-{index}", devices=jax.local_devices())
+results = {"together": use(sharding="fsdp")}
+results["alone"] = use(devices=jax.local_devices())
 trainer = onward.Trainer(Net, classify, onward.optimizer("sgd", 0.1))
+alone = onward.Trainer(Net, classify, devices=jax.local_devices())
 for name, mistake in {
+    "saving": lambda: alone.save(f"alone-{index}"),
     "weights": lambda: onward.Trainer({"w": np.full(4, float(index))}, classify),
     "data": lambda: trainer.fit(blobs(40 + index), batch_size=8, duration=1),
 }.items():
     try:
         mistake()
-    except onward.UsageError as error:
+    except onward.OnwardError as error:
         results[name] = str(error)
 json.dump(results, open(f"results-{index}.json", "w"))
 """
@@ -192,7 +197,8 @@ def test_a_python_program_that_has_joined_a_group_trains_with_it(tmp_path):
     for process in [start(sys.executable, "-c", PROGRAM, address, index, cwd=tmp_path) for index in (0, 1)]:
         finish(process)
     first, second = (json.loads((tmp_path / f"results-{index}.json").read_text()) for index in (0, 1))
-    assert first == second
+    assert "only process 0 can save" in second.pop("saving") and not (tmp_path / "alone-1").exists()
+    assert first == second and onward.load_weights(tmp_path / "alone-0")
     assert first["together"] == pytest.approx(first["alone"], rel=1e-4, abs=1e-5)
     assert "In process 1, the checksum of the model's w is" in first["weights"]
     assert "In process 1, data.train.(examples) is 41, and 40 in process 0" in first["data"]

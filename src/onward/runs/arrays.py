@@ -33,6 +33,9 @@ def _write_alone(folder: Path, arrays: Mapping[str, np.ndarray], process: int) -
     """Orbax's v1 `save` waits for every process, whichever are named as active. Its `load` reads this."""
     import orbax.checkpoint as ocp
 
+    if process:  # Orbax would leave the arrays out, and report success.
+        repair = "Train on the whole group's devices, or start this process without jax.distributed."
+        raise RuntimeError(f"of a jax.distributed group, only process 0 can save. {repair}")
     alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
     handler = ocp.PyTreeCheckpointHandler(
         multiprocessing_options=alone, use_compression=False, use_zarr3=True
