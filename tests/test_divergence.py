@@ -41,10 +41,10 @@ def bad_at(*steps):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])  # One branches, and the other selects.
-def test_a_bad_step_leaves_no_trace_in_any_array(backend, monkeypatch):
+def test_a_bad_step_leaves_no_trace_in_any_array(backend):
     trainer, usual = net_trainer(ema=0.9), net_trainer(ema=0.9)
     usual.step(blobs(8))
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    trainer._learner.placement.platform = backend
     trainer.step(blobs(8))
     assert_close(trainer.model.head, usual.model.head)
     before = trainer._learner.snapshot()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from onward.data.splitting import split_data
     from onward.metrics import mean, statistic
     from onward.optim.optimizers import optimizer
+    from onward.pictures import images
     from onward.plan import EvalSet
     from onward.runs.weights import load_weights
     from onward.trainer import Trainer
@@ -31,6 +32,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "data_spec",
+    "images",
     "linen",
     "load_data",
     "load_weights",
@@ -52,6 +54,7 @@ _HOMES = {
     "load_data": "onward.data.opening",
     "save_data": "onward.data.readers.numpy_files",
     "split_data": "onward.data.splitting",
+    "images": "onward.pictures",
     "linen": "onward.adapters.linen",
     "statistic": "onward.metrics",
     "load_weights": "onward.runs.weights",

@@ -12,6 +12,7 @@ from onward.data.intake import Intake
 from onward.engine.learner import Learner
 from onward.errors import UsageError, brief
 from onward.inference import Inference
+from onward.pictures import Images
 from onward.runs.progress import Progress
 from onward.signatures import function_name
 
@@ -57,7 +58,9 @@ class RunView(Inference):
 
 @dataclass(frozen=True)
 class Callback:
-    """Calls `function(run)` once per period and at the end. A dict that it returns is logged as metrics.
+    """Calls `function(run)` once per period and at the end. The dict that it returns is logged.
+
+    Its values may be numbers, text, or `onward.images`.
 
     >>> def good_enough(run):
     ...     if run.metrics["val/accuracy"] > 0.99:
@@ -69,19 +72,23 @@ class Callback:
     every: str | int = "1 epoch"
 
 
-def call(function: Callable[[RunView], Any], view: RunView) -> dict[str, float]:
-    """Runs a callback, and returns its metrics."""
+def call(function: Callable[[RunView], Any], view: RunView) -> dict[str, float | str | Images]:
+    """Runs a callback, and returns what it has to log."""
     result, name = function(view), function_name(function)
     if result is None:
         return {}
     if not isinstance(result, Mapping):
         repair = "Return a dict of metrics, or nothing. To stop the run, call run.stop()."
         raise UsageError(f"{name} returned {brief(result)}. {repair}", "callbacks")
-    metrics = {}
+    metrics: dict[str, float | str | Images] = {}
     for key, value in result.items():
         if not isinstance(key, str) or key in ("step", "epoch", "lr", ""):
             raise UsageError(f"{name} returned a metric named {key!r}. Choose another name.", "callbacks")
-        if np.size(value) != 1 or np.asarray(value).dtype.kind in "OSUc":
-            raise UsageError(f"{name} returned {brief(value)} as {key!r}. Return one number.", "callbacks")
-        metrics[key] = float(np.asarray(value).item())
+        if isinstance(value, str | Images):
+            metrics[key] = value
+        elif np.size(value) == 1 and np.asarray(value).dtype.kind not in "OSUc":
+            metrics[key] = float(np.asarray(value).item())
+        else:
+            repair = "Return one number, text, or onward.images(...)."
+            raise UsageError(f"{name} returned {brief(value)} as {key!r}. {repair}", "callbacks")
     return metrics

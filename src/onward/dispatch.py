@@ -9,6 +9,7 @@ import numpy as np
 from onward.data.pipeline import Batch
 from onward.engine.learner import Learner
 from onward.engine.program import APPLIED, HALTED, SKIPPED, Report
+from onward.pictures import Images
 from onward.runs.progress import Progress
 from onward.totals import Totals
 
@@ -43,6 +44,11 @@ class Dispatcher:
     def is_idle(self) -> bool:
         """Whether the device has run out of work."""
         return not self._queue or _is_done(self._queue[-1][0])
+
+    @property
+    def images(self) -> dict[str, Images]:
+        """Those of the latest update."""
+        return self._last["images"] if self._last else {}
 
     def submit(self, batch: Batch) -> None:
         self._queue.append(

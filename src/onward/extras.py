@@ -10,5 +10,9 @@ def require(module: str, extra: str, purpose: str, key: str | None = None) -> An
     try:
         return importlib.import_module(module)
     except ImportError:
-        repair = f"Install Onward's `{extra}` extra: pip install '.[{extra}]' in its folder."
-        raise UsageError(f"{purpose} needs {module.partition('.')[0]}. {repair}", key) from None
+        raise missing(module, extra, purpose, key) from None
+
+
+def missing(module: str, extra: str, purpose: str, key: str | None) -> UsageError:
+    repair = f"Install Onward's `{extra}` extra: pip install '.[{extra}]' in its folder."
+    return UsageError(f"{purpose} needs {module.partition('.')[0]}. {repair}", key)

@@ -61,6 +61,16 @@ def appearing(path: Path) -> Iterator[Path]:
         raise
 
 
+@contextlib.contextmanager
+def writing(out: Path) -> Iterator[None]:
+    """For a file that the user asked for."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UsageError(f"Could not write {out}: {error.strerror}. Choose another place.") from None
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     with appearing(path) as scratch:
         scratch.write_bytes(content)

@@ -5,9 +5,9 @@ from typing import Literal
 from pydantic import Field
 
 from onward.duration import Period, Span, Time
+from onward.runs.log_settings import LogSettings
 from onward.runs.retention import CheckpointSettings
 from onward.runs.scores import EarlyStopping
-from onward.runs.writers import LogSettings
 from onward.settings import Count, Settings
 
 EACH_EPOCH = Span(1, "epoch")

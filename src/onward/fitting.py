@@ -2,28 +2,31 @@
 
 import contextlib
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from onward.data.feed import Feed
-from onward.data.intake import Intake
+from onward.data.intake import Intake, Reader
 from onward.describing import describe_run
-from onward.duration import Horizon
 from onward.engine.learner import Learner
 from onward.errors import CheckpointError, Interrupted, NonFiniteError, UsageError
 from onward.group import LOST_PEER, is_lost_peer
 from onward.interrupts import CtrlC, GroupInterrupts, Interrupts
 from onward.loop import Loop
 from onward.plan import Plan
-from onward.rehearsal import rehearse
-from onward.reporting import Reporter, say_notes
+from onward.profiling import Profiler
+from onward.rehearsal import Rehearsal, rehearse
+from onward.reporting import Reporter, say_notes, warn_of_unreached
 from onward.runs.checkpoint import check_structure
 from onward.runs.destination import Destination
 from onward.runs.display import Display, in_notebook
+from onward.runs.folder import RunFolder
 from onward.runs.following import Keeper, SharedSession
+from onward.runs.formatting import format_facts
 from onward.runs.logs import Row
 from onward.runs.memory import MemorySession
 from onward.runs.progress import Progress
-from onward.runs.record import RunState
+from onward.runs.record import Record, RunState
 from onward.runs.resuming import ways_out
 from onward.runs.session import Session
 
@@ -39,10 +42,12 @@ class Fitting:
 
     def run(self, fresh: bool, accept_changes: bool) -> list[Row]:
         learner, plan, display = self.learner, self.plan, self.display
-        learner.plan_for(Horizon(plan.steps_per_epoch if plan.train.size else None, plan.total_steps))
+        learner.plan_for(plan.horizon)
         group, limit = learner.placement.group, plan.settings.time_limit
         interrupts = Interrupts(limit) if group.size == 1 else GroupInterrupts(limit, group)
         self._check_batch_size()
+        for tracker in plan.settings.log.trackers:
+            tracker.check_installed()
         session = self._session()
         feed = Feed(self.intake, plan.train, plan.loading, plan.transform, learner.seed)
         with contextlib.closing(session), contextlib.closing(display), contextlib.closing(feed):
@@ -60,13 +65,14 @@ class Fitting:
             readers = (
                 {} if done else {each.name: each.reader(self.intake, learner) for each in plan.evaluations}
             )
-            if not plan.has_ended(progress):
-                say_notes(display, [feed.pipeline.source, *(reader.source for reader in readers.values())])
-                display.detail("compiling")
-                rehearse(learner, plan, feed, readers)
+            rehearsal = None if plan.has_ended(progress) else self._rehearse(feed, readers)
+            traces = RunFolder(session.path).tensorboard if session.path and group.is_leader else None
+            profiler = Profiler(learner, plan, traces, rehearsal.compile_seconds if rehearsal else 0, display)
 
-            with interrupts.listening(), group.in_step():
-                session.begin(progress, plan.settings.log.tensorboard, self.intake.saved())
+            with interrupts.listening(), group.in_step(), contextlib.closing(profiler):
+                session.begin(progress, plan.settings.log, self.intake.saved())
+                if rehearsal and not isinstance(session, MemorySession) and plan.settings.log.tensorboard:
+                    session.annotate(progress.step, self._about(session.record, rehearsal, resumed is None))
                 reporter = Reporter(display, plan, progress)
                 if not done:
                     folder = (
@@ -74,13 +80,36 @@ class Fitting:
                     )
                     reporter.opening(learner, self.intake, folder, resumed is not None)
                 loop = Loop(
-                    learner, self.intake, plan, feed, readers, progress, session, reporter, interrupts
+                    learner,
+                    self.intake,
+                    plan,
+                    feed,
+                    readers,
+                    progress,
+                    session,
+                    reporter,
+                    interrupts,
+                    profiler,
                 )
                 self._run_to_a_stop(loop, session, interrupts)
                 if not done:
                     reporter.closing(loop.progress)
                 interrupts.check_signals()  # One that came during the last save still ends the program.
             return session.history()
+
+    def _rehearse(self, feed: Feed, readers: Mapping[str, Reader]) -> Rehearsal:
+        say_notes(self.display, [feed.pipeline.source, *(reader.source for reader in readers.values())])
+        self.display.detail("compiling")
+        rehearsal = rehearse(self.learner, self.plan, feed, readers)
+        warn_of_unreached(self.display, rehearsal.report["unreached"])
+        if rehearsal.report["images"] and self.destination:
+            self.plan.expect_images()
+        return rehearsal
+
+    def _about(self, record: Record, rehearsal: Rehearsal, is_new: bool) -> dict[str, str]:
+        project = self.destination.project if self.destination else None
+        config = project.config if project else format_facts({k: str(v) for k, v in record.settings.items()})
+        return {"config": config} | ({"program": rehearsal.program_text()} if is_new else {})
 
     def _check_batch_size(self) -> None:
         placement = self.learner.placement

@@ -1,7 +1,7 @@
 """What can be asked of the current weights, by a trainer's owner and by a callback alike."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from onward.engine import passes
 from onward.engine.learner import Learner
 from onward.errors import UsageError
 from onward.fit_settings import Batching
+from onward.pictures import Images
 from onward.totals import Totals
 
 
@@ -37,14 +38,14 @@ class Inference:
     ) -> dict[str, Any]:
         """The loss and its metrics over every example of `data`, with the model in evaluation mode."""
         reader = reader_of(self, data, batch_size)
-        return evaluate_source(self._learner, reader, context=context, ema=ema)[0]
+        return evaluate_source(self._learner, reader, context=context, ema=ema).metrics
 
     def evaluate_examples(
         self, data: Any, batch_size: int = 256, *, context: Any = None, ema: bool = False
     ) -> dict[str, np.ndarray]:
         """Each example's own loss and metrics, in order, beside its `index` and any `id` that it has."""
         reader = reader_of(self, data, batch_size)
-        return evaluate_source(self._learner, reader, context=context, ema=ema, by_example=True)[1]
+        return evaluate_source(self._learner, reader, context=context, ema=ema, by_example=True).examples
 
     def predict(
         self,
@@ -97,6 +98,12 @@ def predict_source(
     return passes.predict(learner.program, state, batches(), learner.context_of(context), function), ids
 
 
+class Evaluated(NamedTuple):
+    metrics: dict[str, Any]
+    examples: dict[str, np.ndarray]  # Only if they were asked for.
+    images: dict[str, Images]  # Of the first batch.
+
+
 def evaluate_source(
     learner: Learner,
     reader: Reader,
@@ -105,8 +112,8 @@ def evaluate_source(
     ema: bool,
     by_example: bool = False,
     before_batch: Callable[[int], None] = lambda index: None,
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The metrics, and the values by example if they are asked for."""
+) -> Evaluated:
+    first_images: dict[str, Images] = {}
     identities: list[dict[str, np.ndarray]] = []
     totals, values = Totals(), []
 
@@ -118,17 +125,19 @@ def evaluate_source(
             before_batch(index)
 
     state = learner.seen_as(ema)
-    for tallies, examples in passes.evaluate(learner.program, state, batches(), learner.context_of(context)):
+    for tallies, examples, images in passes.evaluate(
+        learner.program, state, batches(), learner.context_of(context)
+    ):
+        first_images = first_images or images
         totals.add(tallies)
         values += [jax.device_get(examples)] if by_example else []
     if not by_example:
-        return totals.results(), {}
+        return Evaluated(totals.results(), {}, first_images)
     # A short last batch can be as long as some other axis by chance.
     common = set.intersection(*map(set, values))
     columns = passes.joined({name: batch[name] for name in common} for batch in values)
-    return totals.results(), beside(
-        {name: np.concatenate([each[name] for each in identities]) for name in identities[0]}, columns
-    )
+    identity = {name: np.concatenate([each[name] for each in identities]) for name in identities[0]}
+    return Evaluated(totals.results(), beside(identity, columns), first_images)
 
 
 def beside(identity: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from onward import callbacks
+from onward import callbacks, detailing
 from onward.data.feed import Feed
 from onward.data.intake import Intake, Reader
 from onward.data.seeding import borrowed_globals
@@ -15,8 +15,11 @@ from onward.divergence import WeightCheck, explain_divergence
 from onward.engine.learner import Learner
 from onward.inference import beside, evaluate_source
 from onward.interrupts import Interrupts
+from onward.pictures import Images
 from onward.plan import Call, Evaluation, Plan
+from onward.profiling import Profiler
 from onward.reporting import Reporter
+from onward.runs.details import Detail
 from onward.runs.following import Keeper
 from onward.runs.logs import Row
 from onward.runs.progress import Progress
@@ -25,8 +28,9 @@ from onward.totals import Totals, only_numbers
 
 
 class Task(NamedTuple):
-    """Logging, an evaluation or a callback: each returns a row of metrics."""
+    """Logging, an evaluation or a callback: each returns a row of metrics, and may add to the details."""
 
+    phase: str
     every: int
     perform: Callable[[Progress], Row]
 
@@ -45,6 +49,7 @@ class Loop:
         session: Keeper,
         reporter: Reporter,
         interrupts: Interrupts,
+        profiler: Profiler,
     ) -> None:
         self.progress = progress
         self._learner = learner
@@ -53,27 +58,35 @@ class Loop:
         self._session = session
         self._reporter = reporter
         self._interrupts = interrupts
+        self._profiler = profiler
         self._dispatcher = Dispatcher(learner, plan.skips_allowed, plan.settings.log.examples)
         self._check_weights = WeightCheck(learner)
         self._supply = Supply(feed, plan.loading.workers.count, reporter.display)
         self._clock_zero = interrupts.seconds() - progress.seconds
         self._tasks = [
-            Task(plan.log_every, self._training_metrics),
-            *(Task(each.every, functools.partial(self._evaluate, each)) for each in plan.evaluations),
-            *(Task(each.every, functools.partial(self._call, each)) for each in plan.calls),
+            Task("logging", plan.log_every, self._training_metrics),
+            *(
+                Task("evaluation", each.every, functools.partial(self._evaluate, each))
+                for each in plan.evaluations
+            ),
+            *(Task("evaluation", each.every, functools.partial(self._call, each)) for each in plan.calls),
         ]
 
     def run(self) -> None:
         if not self.progress.settled:
             self._settle()
         while not self._plan.has_ended(self.progress):
-            self._train(until=self._plan.next_stop(self.progress.step))
+            self._session.annotate(self.progress.step, self._profiler.reached(self.progress.step))
+            with self._profiler.phase("training"):
+                self._train(until=self._plan.next_stop(self.progress.step))
             self._settle()
         self.save()
+        self._session.annotate(self.progress.step, self._profiler.finish(self.progress.step))
 
     def save(self) -> None:
-        self._check_weights()
-        self._session.save(self._learner.snapshot, self.progress)
+        with self._profiler.phase("saving"):
+            self._check_weights()
+            self._session.save(self._learner.snapshot, self.progress)
 
     def _train(self, until: int) -> None:
         """Makes updates up to step `until`, or until the clock calls for a checkpoint."""
@@ -84,9 +97,14 @@ class Loop:
             time.monotonic(),
         )
         dispatcher.begin(progress)
+        layers: dict[str, Detail] = {}
         try:
             for step in range(first, until):
-                dispatcher.submit(self._interrupts.abandonable(self._supply.batch, step, dispatcher))
+                batch = self._interrupts.abandonable(self._supply.batch, step, dispatcher)
+                self._profiler.saw(batch.fields, self._supply.last_wait)
+                if self._plan.is_due(self._plan.histograms_every, step + 1):
+                    layers = detailing.of_layers(self._learner, batch.fields)
+                dispatcher.submit(batch)
                 self._feed.consumed(progress.step)
                 self._interrupts.enforce_time_limit()
                 self._reporter.refresh(progress, dispatcher)
@@ -95,6 +113,11 @@ class Loop:
         finally:
             dispatcher.finish()
             progress.stream = self._feed.consumed(progress.step)
+            if progress.step == until:
+                are_due = self._plan.is_due(self._plan.images_every, until)
+                progress.details = layers | detailing.of_images(
+                    dispatcher.images if are_due else {}, "train/"
+                )
             seconds = time.monotonic() - began
             self._supply.trained(seconds)
             for step, identity, values in dispatcher.examples:
@@ -110,17 +133,19 @@ class Loop:
         step, since = progress.step, progress.seconds
         progress.seconds = self._now()
 
-        due = [task for task in self._tasks if step % task.every == 0 or step == plan.total_steps]
+        due = [task for task in self._tasks if plan.is_due(task.every, step)]
         logged = self._perform(due, progress)
         if progress.stop_reason:  # This turns out to be the end, where everything is due.
             logged |= self._perform([task for task in self._tasks if task not in due], progress)
         progress.watch_best(plan.best, logged)
+        details, progress.details = progress.details, {}
+        self._session.end_step(step, details)
 
         for_good = plan.keep_for_good.due(step, since, progress.seconds)
         progress.kept += [step] * for_good
         progress.settled = True
         self.progress = progress
-        self._reporter.settled(progress, logged)
+        self._reporter.settled(progress, logged, details)
         is_best = progress.best is not None and progress.best.step == step
         if for_good or is_best or plan.save.due(step, since, progress.seconds):
             self.save()
@@ -128,11 +153,12 @@ class Loop:
     def _perform(self, tasks: list[Task], progress: Progress) -> Row:
         logged: Row = {}
         for task in tasks:
-            if metrics := task.perform(progress):
-                epoch = progress.step / self._plan.steps_per_epoch
-                self._session.log({"step": progress.step, "epoch": epoch, **metrics})
-                progress.latest |= metrics
-                logged |= metrics
+            with self._profiler.phase(task.phase):
+                if metrics := task.perform(progress):
+                    epoch = progress.step / self._plan.steps_per_epoch
+                    self._session.log({"step": progress.step, "epoch": epoch, **metrics})
+            progress.latest |= metrics
+            logged |= metrics
             # Only values on the period use up patience, so that ending and extending a run uses none.
             if progress.step % task.every == 0:
                 progress.watch_plateau(self._plan.settings.early_stopping, metrics)
@@ -169,7 +195,8 @@ class Loop:
             by_example=self._plan.settings.log.examples,
             before_batch=before_batch,
         )
-        metrics, examples = self._interrupts.abandonable(work)
+        metrics, examples, images = self._interrupts.abandonable(work)
+        progress.details |= detailing.of_images(images, f"{evaluation.name}/")
         if examples:
             self._session.log_examples(evaluation.name, progress.step, examples)
         return {f"{evaluation.name}/{name}": value for name, value in only_numbers(metrics).items()}
@@ -179,7 +206,14 @@ class Loop:
             self._learner, self._intake, progress, self._plan.steps_per_epoch, self._session.path
         )
         with borrowed_globals(self._learner.seed, "callback", progress.step):
-            metrics = self._interrupts.abandonable(callbacks.call, call.function, view)
+            returned = self._interrupts.abandonable(callbacks.call, call.function, view)
+        metrics = {name: value for name, value in returned.items() if isinstance(value, float)}
+        progress.details |= {
+            name: Detail("text", value) for name, value in returned.items() if isinstance(value, str)
+        }
+        progress.details |= detailing.of_images(
+            {n: value for n, value in returned.items() if isinstance(value, Images)}
+        )
         # Every process of a group calls it, and one that looks at a clock or a file must not split them.
         verdict = self._learner.placement.group.from_leader(lambda: (metrics, progress.stop_reason))
         progress.stop_reason = verdict[1]

@@ -11,10 +11,10 @@ from onward.data.pipeline import Stage
 from onward.data.settings import Loading
 from onward.data.sources import Source
 from onward.data.streams import Stream
-from onward.duration import Span
+from onward.duration import Horizon, Span
 from onward.engine.learner import MAX_STEPS, Learner
 from onward.errors import UsageError, brief
-from onward.fit_settings import CallbackSettings, EvalSettings, FitSettings
+from onward.fit_settings import EACH_EPOCH, CallbackSettings, EvalSettings, FitSettings
 from onward.runs.progress import Progress
 from onward.runs.scores import Watched
 from onward.signatures import function_name, requested
@@ -103,8 +103,12 @@ class Plan:
                 f"{settings.duration} is too long. The limit is {MAX_STEPS:,} steps.", "duration"
             )
 
+        self.horizon = Horizon(self.steps_per_epoch if train.size else None, self.total_steps)
+
         usual_log = max(1, min(50, self.steps_per_epoch, self.total_steps // 10))
         self.log_every = self._steps(settings.log.every) if settings.log.every else usual_log
+        self.histograms_every = self._steps(settings.log.histograms) if settings.log.histograms else None
+        self.images_every: int | None = None
         self.evaluations = self._evaluations(eval_sets)
         self.calls = self._calls(callbacks)
         self.tasks: list[Evaluation | Call] = [*self.evaluations, *self.calls]
@@ -113,15 +117,26 @@ class Plan:
         self.best: Watched | None = settings.checkpoint.best or settings.early_stopping
         self.skips_allowed = settings.nonfinite_limit if settings.nonfinite == "skip" else 0
 
+    def expect_images(self) -> None:
+        """Only a loss that returns pictures has training stop for them."""
+        self.images_every = self._steps(self.settings.log.images or EACH_EPOCH)
+
+    def is_due(self, every: int | None, step: int) -> bool:
+        return every is not None and (step % every == 0 or step == self.total_steps)
+
     def next_stop(self, step: int) -> int:
         """The first step after `step` at which anything is due."""
+        first, last = self.settings.log.profile or (0, 0)
+        edges = [edge for edge in (first - 1, last) if edge > step]
         periods = [
             self.log_every,
+            self.histograms_every,
+            self.images_every,
             self.save.steps,
             self.keep_for_good.steps,
             *(task.every for task in self.tasks),
         ]
-        return min(self.total_steps, *((step // every + 1) * every for every in periods if every))
+        return min(self.total_steps, *edges, *((step // every + 1) * every for every in periods if every))
 
     def clock_rings(self, since: float, now: float) -> bool:
         """Whether a checkpoint has come due between two readings of the run's clock."""

@@ -1,7 +1,7 @@
 """Tells the user how a run is going: its opening, its pace and its closing summary."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from onward.data.intake import Intake
 from onward.data.sources import Source
@@ -10,6 +10,7 @@ from onward.engine.learner import Learner
 from onward.engine.placement import share_per_device
 from onward.errors import listing, suggest
 from onward.plan import Plan
+from onward.runs.details import Details
 from onward.runs.display import Display, Reading
 from onward.runs.formatting import format_metrics, format_seconds, format_value
 from onward.runs.logs import Row
@@ -25,6 +26,12 @@ def say_notes(display: Display, sources: Iterable[Source]) -> None:
         f"{source.label.partition(' (')[0]}: {note}." for source in sources for note in source.notes
     ):
         display.warn(note)
+
+
+def warn_of_unreached(display: Display, names: Collection[str]) -> None:
+    if names:
+        repair = "Use them in the loss, or name them in `freeze`."
+        display.warn(f"These weights get no gradient, so they can't learn: {listing(names)}. {repair}")
 
 
 class Reporter:
@@ -87,10 +94,12 @@ class Reporter:
             row["perf/examples_per_second"] = self._examples_per_second
         return row
 
-    def settled(self, progress: Progress, logged: Mapping[str, float]) -> None:
+    def settled(self, progress: Progress, logged: Mapping[str, float], details: Details) -> None:
         if logged:
             notable = any(not name.startswith(_ROUTINE) for name in logged)
             self.display.logged(self._reading(progress, logged), dict(logged), notable)
+        for name in (name for name, each in details.items() if each.kind == "text"):
+            self.display.facts({f"{name}, at step {progress.step:,}": details[name].value})
         periods = [self._plan.log_every, *(task.every for task in self._plan.tasks)]
         if self._unchecked and progress.step >= min(self._first_step + max(periods), self._plan.total_steps):
             for key, watched in self._unchecked.items():  # By now every callback has had its turn.

@@ -22,7 +22,7 @@ class Supply:
         self._shapes: set[tuple[Any, ...]] = set()
         self._usual: dict[str, Any] = {}
         self._reported: set[str] = set()
-        self._batches, self._has_hinted = 0, False
+        self._batches, self._has_hinted, self.last_wait = 0, False, 0.0
         self._window, self._total = _Waiting(), _Waiting()  # Since the last log row, and in all.
 
     def batch(self, step: int, dispatcher: Dispatcher) -> Batch:
@@ -30,7 +30,7 @@ class Supply:
         batch = self._feed.batch(step)
         # Reading costs nothing while the device still has updates to make.
         waited = time.monotonic() - began if dispatcher.is_idle else 0.0
-        self._batches += 1
+        self._batches, self.last_wait = self._batches + 1, waited
         self._window.waited += waited
         self._window.fills.append(self._feed.queue_fill() or 0.0)
         self._total.waited += waited if self._batches > _WARM_UP else 0

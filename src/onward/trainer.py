@@ -320,7 +320,7 @@ class Trainer(Inference):
             raise UsageError(f"expected 0, 1 or 2, but got {brief(verbose)}.", "verbose")
         for key, value in {
             "checkpoint": checkpoint,
-            "log.examples": settings.log.examples,
+            **{f"log.{name}": True for name in settings.log.needing_a_folder()},
             "fresh": fresh,
             "accept_changes": accept_changes,
         }.items():

@@ -5,8 +5,22 @@ from typing import Annotated
 
 import typer
 
-from onward.cli import evaluate, init, predict, prune, resume, signals, status, train
-from onward.cli.failures import report
+from onward.cli import (
+    evaluate,
+    export,
+    failures,
+    init,
+    inspect,
+    predict,
+    profile,
+    prune,
+    report,
+    resume,
+    signals,
+    status,
+    sweep,
+    train,
+)
 from onward.version import __version__
 
 app = typer.Typer(
@@ -24,6 +38,11 @@ app.command("eval")(evaluate.evaluate)
 app.command("predict")(predict.predict)
 app.command("status")(status.status)
 app.command("prune")(prune.prune)
+app.command("inspect")(inspect.inspect)
+app.command("profile")(profile.profile)
+app.command("export")(export.export)
+app.command("report")(report.report)
+app.command("sweep")(sweep.sweep)
 
 
 def _print_version(asked: bool) -> None:
@@ -47,4 +66,4 @@ def main() -> None:
     try:
         app(prog_name="onward")
     except Exception as error:
-        raise SystemExit(report(error)) from None
+        raise SystemExit(failures.report(error)) from None

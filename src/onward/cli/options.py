@@ -11,6 +11,18 @@ from onward.errors import UsageError
 Run = Annotated[
     str, typer.Argument(metavar="RUN", help="A run folder, or the URL of its mirror.", show_default=False)
 ]
+Runs = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="RUN...", help="Run folders, folders of runs, or mirrors' URLs.", show_default=False
+    ),
+]
+ConfigAndOverrides = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="CONFIG [KEY=VALUE]...", help="A config, and overrides for it.", show_default=False
+    ),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="KEY=VALUE", help="Overrides for the run's config.", show_default=False),

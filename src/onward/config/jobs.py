@@ -1,6 +1,7 @@
 """A config that is ready to build: from a project's files, or from what a run folder keeps."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,14 +12,14 @@ from onward.config.anchoring import split_reference
 from onward.config.data_paths import DataPath
 from onward.config.environments import Chosen
 from onward.config.importing import importing_from, resolve
-from onward.config.reading import Draft, read_config
+from onward.config.reading import Draft, read_config, split_arguments
 from onward.config.runtime import Devices, prepare
 from onward.config.schema import Config
 from onward.config.sources import Sources, find_sources
 from onward.config.values import map_texts, references
 from onward.data.seeding import seed_globals
 from onward.data.settings import Loading
-from onward.errors import UsageError
+from onward.errors import UsageError, listing
 from onward.runs.display import Display
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
@@ -75,6 +76,20 @@ def job_from_file(
     draft.override(overrides)
     project = Path(os.path.abspath(path)).parent  # Keeps links as the user named them.
     return Job(draft, draft.check(), project, find_sources(draft.values, [project, Path.cwd()]))
+
+
+def job_from_arguments(arguments: Sequence[str], devices: Devices) -> tuple[Job, str]:
+    """Of a command that takes one config and its overrides, and the config's name."""
+    config, overrides = one_config(arguments)
+    return dataclasses.replace(job_from_file(config, overrides), devices=devices), run_name(config)
+
+
+def one_config(arguments: Sequence[str]) -> tuple[Path, list[str]]:
+    configs, overrides = split_arguments(arguments)
+    if len(configs) != 1:
+        given = f"got {listing(configs)}" if configs else "none is given"
+        raise UsageError(f"This command takes one config, but {given}. Write overrides as key=value.")
+    return configs[0], overrides
 
 
 def job_from_run(run: RunFolder, overrides: Sequence[str], exact_code: bool) -> Job:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,15 @@ from onward.data.spec import FieldSpec, Spec
 from onward.engine.contract import UserFunction
 from onward.fit_settings import FitSettings
 from onward.group import Group
+from onward.inference import intake_of, learner_of
 from onward.plan import Plan
+from onward.reporting import say_notes
 from onward.runs.destination import Destination, Project
 from onward.runs.display import make_display
 from onward.runs.folder import RunFolder
 from onward.runs.mirroring import has_checkpoint
 from onward.runs.record import Record
+from onward.trainer import Trainer
 
 
 def check(job: Job) -> None:
@@ -85,6 +89,36 @@ def train(
             **config.data.model_dump(include=set(Loading.model_fields)),
             **config.model_dump(include=set(FitSettings.model_fields)),
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class Preview:
+    """A config's trainer and batches, as they are before the first update."""
+
+    trainer: Trainer
+    plan: Plan
+    feed: Feed
+
+
+@contextlib.contextmanager
+def previewing(job: Job) -> Iterator[Preview]:
+    """It writes nothing, and leaves evaluation and callbacks out."""
+    config = job.config
+    with job.active(), contextlib.closing(make_display(1)) as display:
+        _check_early(job)
+        optimizer, data = building.build_optimizer(config), building.build_training_parts(config)["train"]
+        preprocess, transform = (building.build_stage(config, role) for role in ("preprocess", "transform"))
+        plan, intake = Plan(data, config.data, transform, {}, [], config), Intake(preprocess)
+        feed = Feed(intake, data, config.data, plan.transform, config.seed)
+        feed.settle(0, None, display.working)
+        display.close()
+        say_notes(display, [feed.pipeline.source])
+        trainer = building.build_trainer(config, job.devices, feed.spec(), preprocess, optimizer)
+        if config.warm_start:
+            trainer.warm_start(**dict(config.warm_start))
+        intake_of(trainer).load(intake.saved())
+        learner_of(trainer).plan_for(plan.horizon)
+        yield Preview(trainer, plan, feed)
 
 
 def stored_spec(run: Path) -> Spec:

@@ -25,7 +25,7 @@ from onward.data.spec import Spec
 from onward.engine.mesh import choose_devices, mesh_shape
 from onward.engine.settings import DATA
 from onward.errors import UsageError, listing
-from onward.files import appearing
+from onward.files import appearing, writing
 from onward.inference import evaluate_source, intake_of, learner_of, predict_source, reader_of
 from onward.reporting import say_notes
 from onward.runs.display import Display
@@ -57,7 +57,7 @@ class Evaluator:
         tables, learner = {}, learner_of(self.trainer)
         for name, (reader, ema) in self.sets.items():
             with reader.compared_with(self.spec):
-                results, tables[name] = evaluate_source(learner, reader, ema=ema, by_example=by_example)
+                results, tables[name], _ = evaluate_source(learner, reader, ema=ema, by_example=by_example)
             metrics |= {f"{name}/{metric}": value for metric, value in results.items()}
         return metrics, tables
 
@@ -67,12 +67,12 @@ def evaluating(
     place: str, overrides: Sequence[str], which: str, devices: Devices = None
 ) -> Iterator[Evaluator]:
     with (
-        _opened(place, overrides, which, devices) as (job, run, checkpoint),
+        opened(place, overrides, which, devices) as (job, run, checkpoint),
         _active_for_evaluation(job, place),
     ):
         config = job.config
         parts = building.build_training_parts(config) if config.data.split else {}
-        given, trainer = building.build_eval_sets(config, parts), _restore(job, run, checkpoint)
+        given, trainer = building.build_eval_sets(config, parts), restored(job, run, checkpoint)
         sets = {
             name: (
                 reader_of(
@@ -110,17 +110,20 @@ def predict(
     place: str, overrides: Sequence[str], which: str, devices: Devices, inputs: str, out: Path
 ) -> int:
     """Returns the number of examples."""
-    with _opened(place, overrides, which, devices) as opened:
-        return _predict(*opened, inputs, out)
+    with opened(place, overrides, which, devices) as found:
+        return _predict(*found, inputs, out)
+
+
+NOT_FOR_PREDICTING = ("data.train", "data.eval", "data.transform", "optimizer", "callbacks")
 
 
 def _predict(job: Job, run: RunFolder, checkpoint: Path, inputs: str, out: Path) -> int:
     config = job.config
     _check_output(out, "--out", SUFFIXES, job, inputs)
     data = readers.read(inputs, _reading_options(config, inputs), key="")
-    with job.active(unneeded=("data.train", "data.eval", "data.transform", "optimizer", "callbacks")):
+    with job.active(NOT_FOR_PREDICTING):
         function = building.build_function(config.predict, "predict") if config.predict else None
-        trainer = _restore(job, run, checkpoint)
+        trainer = restored(job, run, checkpoint)
         reader = reader_of(trainer, data, config.eval.batch_size or config.data.batch_size, labelled=False)
         say_notes(Display(verbose=0), [reader.source])
         with reader.compared_with(stored_spec(run.path)):
@@ -143,7 +146,7 @@ def _reading_options(config: Config, inputs: str) -> FileOptions:
 
 
 @contextlib.contextmanager
-def _opened(
+def opened(
     place: str, overrides: Sequence[str], which: str, devices: Devices
 ) -> Iterator[tuple[Job, RunFolder, Path]]:
     if any(override.startswith("warm_start") for override in overrides):
@@ -157,13 +160,19 @@ def _opened(
         )
 
 
-def _restore(job: Job, run: RunFolder, checkpoint: Path) -> Trainer:
+def fitted_to_devices(job: Job) -> Job:
+    """With a mesh that its devices can form."""
     config, sharding = job.config, job.config.sharding
     if mesh_shape(sharding, len(choose_devices(job.devices))) is None:  # It was laid out for other devices.
         flat = {axis: -1 if axis == DATA else 1 for axis in [DATA, *sharding.mesh]}
         config = config.model_copy(
             update={"sharding": sharding.model_copy(update={"mesh": flat, "fsdp": True})}
         )
+    return dataclasses.replace(job, config=config)
+
+
+def restored(job: Job, run: RunFolder, checkpoint: Path) -> Trainer:
+    config = fitted_to_devices(job).config
     preprocess = building.build_stage(config, "preprocess")
     trainer = building.build_trainer(config, job.devices, stored_spec(run.path), preprocess)
     trainer.restore(checkpoint)
@@ -176,15 +185,6 @@ def _check_output(out: Path, flag: str, suffixes: Sequence[str], job: Job, *inpu
     read = [*inputs, *(text for _, text in texts(job.draft.values) if text.startswith("/"))]
     if os.path.realpath(out) in map(os.path.realpath, read):
         raise UsageError(f"{flag} {out} would overwrite data that the run reads. Choose another name.")
-
-
-@contextlib.contextmanager
-def writing(out: Path) -> Iterator[None]:
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise UsageError(f"Could not write {out}: {error.strerror}. Choose another place.") from None
 
 
 def _write(out: Path, columns: Mapping[str, np.ndarray]) -> None:

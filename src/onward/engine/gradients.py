@@ -8,14 +8,17 @@ import jax.extend
 import jax.numpy as jnp
 
 from onward.engine.placement import Placement
+from onward.engine.reach import noting_reach
 from onward.errors import UsageError, sizes_near
 from onward.metrics import Tallies, ratio
+from onward.pictures import Images
 from onward.trees import Arrays, count_rows, named_leaves
 
 
 class Measurement(NamedTuple):
     tallies: Tallies
     examples: Arrays  # Each example's own value, for the metrics that have one.
+    images: dict[str, Images]
     buffers: Arrays
 
 
@@ -32,12 +35,16 @@ def differentiate(
     microbatches: int,
     placement: Placement,
     scale: jax.Array | None,
+    reached: set[str],
 ) -> tuple[Arrays, Measurement]:
-    """The backward pass runs on the loss times `scale`, which is then divided out."""
+    """The backward pass runs on the loss times `scale`, which is then divided out.
+
+    The names of the weights that it reaches are added to `reached`.
+    """
 
     def backward(buffers: Arrays, batch: Any, key: jax.Array, weights: jax.Array | None) -> Any:
         def objective(params: Arrays) -> tuple[jax.Array, Measurement]:
-            measured = measure(params, buffers, batch, key)
+            measured = measure(noting_reach(params, reached), buffers, batch, key)
             loss = ratio(measured.tallies["loss"], weights)
             return loss if scale is None else loss * scale, measured
 
@@ -54,23 +61,24 @@ def differentiate(
     # Each term is divided by its weight in the whole batch, which must be known first. Where weights
     # come from masks in the data, the compiler drops the model from this pass.
     def weigh(buffers: Arrays, part: tuple[Any, jax.Array]) -> tuple[Arrays, jax.Array]:
-        tallies, _, buffers = measure(params, buffers, *part)
-        return buffers, tallies["loss"][1]
+        measured = measure(params, buffers, *part)
+        return measured.buffers, measured.tallies["loss"][1]
 
     def accumulate(carry: tuple[Arrays, Arrays], part: tuple[Any, jax.Array]) -> Any:
         if unroll:  # Or the compiler would run the parts side by side, and hold all their activations.
             carry, part = jax.lax.optimization_barrier((carry, part))
         gradients, measured = backward(carry[1], *part, weights)
-        return (jax.tree.map(jnp.add, carry[0], gradients), measured.buffers), measured[:2]
+        return (jax.tree.map(jnp.add, carry[0], gradients), measured.buffers), measured[:3]
 
     # On the CPU, a convolution's gradient is over ten times slower inside a loop.
     first = jax.tree.map(lambda leaf: leaf[0], parts)
-    unroll = jax.default_backend() == "cpu" and _convolves(jax.make_jaxpr(weigh)(buffers, first).jaxpr)
+    unroll = placement.platform == "cpu" and _convolves(jax.make_jaxpr(weigh)(buffers, first).jaxpr)
     weights = jax.lax.scan(weigh, buffers, parts, unroll=unroll)[1].sum(0)
     start = (jax.tree.map(jnp.zeros_like, params), buffers)
-    (gradients, buffers), (tallies, examples) = jax.lax.scan(accumulate, start, parts, unroll=unroll)
+    (gradients, buffers), (tallies, examples, images) = jax.lax.scan(accumulate, start, parts, unroll=unroll)
     tallies = jax.tree.map(lambda sums: sums.sum(0), tallies)
-    return gradients, Measurement(tallies, jax.tree.map(jnp.ravel, examples), buffers)
+    images = jax.tree.map(lambda each_part: each_part[0], images)
+    return gradients, Measurement(tallies, jax.tree.map(jnp.ravel, examples), images, buffers)
 
 
 def _split(batch: Any, parts: int) -> Any:

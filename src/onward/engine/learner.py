@@ -123,9 +123,14 @@ class Learner:
         steps = [0]
         while (following := steps[-1] + 1 + steps[-1] // 10) < total_steps:
             steps.append(following)
+        return {step: float(f"{rate:.5g}") for step, rate in self.rates(steps, batch_size).items()}
+
+    def rates(self, steps: list[int], batch_size: int) -> dict[int, float]:
+        """Of the updates that follow so many steps. Empty if the optimizer keeps its rate to itself."""
+        if self.program.optimizer is None or (schedule := self.program.optimizer.schedule) is None:
+            return {}
         sample = jax.vmap(lambda step: schedule.rate(step, self.program.horizon, batch_size))
-        rates = np.asarray(jax.jit(sample)(np.array(steps, np.int32))).tolist()
-        return {step: float(f"{rate:.5g}") for step, rate in zip(steps, rates, strict=True)}
+        return dict(zip(steps, np.asarray(jax.jit(sample)(np.array(steps, np.int32))).tolist(), strict=True))
 
     def update(self, batch: Any, controls: Controls, context: Context | None) -> Report:
         """Starts one update, and doesn't wait for it."""
@@ -137,13 +142,16 @@ class Learner:
             self._step = step + 1
         return report  # type: ignore[no-any-return]
 
-    def compile_update(self, batch: Any) -> Report:
-        """Compiles the update without running it, and returns the outline of its report."""
-        lowered = self.program.update.lower(
+    def trace_update(self, batch: Any) -> Any:
+        """Runs nothing. `.lower().compile()` of it is what `update` then uses."""
+        return self.program.update.trace(
             self.state, self.placement.batch(batch), self.context, self.controls()
         )
-        lowered.compile()
-        return lowered.out_info[1]  # type: ignore[no-any-return]
+
+    def gradients(self, batch: Any) -> Arrays:
+        """Those of the next update, from a program of their own, which changes nothing."""
+        arguments = self.state, self.placement.batch(batch), self.context, self.controls()
+        return self.program.gradients(*arguments)  # type: ignore[no-any-return]
 
     def release_halt(self) -> None:
         """Allows updates again after a non-finite step has halted them."""

@@ -13,6 +13,7 @@ from onward.engine.settings import TrainerSettings
 from onward.engine.state import State
 from onward.errors import UsageError
 from onward.metrics import Mean, Statistic, as_mean
+from onward.pictures import Images
 from onward.trees import Arrays, count_rows, squared_norm, widened
 
 BARE_LOSS = "loss_without_penalties"
@@ -34,7 +35,12 @@ class Objective:
         returned = self.caller.call_loss(
             self.loss, {**state, "params": seen}, batch, context, key, training=dropped is not None
         )
-        values = {name: _as_metric(name, value) for name, value in returned.values.items()}
+        images = {
+            n: value for n, value in returned.values.items() if isinstance(value, Images) and n != "loss"
+        }
+        values = {
+            name: _as_metric(name, value) for name, value in returned.values.items() if name not in images
+        }
         if penalties := self._penalties(params, returned.own_losses):
             if BARE_LOSS in values:
                 raise UsageError(f"Onward logs {BARE_LOSS!r} itself. Rename that metric.", "loss")
@@ -43,7 +49,7 @@ class Objective:
         means = {name: value for name, value in values.items() if isinstance(value, Mean)}
         examples = {name: own for name, mean in means.items() if (own := mean.by_example(rows)) is not None}
         tallies = values | {name: mean.tally(rows) for name, mean in means.items()}
-        return Measurement(tallies, examples, returned.buffers)
+        return Measurement(tallies, examples, images, returned.buffers)
 
     def _penalties(self, params: Arrays, own_losses: list[Any]) -> list[jax.Array]:
         penalties = [widened(loss).sum() for loss in own_losses] if self.settings.model_losses else []

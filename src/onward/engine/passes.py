@@ -11,13 +11,14 @@ from onward.engine.program import Program
 from onward.engine.state import State
 from onward.errors import UsageError, listing
 from onward.metrics import Tallies
+from onward.pictures import Images
 from onward.trees import Arrays, count_rows, named_leaves
 
 
 def evaluate(
     program: Program, state: State, batches: Iterable[Any], context: Context | None
-) -> Iterator[tuple[Tallies, Arrays]]:
-    """Each batch's tallies, and its values by example."""
+) -> Iterator[tuple[Tallies, Arrays, dict[str, Images]]]:
+    """Each batch's tallies, its values by example, and its pictures."""
     placed = enumerate(map(program.placement.batch, batches))
     return _one_behind(program.evaluate(state, batch, context, index) for index, batch in placed)
 
@@ -29,8 +30,7 @@ def predict(
     context: Context | None,
     function: Callable[..., Any] | None,
 ) -> Any:
-    # A ready loss knows how to call the model.
-    predictor = program.predictor(function or getattr(program.objective.loss.function, "outputs", _call_on_x))
+    predictor = predictor_of(program, function)
 
     def checked(index: int, batch: Any) -> Any:
         output = predictor(state, program.placement.batch(batch), context, index)
@@ -41,6 +41,11 @@ def predict(
         return output
 
     return joined(map(jax.device_get, _one_behind(checked(*numbered) for numbered in enumerate(batches))))
+
+
+def predictor_of(program: Program, function: Callable[..., Any] | None) -> Callable[..., Any]:
+    # A ready loss knows how to call the model.
+    return program.predictor(function or getattr(program.objective.loss.function, "outputs", _call_on_x))
 
 
 def joined(parts: Iterable[Any]) -> Any:

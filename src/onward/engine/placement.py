@@ -24,6 +24,7 @@ T = TypeVar("T")
 class Placement:
     def __init__(self, settings: Sharding, devices: Any) -> None:
         self.mesh = make_mesh(settings, choose_devices(devices))
+        self.platform = jax.default_backend()  # The one that programs are written for.
         self._is_named = settings != Sharding()
         self._is_plain = self.mesh.size == 1 and not self._is_named
         self._splits = Splits(settings, dict(self.mesh.shape))
@@ -38,6 +39,11 @@ class Placement:
         fitted = copy.copy(self)
         fitted._splits = self._splits.for_model(arrays, strict)
         return fitted
+
+    def for_platform(self, platform: str) -> "Placement":
+        other = copy.copy(self)
+        other.platform = platform
+        return other
 
     def describe(self) -> str:
         text = f"{self.mesh.size} x {self.mesh.devices.flat[0].device_kind}"

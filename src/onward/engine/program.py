@@ -10,6 +10,7 @@ import optax
 
 from onward.duration import Horizon
 from onward.engine.contract import Context, UserFunction
+from onward.engine.distributions import distribution
 from onward.engine.gradients import Measurement, differentiate
 from onward.engine.keys import Purpose, derive_key
 from onward.engine.objective import Objective
@@ -21,6 +22,7 @@ from onward.metrics import Statistic, Tallies, ratio
 from onward.optim.clipping import clipped
 from onward.optim.optimizers import Optimizer, run_update
 from onward.optim.sparsity import drop_masks
+from onward.pictures import Images
 from onward.trees import Arrays, Layout, count_rows, is_floating, named_leaves, squared_norm, widened
 
 APPLIED, SKIPPED, HALTED, OVERFLOWED = range(4)
@@ -40,6 +42,8 @@ class Report(TypedDict):
     metrics: Arrays
     tallies: Tallies
     examples: Arrays
+    images: dict[str, Images]
+    unreached: dict[str, None]  # The weights that get no gradient. Only its keys count, so it costs nothing.
     lr: jax.Array
     grad_norm: jax.Array
     outcome: jax.Array
@@ -51,6 +55,7 @@ class _Proposal(NamedTuple):
     lr: jax.Array
     grad_norm: jax.Array
     finite: dict[str, Arrays]  # For each tensor that decides whether the step is applied, by kind.
+    unreached: list[str]
 
 
 class Program:
@@ -69,6 +74,8 @@ class Program:
         whole = placement.whole
         self.update = self._jit(self._update, donate_argnums=0, out_shardings=(None, whole))
         self.diagnose = self._jit(self._diagnose, out_shardings=whole)
+        self.gradients = self._jit(self._gradients)
+        self.distribution = self._jit(distribution, out_shardings=whole)
         self.evaluate = self._jit(self._evaluate, out_shardings=whole)
         self.initial_optimizer_state = self._jit(
             lambda params: placement.pin(named_leaves(self._init_optimizer(params)))
@@ -78,14 +85,16 @@ class Program:
 
     def _jit(self, function: Callable[..., Any], **how: Any) -> Any:
         return jax.jit(
-            self.placement.within(function), compiler_options=compiler_options(self.settings), **how
+            self.placement.within(function),
+            compiler_options=compiler_options(self.settings, self.placement.platform),
+            **how,
         )
 
     def _update(
         self, state: State, batch: Any, context: Context | None, controls: Controls
     ) -> tuple[State, Report]:
         proposal = self._propose(state, batch, context, controls)
-        counters, (tallies, examples, _) = state["counters"], proposal.measured
+        counters, (tallies, examples, images, _) = state["counters"], proposal.measured
         finite = _all(proposal.finite)
         # In float16, a bad gradient from a good forward pass only means that the loss scale is too high.
         can_rescale = counters.get("loss_scale", jnp.zeros(())) > 1
@@ -95,7 +104,8 @@ class Program:
         applied, skipped, overflowed = (case & ~halted for case in (finite, diverged, ~finite & excused))
 
         changing: State = {**state, "frozen": {}}
-        new_state = _only_if(applied, lambda state: self._apply(state, proposal, controls), changing)
+        apply = functools.partial(self._apply, proposal=proposal, controls=controls)
+        new_state = _only_if(applied, apply, changing, self.placement.platform)
         new_state["frozen"] = state["frozen"]
         new_state["counters"] = next_scale(counters, applied, overflowed) | {
             "seed": counters["seed"],
@@ -111,6 +121,8 @@ class Program:
             metrics=metrics,
             tallies=tallies,
             examples=examples,
+            images=images,
+            unreached=dict.fromkeys(proposal.unreached),
             lr=proposal.lr,
             grad_norm=proposal.grad_norm,
             outcome=jnp.select([applied, skipped, overflowed], [APPLIED, SKIPPED, OVERFLOWED], HALTED),
@@ -125,6 +137,7 @@ class Program:
             return self.objective.measure(current, batch, context, key, dropped)
 
         key = derive_key(counters["seed"], Purpose.TRAIN, counters["step"])
+        reached: set[str] = set()
         gradients, measured = differentiate(
             measure,
             params,
@@ -134,6 +147,7 @@ class Program:
             self.settings.microbatches,
             self.placement,
             counters.get("loss_scale"),
+            reached,
         )
         scalars = {"the loss": ratio(measured.tallies["loss"]) * controls["loss_weight"]}
         lr = controls["lr"]
@@ -148,7 +162,8 @@ class Program:
             for name, old in state["buffers"].items()
             if is_floating(old)
         }
-        return _Proposal(gradients, measured, lr, jnp.sqrt(sum(squares.values())), finite)
+        unreached = [name for name in params if name not in reached]
+        return _Proposal(gradients, measured, lr, jnp.sqrt(sum(squares.values())), finite, unreached)
 
     def _drop_masks(self, state: State) -> Arrays:
         if self.settings.targeted_dropout is None:
@@ -186,9 +201,12 @@ class Program:
     def _diagnose(self, state: State, batch: Any, context: Context | None, controls: Controls) -> Any:
         return self._propose(state, batch, context, controls).finite
 
+    def _gradients(self, state: State, batch: Any, context: Context | None, controls: Controls) -> Arrays:
+        return self._propose(state, batch, context, controls).gradients
+
     def _evaluate(self, state: State, batch: Any, context: Context | None, index: int) -> Any:
         key = derive_key(state["counters"]["seed"], Purpose.EVALUATE, index)
-        return self.objective.measure(state, batch, context, key, dropped=None)[:2]
+        return self.objective.measure(state, batch, context, key, dropped=None)[:3]
 
     def _predictor(self, function: Callable[..., Any]) -> Callable[..., Any]:
         user, caller = UserFunction(function, "predict"), self.objective.caller
@@ -211,9 +229,9 @@ def _all(flags: Any) -> jax.Array:
     return jnp.stack(jax.tree.leaves(flags)).all()
 
 
-def _only_if(condition: jax.Array, change: Callable[[State], State], state: State) -> Any:
+def _only_if(condition: jax.Array, change: Callable[[State], State], state: State, platform: str) -> Any:
     # The CPU can't select in place, which takes over twice as long as a branch for a large model. An
     # accelerator can, and there a branch would wait for the host to read its condition.
-    if jax.default_backend() == "cpu":
+    if platform == "cpu":
         return jax.lax.cond(condition, change, lambda state: state, state)
     return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(state), state)

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from onward.group import Group
+from onward.runs.details import Details
 from onward.runs.folder import RunFolder
+from onward.runs.log_settings import LogSettings
 from onward.runs.logs import Row
 from onward.runs.memory import MemorySession
 from onward.runs.progress import Progress
@@ -49,12 +51,20 @@ class SharedSession:
             else Resumption(RunFolder(told["run"]), self.record, progress, arrays, told["data"])
         )
 
-    def begin(self, progress: Progress, tensorboard: bool, data: dict[str, Any] | None) -> None:
-        self._group.from_leader(lambda: self._session.begin(progress, tensorboard, data))
+    def begin(self, progress: Progress, log: LogSettings, data: dict[str, Any] | None) -> None:
+        self._group.from_leader(lambda: self._session.begin(progress, log, data))
 
     def log(self, row: Row) -> None:
         if self._group.is_leader:
             self._session.log(row)
+
+    def end_step(self, step: int, details: Details) -> None:
+        if self._group.is_leader:
+            self._session.end_step(step, details)
+
+    def annotate(self, step: int, texts: Mapping[str, str]) -> None:
+        if self._group.is_leader:
+            self._session.annotate(step, texts)
 
     def log_examples(self, name: str, step: int, columns: Mapping[str, np.ndarray]) -> None:
         if self._group.is_leader:

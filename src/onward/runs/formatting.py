@@ -27,10 +27,28 @@ def format_facts(facts: Mapping[str, str]) -> str:
     return "\n".join(f"{name:<{width}}  " + value.replace("\n", below) for name, value in facts.items())
 
 
-def format_table(rows: Sequence[Mapping[str, float]]) -> str:
-    columns = [[name, *(format_value(row[name]) for row in rows)] for name in rows[0]]
-    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
-    return "\n".join("  ".join(line) for line in zip(*padded, strict=True))
+def format_amount(amount: float, unit: str) -> str:
+    """`1.5 GFLOP` or `24 MB`."""
+    amount = float(f"{amount:.3g}")
+    power = next((power for power in range(5) if amount < 1000 ** (power + 1)), 5)
+    return f"{amount / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
+
+
+def format_table(rows: Sequence[Mapping[str, object]]) -> str:
+    """Numbers stand to the right, and text to the left. A row may lack a column."""
+    columns = []
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
+        cells = [" ".join(text.splitlines()) for text in (name, *map(_cell, values))]
+        pad = str.ljust if any(isinstance(value, str) for value in values) else str.rjust
+        columns.append([pad(cell, max(map(len, cells))) for cell in cells])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return format_value(value)
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def printable(text: str) -> str:

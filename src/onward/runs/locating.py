@@ -46,6 +46,19 @@ def run_at(place: Place, which: str | int) -> Iterator[tuple[RunFolder, Path]]:
 
 
 @contextlib.contextmanager
+def logs_at(place: Place) -> Iterator[RunFolder]:
+    """Of a mirror, only the record and the metrics are fetched."""
+    if not is_mirror(place):
+        yield RunFolder(place)
+        return
+    index, _ = _read(mirror := Mirror(str(place)))
+    with tempfile.TemporaryDirectory(prefix="onward-") as folder:
+        run = RunFolder(folder)
+        mirror.fetch_files(index, run, lambda name: name in (RECORD_NAME, run.metrics.name))
+        yield run
+
+
+@contextlib.contextmanager
 def checkpoint_at(place: Place, which: str | int) -> Iterator[Path]:
     """`place` may also be what `Trainer.save` wrote."""
     if not is_mirror(place):

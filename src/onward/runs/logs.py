@@ -3,7 +3,7 @@
 import json
 import math
 import mmap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,7 @@ def merge_by_step(rows: Iterable[Row]) -> list[Row]:
     return list(merged.values())
 
 
-def to_json(values: Mapping[str, Any] | list[Row]) -> str:
+def to_json(values: Mapping[str, Any] | Sequence[Mapping[str, Any]], indent: int | None = None) -> str:
     """Strict JSON, which has no NaN or infinity: they become null."""
 
     def finite(value: Any) -> Any:
@@ -81,4 +81,4 @@ def to_json(values: Mapping[str, Any] | list[Row]) -> str:
             return value.decode(errors="replace")
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(finite(values))
+    return json.dumps(finite(values), indent=indent)

@@ -26,11 +26,17 @@ class MemorySession:
         self._rows = [row for row in self._rows if row["step"] < step + progress.settled]
         return progress
 
-    def begin(self, progress: Progress, tensorboard: bool, data: object) -> None:
+    def begin(self, progress: Progress, log: object, data: object) -> None:
         pass
 
     def log(self, row: Row) -> None:
         self._rows.append(row)
+
+    def end_step(self, step: int, details: object) -> None:
+        pass
+
+    def annotate(self, step: int, texts: object) -> None:
+        pass
 
     def log_examples(self, name: str, step: int, columns: Mapping[str, np.ndarray]) -> None:
         pass  # `fit` refuses the setting without a folder.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from onward.runs.details import Detail
 from onward.runs.scores import EarlyStopping, Score, Watched
 
 
@@ -20,6 +21,7 @@ class Progress:
     lr: float | None = None  # Of the latest update.
     grad_norm: float | None = None  # Of the latest step, unless that was skipped.
     latest: dict[str, float] = field(default_factory=dict)
+    details: dict[str, Detail] = field(default_factory=dict)  # Of the latest update, until it is settled.
     best: Score | None = None
     plateau: Score | None = None  # The last gain that early stopping counted,
     stale: int = 0  # and how many values have come since.
@@ -30,7 +32,8 @@ class Progress:
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> "Progress":
         scores = {name: saved[name] and Score(**saved[name]) for name in ("best", "plateau")}
-        return cls(**{**saved, **scores})
+        details = {name: Detail(*each) for name, each in saved.get("details", {}).items()}
+        return cls(**{**saved, **scores, "details": details})
 
     def saved(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

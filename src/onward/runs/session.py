@@ -24,9 +24,11 @@ from onward.runs import resuming
 from onward.runs.background import BackgroundWork
 from onward.runs.checkpoint import write_checkpoint
 from onward.runs.destination import Destination
+from onward.runs.details import Details
 from onward.runs.display import Display
 from onward.runs.folder import RunFolder
 from onward.runs.lock import LOCK_NAME, Lock, in_use
+from onward.runs.log_settings import LogSettings
 from onward.runs.logs import Row, merge_by_step, read_rows
 from onward.runs.mirroring import Mirroring
 from onward.runs.progress import Progress
@@ -53,7 +55,7 @@ class Session:
         self._resumption: Resumption | None = None
         self._fresh = False
         self._saved: tuple[int, bool] | None = None
-        self._writers = Writers()
+        self._writers = Writers(self.folder)
         self._saving = BackgroundWork()
         self._mirroring: Mirroring | None = None
 
@@ -121,7 +123,7 @@ class Session:
         if best and best.step not in set(resumption.run.steps()) - set(resumption.damaged):
             resumption.progress.best = None  # A score is only worth defending with its weights.
 
-    def begin(self, progress: Progress, tensorboard: bool, data: dict[str, Any] | None) -> None:
+    def begin(self, progress: Progress, log: LogSettings, data: dict[str, Any] | None) -> None:
         """Makes the folder what it was when `progress` was saved, and records this start."""
         self._data = data
         path, environment = self.folder.path, self.record.environment
@@ -147,7 +149,7 @@ class Session:
             probe.rmdir()
             self._retire(progress)
             first_step = progress.step + progress.settled if self._resumption else 0
-            self._writers.open(self.folder, tensorboard, first_step)
+            self._writers.open(log, first_step, self.record, self._display)
             self._writers.open_examples(first_step, progress.step + 1 if self._resumption else 0)
         if self._mirroring:
             self._mirroring.start()
@@ -168,8 +170,8 @@ class Session:
         parent, progress = resumption.run, resumption.progress
         for step in {progress.step, (progress.best or progress).step}:
             shutil.copytree(parent.checkpoint(step), fork.checkpoint(step))
-        if parent.metrics.exists():
-            shutil.copyfile(parent.metrics, fork.metrics)
+        for log in filter(Path.exists, (parent.metrics, parent.texts)):
+            shutil.copyfile(log, fork.path / log.name)
         for logs in filter(Path.exists, (parent.tensorboard, parent.examples)):
             shutil.copytree(logs, fork.path / logs.name)
         self.record.forked_from = {**resuming.describe_fork(self._destination.fork), "step": progress.step}
@@ -200,6 +202,14 @@ class Session:
         self._saving.check()
         with self._writing(CheckpointError):
             self._writers.write(row)
+
+    def end_step(self, step: int, details: Details) -> None:
+        with self._writing(CheckpointError):
+            self._writers.end_step(step, details)
+
+    def annotate(self, step: int, texts: Mapping[str, str]) -> None:
+        with self._writing(CheckpointError):
+            self._writers.annotate(step, texts)
 
     def log_examples(self, name: str, step: int, columns: Mapping[str, np.ndarray]) -> None:
         with self._writing(CheckpointError):
@@ -247,6 +257,7 @@ class Session:
             self.record.write(self.folder.path)
         if self._mirroring:
             self._mirroring.changed()
+        self._writers.stop(state)
 
     def wait_for_mirror(self, hurry: bool) -> bool:
         """Waits a moment for the last upload. True once there is no more to wait for."""

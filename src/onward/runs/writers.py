@@ -1,53 +1,85 @@
-"""Sends each row of metrics to every log of the run."""
+"""Sends each step's metrics and details to every log of the run."""
 
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from pydantic import Field
-
-from onward.duration import Period
 from onward.files import sync
+from onward.runs.details import Detail, Details
+from onward.runs.display import Display
 from onward.runs.folder import RunFolder
+from onward.runs.log_settings import LogSettings
 from onward.runs.logs import MetricsFile, Row
-from onward.settings import Settings
+from onward.runs.record import Record, RunState
+from onward.runs.trackers.relay import Relay
 
-
-class LogSettings(Settings):
-    every: Period | None = Field(
-        None,
-        description="How often to log the training metrics' means. Defaults to the least of 50 steps, "
-        "an epoch, and a tenth of the run.",
-    )
-    tensorboard: bool = Field(True, description="Whether to write TensorBoard events too.")
-    examples: bool = Field(False, description="Whether to write each example's own loss and metrics too.")
+if TYPE_CHECKING:
+    from onward.runs.tensorboard import TensorBoardWriter
 
 
 class Writer(Protocol):
-    path: Path
-
     def write(self, row: Row) -> None: ...
+
+    def end_step(self, step: int, details: Details) -> None:
+        """The step has no more rows."""
 
     def close(self) -> None: ...
 
 
+class _Files:
+    """`metrics.jsonl`, and `texts.jsonl` once there is a text."""
+
+    def __init__(self, folder: RunFolder, first_step: int) -> None:
+        self._folder, self._metrics = folder, MetricsFile(folder.metrics, first_step)
+        self._texts = MetricsFile(folder.texts, first_step) if folder.texts.exists() else None
+
+    def write(self, row: Row) -> None:
+        self._metrics.write(row)
+
+    def end_step(self, step: int, details: Details) -> None:
+        if texts := {name: each.value for name, each in details.items() if each.kind == "text"}:
+            self._texts = self._texts or MetricsFile(self._folder.texts, step)
+            self._texts.write({"step": step} | texts)
+
+    def close(self) -> None:
+        for file in filter(None, (self._metrics, self._texts)):
+            file.close()
+
+
 class Writers:
-    def __init__(self) -> None:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
         self._writers: list[Writer] = []
+        self._relays: list[Relay] = []
+        self._board: TensorBoardWriter | None = None
+        self._paths: list[Path] = [folder.metrics, folder.texts]
         self._examples: dict[str, MetricsFile] = {}
 
-    def open(self, folder: RunFolder, tensorboard: bool, first_step: int) -> None:
+    def open(self, settings: LogSettings, first_step: int, record: Record, display: Display) -> None:
         """Whatever the logs hold from `first_step` on is dropped."""
-        self._folder = folder
-        self._writers.append(MetricsFile(folder.metrics, first_step))
-        if tensorboard:
+        self._writers.append(_Files(self._folder, first_step))
+        if settings.tensorboard:
             from onward.runs.tensorboard import TensorBoardWriter
 
-            self._writers.append(TensorBoardWriter(folder.tensorboard, first_step))
+            self._board = TensorBoardWriter(self._folder.tensorboard, first_step)
+            self._writers.append(self._board)
+            self._paths.append(self._board.path)
+        self._relays = [Relay(each, self._folder, record, display) for each in settings.trackers]
+        self._writers += self._relays
 
     def write(self, row: Row) -> None:
         for writer in self._writers:
             writer.write(row)
+
+    def end_step(self, step: int, details: Details) -> None:
+        for writer in self._writers:
+            writer.end_step(step, details)
+
+    def annotate(self, step: int, texts: Mapping[str, str]) -> None:
+        """Texts about the run, which are no part of its log."""
+        if self._board:
+            self._board.end_step(step, {name: Detail("text", text) for name, text in texts.items()})
 
     def open_examples(self, first_step: int, first_update: int) -> None:
         """Training's rows come with its updates, which aren't repeated even where a step is settled again."""
@@ -63,14 +95,19 @@ class Writers:
             sync(self._folder.examples)
         self._examples[name].write(row)
 
-    def _all(self) -> list[Writer]:
-        return [*self._writers, *self._examples.values()]
-
     def sync(self) -> None:
-        for writer in self._all():
-            sync(writer.path)
+        for path in filter(
+            Path.exists, [*self._paths, *(file.path for file in list(self._examples.values()))]
+        ):
+            sync(path)
+
+    def stop(self, state: RunState) -> None:
+        for relay in self._relays:
+            relay.stop(state)
 
     def close(self) -> None:
-        for writer in self._all():
+        for close in [each.close for each in self._writers] + [
+            file.close for file in self._examples.values()
+        ]:
             with contextlib.suppress(OSError):  # Only what a failed write left behind can fail here.
-                writer.close()
+                close()

@@ -10,6 +10,7 @@ import numpy as np
 
 from onward.config import using
 from onward.errors import UsageError
+from onward.files import writing
 from onward.inference import learner_of
 from onward.optim.settings import Kernels
 from onward.runs.tensor_files import write_safetensors
@@ -50,6 +51,6 @@ def prune(
             sparsity = zeros / sum(weights[name].size for name in names)
             rows.append({"fraction": fraction, "sparsity": sparsity} | only_numbers(evaluator.metrics()))
             if out:
-                with using.writing(files[fraction]):
+                with writing(files[fraction]):
                     write_safetensors(files[fraction], weights)
     return names, rows

@@ -10,6 +10,7 @@ from typing import Any
 from onward.config import using
 from onward.config.runtime import Devices
 from onward.errors import CheckpointError, UsageError
+from onward.files import writing
 from onward.runs.display import Display
 from onward.runs.folder import RunFolder
 from onward.runs.locating import NoRun, is_mirror, status_at
@@ -103,7 +104,7 @@ class Watcher:
         with contextlib.redirect_stdout(sys.stderr):
             row = {"step": step} | only_numbers(self._evaluator.metrics())
         with (
-            using.writing(self.log),
+            writing(self.log),
             contextlib.closing(MetricsFile(self.log, first_step=sys.maxsize)) as file,
         ):
             file.write(row)

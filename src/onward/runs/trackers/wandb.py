@@ -1,0 +1,47 @@
+"""Weights & Biases, in a run of its own beside any that the user has open."""
+
+import html
+import io
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import wandb
+from PIL import Image
+
+from onward.runs.details import Detail, Details
+from onward.runs.record import RunState
+from onward.runs.trackers.base import TrackedRun
+
+
+class WandbTracker:
+    def __init__(self, run: TrackedRun, project: str | None, entity: str | None, mode: Any) -> None:
+        project = project or os.environ.get("WANDB_PROJECT") or "onward"
+        is_offline = (mode or os.environ.get("WANDB_MODE")) == "offline"
+        self._run = wandb.init(
+            project=project,
+            entity=entity,
+            id=run.key,
+            name=run.name,
+            config=dict(run.settings),
+            mode=mode,
+            resume=None if is_offline else "allow",  # Offline, `wandb sync` joins the starts by their id.
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        self.address = f"{entity or ''}/{project}/{run.key}"
+
+    def send(self, step: int, numbers: Mapping[str, float], details: Details) -> None:
+        media = {name: _as_media(each) for name, each in details.items() if each.kind != "number"}
+        self._run.log({**numbers, **media}, step=step, commit=True)
+
+    def end(self, state: RunState) -> None:
+        self._run.finish(exit_code=int(state != "finished"))
+
+
+def _as_media(detail: Detail) -> Any:
+    if detail.kind == "histogram":
+        return wandb.Histogram(np_histogram=(detail.value["counts"], detail.edges))
+    if detail.kind == "image":
+        return wandb.Image(Image.open(io.BytesIO(detail.png)))
+    return wandb.Html(f"<pre>{html.escape(detail.value)}</pre>", data_is_not_path=True)

@@ -1,0 +1,1 @@
+"""`onward export`: a training step, a predictor or the weights, for use without Onward."""

@@ -1,0 +1,108 @@
+"""The predict function as one artifact, with its weights inside and a batch of any size."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from onward.config import building
+from onward.config.jobs import Job
+from onward.data.spec import Spec
+from onward.engine.passes import predictor_of
+from onward.errors import UsageError, listing
+from onward.inference import intake_of, learner_of
+from onward.runs.formatting import format_amount
+from onward.trainer import Trainer
+from onward.trees import Arrays, named_leaves
+
+MAX_BYTES = 2_000_000_000  # The artifact's own format ends at 2 GiB.
+
+
+def write_predictor(
+    job: Job, trainer: Trainer, spec: Spec, platforms: Sequence[str], file: Path
+) -> list[str]:
+    """Returns what there is to say of it."""
+    config, learner = job.config, learner_of(trainer)
+    if (size := sum(array.nbytes for array in learner.weights().values())) > MAX_BYTES:
+        taken, limit = format_amount(size, "B"), format_amount(MAX_BYTES, "B")
+        raise UsageError(f"The weights take {taken}, and an artifact holds {limit}. Export --what weights.")
+    function = building.build_function(config.predict, "predict") if config.predict else None
+    predictor, state = predictor_of(learner.program, function), learner.seen_as(config.eval.ema)
+    state = {**state, "optimizer": {}}
+
+    def predict(fields: Arrays) -> Any:
+        """Fields that no output depends on, such as the labels, need not be given."""
+        rows = next(iter(fields.values())).shape[0]
+        blanks = {name: jnp.zeros((rows, *field.shape), field.dtype) for name, field in spec.items()}
+        outputs = predictor(state, _nested(blanks | fields), learner.context, 0)
+        return outputs if isinstance(outputs, jax.Array) else named_leaves(outputs)
+
+    used = _used(predict, spec)
+    try:
+        exported = _export(predict, used, platforms, any_length=True)
+    except Exception:
+        exported = _export_at_one_width(predict, used, platforms)
+    file.write_bytes(exported.serialize())
+    (inputs,), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
+    shown = listing((f"{name}: {form.str_short()}" for name, form in inputs.items()), 20)
+    notes = [f"It takes {{{shown}}}, and runs on {listing(exported.platforms)}."]
+    if config.data.preprocess or intake_of(trainer).encoding:
+        notes.append(
+            "Reading files and `preprocess` aren't part of it: give it arrays as `onward inspect` shows them."
+        )
+    return notes
+
+
+def _used(predict: Callable[[Arrays], Any], spec: Spec) -> Spec:
+    forms = {name: jax.ShapeDtypeStruct((2, *spec[name].shape), spec[name].dtype) for name in sorted(spec)}
+    jaxpr = jax.make_jaxpr(predict)(forms).jaxpr
+    needs = dict(zip(forms, dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1], strict=True))
+    # A ragged field and its mask share their length, so they come together.
+    return {
+        name: field
+        for name, field in spec.items()
+        if needs[name] or (field.ragged and needs.get(f"{name}_mask")) or not any(needs.values())
+    }
+
+
+def _export(predict: Callable[[Arrays], Any], spec: Spec, platforms: Sequence[str], any_length: bool) -> Any:
+    scope, forms = jax.export.SymbolicScope(), {}
+    ragged = sorted({name.removesuffix("_mask") for name, field in spec.items() if field.ragged})
+    for name, field in spec.items():
+        sizes = ["batch", *map(str, field.shape)]
+        if field.ragged and any_length:
+            sizes[1] = f"length{ragged.index(name.removesuffix('_mask')) or ''}"
+        forms[name] = jax.ShapeDtypeStruct(
+            jax.export.symbolic_shape(",".join(sizes), scope=scope), field.dtype
+        )
+    return jax.export.export(jax.jit(predict), platforms=platforms)(forms)
+
+
+def _export_at_one_width(predict: Callable[[Arrays], Any], spec: Spec, platforms: Sequence[str]) -> Any:
+    try:
+        return _export(predict, spec, platforms, any_length=False)
+    except Exception as error:
+        error.add_note(
+            f"Onward was exporting for {listing(platforms)}, with a symbol as the batch's size. Use "
+            "x.shape[0] for len(x), leave callbacks to the host out, or name one --platform."
+        )
+        raise
+
+
+def _nested(fields: Mapping[str, Any]) -> Any:
+    """The batch whose leaves have these names."""
+    if fields.keys() == {"value"}:
+        return fields["value"]
+    groups: dict[str, dict[str, Any]] = {}
+    for name, rows in fields.items():
+        outer, _, inner = name.partition("/")
+        groups.setdefault(outer, {})[inner] = rows
+    nest = {name: group[""] if "" in group else _nested(group) for name, group in groups.items()}
+    return (
+        tuple(nest[str(i)] for i in range(len(nest)))
+        if nest.keys() == set(map(str, range(len(nest))))
+        else nest
+    )

@@ -1,0 +1,1 @@
+"""`onward report`: one page that compares runs."""

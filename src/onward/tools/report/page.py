@@ -1,0 +1,148 @@
+"""The page: tables in HTML, and charts that Plotly draws from data inside it."""
+
+import base64
+import hashlib
+import html
+import importlib.resources
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from onward.extras import require
+from onward.runs.formatting import format_seconds, format_value
+from onward.runs.logs import to_json
+from onward.tools.report.gathering import SPEED, Run, differing_settings, scored_metrics, thinned
+from onward.version import __version__
+
+MARK = '<!doctype html>\n<meta name="generator" content="Onward'
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b52ab", "#6b6b6b")
+_DASHES = ("solid", "dash", "dot", "dashdot")
+_TITLES = {
+    SPEED: "throughput, in examples per second",
+    "perf/data_wait": "share of the time spent waiting for data",
+}
+
+
+def render(runs: Sequence[Run]) -> str:
+    own = importlib.resources.files("onward.tools.report")
+    scripts = [
+        require("plotly.offline", "report", "A report").get_plotlyjs(),
+        (own / "page.js").read_text("utf-8"),
+    ]
+    hashes = " ".join(
+        f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts
+    )
+    metrics = sorted({metric for run in runs for metric in run.curves}, key=_place_of)
+    data = {
+        "runs": [
+            {"name": run.name, **_style(index), "restarts": run.restarts} for index, run in enumerate(runs)
+        ],
+        "charts": [{"title": _TITLES.get(m, m), "curves": [_curve(run, m) for run in runs]} for m in metrics],
+    }
+    title = html.escape(runs[0].name) if len(runs) == 1 else f"{len(runs):,} runs"
+    # No name can end the script element that holds the data, and only these two scripts may run.
+    content = to_json(data).replace("<", "\\u003c")
+    return f"""{MARK} {__version__}">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data: blob:">
+<title>{title} · Onward</title>
+<style>{(own / "page.css").read_text("utf-8")}</style>
+<h1>{title}</h1>
+{_summary(runs)}
+{_settings(runs)}
+<h2>Curves</h2>
+<p class="note">◇ marks a restart, and ✕ a value that isn't finite. Drag to zoom, and double-click to go back.
+<label><input type="checkbox" id="log-scale"> Logarithmic scale</label></p>
+<div id="charts">{"" if metrics else "<p>Nothing has been logged yet.</p>"}</div>
+<script type="application/json" id="data">{content}</script>
+<script>{scripts[0]}</script>
+<script>{scripts[1]}</script>
+"""
+
+
+def _place_of(metric: str) -> tuple[int, bool, str, bool]:
+    """A metric's sets side by side, with the loss first and the machine's own figures last."""
+    group, _, name = metric.partition("/")
+    return (
+        (2 if group == "perf" else 0 if name else 1),
+        name != "loss",
+        _TITLES.get(metric, name or group),
+        group != "train",
+    )
+
+
+def _style(index: int) -> dict[str, str]:
+    return {"colour": _COLOURS[index % len(_COLOURS)], "dash": _DASHES[index // len(_COLOURS) % len(_DASHES)]}
+
+
+def _curve(run: Run, metric: str) -> dict[str, Any] | None:
+    if metric not in run.curves:
+        return None
+    steps, values = thinned(run.curves[metric])
+    finite = np.isfinite(values)
+
+    def on_the_curve(places: Any) -> dict[str, Any]:
+        heights = np.interp(places, steps[finite], values[finite]) if finite.any() else np.zeros(len(places))
+        return {"x": np.asarray(places, int), "y": heights}
+
+    line = {"x": steps.astype(int), "y": [float(f"{value:.6g}") for value in values]}
+    return {"line": line, "restarts": on_the_curve(run.restarts), "gaps": on_the_curve(steps[~finite])}
+
+
+def _summary(runs: Sequence[Run]) -> str:
+    scored, rows = scored_metrics(runs), []
+    scores = {metric: [run.best(metric, mode) for run in runs] for metric, mode in scored.items()}
+    for index, run in enumerate(runs):
+        reason = html.escape(run.status["reason"] or "")
+        switch = f'<input type="checkbox" data-run="{index}" checked>'
+        cells = [
+            f"<th><label>{switch} {_label(index, run)}</label></th>",
+            f'<td class="text">{html.escape(run.status["state"])} <small>{reason}</small></td>',
+            f"<td>{run.step:,} <small>of {run.record.total_steps:,}</small></td>",
+            *(_score(found[index], found, scored[metric]) for metric, found in scores.items()),
+            f"<td>{'' if run.speed is None else f'{run.speed:,.0f}'}</td>",
+            f"<td>{format_seconds(run.seconds)}</td><td>{len(run.restarts)}</td>",
+        ]
+        rows.append("".join(cells))
+    bests = [f"{'lowest' if mode == 'min' else 'highest'} {metric}" for metric, mode in scored.items()]
+    return _table("runs", ["run", "state", "step", *bests, "examples/s", "time", "restarts"], rows)
+
+
+def _score(own: tuple[float, int] | None, everyones: list[tuple[float, int] | None], mode: str) -> str:
+    if own is None:
+        return "<td></td>"
+    values = [each[0] for each in everyones if each]
+    tag = "b" if len(values) > 1 and own[0] == (min if mode == "min" else max)(values) else "span"
+    return f"<td><{tag}>{format_value(own[0])}</{tag}> <small>at {own[1]:,}</small></td>"
+
+
+def _settings(runs: Sequence[Run]) -> str:
+    if len(runs) == 1:
+        return ""
+    if not (differing := differing_settings(runs)):
+        return '<h2>Settings that differ</h2><p class="note">None.</p>'
+
+    def cell(value: str | None) -> str:
+        return f'<td class="text">{"<small>not set</small>" if value is None else html.escape(value)}</td>'
+
+    rows = (
+        f"<th>{_label(index, run)}</th>" + "".join(cell(values[index]) for values in differing.values())
+        for index, run in enumerate(runs)
+    )
+    return f"<h2>Settings that differ</h2>{_table('settings', ['run', *differing], rows)}"
+
+
+def _label(index: int, run: Run) -> str:
+    style = _style(index)
+    line = {"solid": "solid", "dot": "dotted", "dash": "dashed", "dashdot": "double"}[style["dash"]]
+    return f'<i style="border-top: 3px {line} {style["colour"]}"></i>{html.escape(run.name)}'
+
+
+def _table(name: str, headings: Iterable[str], rows: Iterable[str]) -> str:
+    head = "".join(f"<th>{html.escape(heading)}</th>" for heading in headings)
+    body = "\n".join(f"<tr>{row}</tr>" for row in rows)
+    table = f'<table id="{name}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    return f'<div class="scrolls">{table}</div>'
