@@ -124,7 +124,8 @@ def world() -> Group:
 
 def is_lost_peer(error: BaseException) -> bool:
     """Whether it is only the echo of what happened to another process."""
-    signs = r"Gloo|NCCL|[Cc]oordination|Connection (reset|closed)"
+    # XLA's errors begin with a status code, which tells them from those of the user's own connections.
+    signs = r"(?s)^[A-Z_]+: .*(Gloo|NCCL|[Cc]oordination|Connection (reset|closed))"
     return (
         not isinstance(error, OnwardError)
         and isinstance(error, RuntimeError | ValueError)

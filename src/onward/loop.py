@@ -103,7 +103,8 @@ class Loop:
                 batch = self._interrupts.abandonable(self._supply.batch, step, dispatcher)
                 self._profiler.saw(batch.fields, self._supply.last_wait)
                 if self._plan.is_due(self._plan.histograms_every, step + 1):
-                    layers = detailing.of_layers(self._learner, batch.fields)
+                    with self._profiler.phase("evaluation"):
+                        layers = detailing.of_layers(self._learner, batch.fields)
                 dispatcher.submit(batch)
                 self._feed.consumed(progress.step)
                 self._interrupts.enforce_time_limit()

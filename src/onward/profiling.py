@@ -47,7 +47,7 @@ class Profiler:
             yield
             return
         began = time.time()  # The clock of JAX's own events.
-        with jax.profiler.TraceAnnotation(f"onward: {name}"):
+        with jax.profiler.TraceAnnotation(f"onward {name}"):
             yield
         self._phases[name].append((began, time.time()))
 
@@ -101,13 +101,23 @@ class Profiler:
     def _summary(self, first: int, last: int, trace: Path) -> Profile:
         plan, steps, compiling = self._plan, last - first, _merged(self._compilations)
         seconds = {name: _length(spans) - _overlap(spans, compiling) for name, spans in self._phases.items()}
+        # Histograms are taken between updates.
+        seconds["training"] = _length(training := self._phases["training"]) - _overlap(
+            training, _merged([*compiling, *self._phases["evaluation"]])
+        )
         data = min(self._waited, seconds["training"]) / steps
         per_update: dict[str, float | None] = {"data": data, "compute": seconds["training"] / steps - data}
         # One log row or save stands for its whole period, which the range may be much shorter than.
         between_saves = plan.save.steps or (plan.save.seconds or 0) * steps / seconds["training"]
-        for name, period in {"logging": plan.log_every, "saving": between_saves}.items():
-            count = len(self._phases[name])
-            per_update[name] = seconds[name] / count / max(1, period) if count else None
+        periodic = {
+            name: {"seconds": seconds[name] / len(self._phases[name]), "every": max(1, round(period))}
+            for name, period in {"logging": plan.log_every, "saving": between_saves}.items()
+            if self._phases[name]
+        }
+        for name in ("logging", "saving"):
+            per_update[name] = (
+                periodic[name]["seconds"] / periodic[name]["every"] if name in periodic else None
+            )
         traced = {
             shapes: self._learner.trace_update(self._batches[shapes])
             for shapes, _ in self._shapes.most_common()
@@ -122,6 +132,7 @@ class Profiler:
             devices=self._learner.placement.describe(),
             compile_seconds=self._compiling + _length(compiling),
             seconds_per_update=per_update,
+            periodic=periodic,
             evaluation_seconds=seconds.get("evaluation", 0.0),
             flops_per_update=flops,
             flops_per_second=flops / per_update["compute"] if per_update["compute"] else None,

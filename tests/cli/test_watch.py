@@ -1,5 +1,7 @@
+import contextlib
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from orbax.checkpoint import v1
@@ -40,7 +42,9 @@ def test_it_waits_for_a_run_evaluates_each_checkpoint_and_ends_with_it(project, 
         )
     )
     expected = [{k: v for k, v in row.items() if k != "epoch"} for row in logged("run") if "val/loss" in row]
-    assert rows(finish(watcher)[0]) == rows((tmp_path / "run/evaluations.jsonl").read_text()) == expected
+    assert rows(finish(watcher)[0]) == expected
+    written = rows((tmp_path / "run/evaluations.jsonl").read_text())
+    assert written == [row | {"of": written[0]["of"]} for row in expected]
     assert [row["step"] for row in expected] == [5, 10, 15, 20]
 
 
@@ -78,6 +82,46 @@ def test_it_passes_over_what_is_deleted_or_damaged_and_repeats_nothing(
     )
     assert "The run is interrupted" in onward_cli("eval", run, "--watch").err
     assert sum(pauses) == pytest.approx(30, abs=0.5)
+
+
+def test_a_run_that_is_replaced_is_built_anew_and_no_other_row_counts_as_its_own(project, onward_cli):
+    def evaluated():
+        return {"step": 5} | json.loads(onward_cli("eval", "run", "--json").out)
+
+    onward_cli("train", project, "duration=5", "--out", "run")
+    first = evaluated()
+    with contextlib.closing(watch.Watcher("run", [], None, Path("own.jsonl")).rows(0)) as watching:
+        assert next(watching) == first
+        (project / "helpers.py").write_text("from jax.nn import sigmoid as activate\n")
+        finish(start(*ONWARD, "train", project, "duration=5", "--out", "run", "--fresh"))
+        (second,) = watching
+    assert second == evaluated() != first
+    other = onward_cli("eval", "run", "data.eval.val=project/train.npz", "--watch", "--log", "own.jsonl")
+    assert other.out.startswith("step 5")
+
+
+def test_a_watcher_that_retention_outruns_takes_the_newest_and_keeps_its_patience(
+    project, onward_cli, monkeypatch
+):
+    onward_cli("train", project, "checkpoint.keep=9", "duration=25", "--out", "run")
+    now, status_at, build = [0], watch.status_at, using.building.build_trainer
+
+    def slowly(*arguments):
+        shutil.rmtree(min(Path("run/checkpoints").iterdir(), key=lambda path: int(path.name)))
+        now[0] += 100
+        return build(*arguments)
+
+    def sleep(seconds):
+        now[0] += seconds
+
+    monkeypatch.setattr(using.building, "build_trainer", slowly)
+    monkeypatch.setattr(watch, "time", type("Clock", (), {"monotonic": lambda: now[0], "sleep": sleep}))
+    monkeypatch.setattr(watch, "status_at", lambda place: status_at(place) | {"state": state})
+    state, steps = "running", []
+    for row in watch.Watcher("run", [], None, None).rows(patience=30):
+        steps.append(row["step"])
+        state = "interrupted" if len(steps) == 3 else state
+    assert steps == [25, 20, 15] and now[0] == pytest.approx(230, abs=0.5)
 
 
 @pytest.mark.parametrize(

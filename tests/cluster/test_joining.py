@@ -1,12 +1,15 @@
 """Which group a process takes itself to be in. Hosts are only named here, and never contacted."""
 
 import os
+import socket
 
 import pytest
 
 from onward.cluster import joining
 from onward.cluster.joining import Seat, find_seat, own_gpus
 from onward.cluster.layout import Layout
+from onward.errors import UsageError
+from onward.group import is_lost_peer
 
 SLURM = {
     "SLURM_JOB_ID": "7",
@@ -100,3 +103,22 @@ def test_a_gpus_memory_is_taken_as_needed_up_to_the_cap(project, onward_cli, mon
     assert "2 x cpu" in onward_cli("train", project, "gpu_memory=0.4", "duration=1", "--devices", "2,5").err
     options = generate_pjrt_gpu_plugin_options()
     assert (options["preallocate"], options["memory_fraction"]) == (False, 0.4)
+
+
+def test_tasks_that_would_each_start_a_group_are_refused():
+    with pytest.raises(UsageError, match="has started 2 tasks"):
+        find_seat(
+            Layout(processes=2),
+            {"SKYPILOT_NODE_IPS": "a b", "SKYPILOT_NODE_RANK": "0", "JAX_PLATFORMS": "cpu"},
+        )
+
+
+def test_a_port_that_is_taken_is_explained(project, onward_cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        group = ["--coordinator", f"127.0.0.1:{taken.getsockname()[1]}", "--processes", 2, "--process-id", 0]
+        assert "Address already in use" in onward_cli("train", project, *group, code=1).err
+
+
+def test_the_users_own_lost_connection_is_not_taken_for_a_lost_process():
+    assert is_lost_peer(ValueError("UNKNOWN: Gloo all-reduce failed: Connection reset by peer"))
+    assert not is_lost_peer(RuntimeError("Connection reset by my label server"))

@@ -211,6 +211,37 @@ def test_fresh_retires_the_mirrored_run_from_any_disk(tmp_path, url):
     assert contents(tmp_path) == before
 
 
+def test_a_mirror_with_other_settings_or_of_another_project_is_refused_before_anything_changes(
+    project, onward_cli, tmp_path, url
+):
+    fit(tmp_path / "here", url, 3)
+    fit(tmp_path / "there", url, 9, seed=1, accept_changes=True)
+    before = contents(tmp_path)
+    for folder in ("here", "empty"):
+        with pytest.raises(
+            onward.UsageError, match=r"(?s)The run at file:.* other settings.*and checkpoint.mirror"
+        ):
+            fit(tmp_path / folder, url, 12)
+    assert contents(tmp_path) == before
+    err = onward_cli("train", project, f"checkpoint.mirror={url}", "--fresh", code=2).err
+    assert "holds the run 'here' of another project" in err and status_at(url)["step"] == 9
+
+
+def test_the_mirror_mends_the_disk_and_keeps_what_the_disk_has_damaged(tmp_path, url, capsys):
+    fit(run := tmp_path / "run", url, 12)
+    expected = outcome(run)
+    for manifest in run.glob("checkpoints/*/manifest.json"):
+        manifest.unlink()
+    shutil.rmtree(tmp_path / "mirror/tensorboard")
+    assert fit(run, url, 12).steps_done == 12 and outcome(run) == expected
+    (run / "checkpoints/9/manifest.json").unlink()
+    fit(run, url, 12)
+    assert onward.load_weights(url, 9)
+    shutil.rmtree(*tmp_path.glob("mirror/checkpoints/9-*"))
+    with pytest.raises(onward.CheckpointError, match="has lost step 9"):
+        onward.load_weights(url, 9)
+
+
 def test_a_machine_that_was_replaced_stops_writing(tmp_path, url, capsys):
     def replace(run):
         if run.step == 6:

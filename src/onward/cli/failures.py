@@ -8,10 +8,10 @@ from onward.errors import OnwardError
 from onward.runs.formatting import printable
 
 
-def report(error: Exception) -> int:
+def report(error: Exception, where: str = "") -> int:
     """Returns the exit code."""
     text, code = describe_failure(error)
-    sys.stderr.write(text)
+    sys.stderr.write(printable(where) + text)
     return code
 
 

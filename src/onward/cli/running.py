@@ -49,7 +49,10 @@ def run(
     if not supervisor and (layout.local_processes > 1 or layout.restarts):
         return Supervisor(command, layout, launch).run()
 
-    prepare(layout.devices, config.gpu_memory, platform)
+    simulated = layout.devices
+    if seat and isinstance(simulated, list):  # A host's processes divide the list among them.
+        simulated = max(1, len(simulated) // seat.on_host[1])
+    prepare(simulated, config.gpu_memory, platform)
 
     def train_each(group: "Group") -> int:
         if environment and platform:
@@ -88,16 +91,17 @@ def _train_each(
         training.check(job)
     codes = []
     for job, (_, destination) in zip(jobs, trainings, strict=True):
+        where = f"In {destination.path}: " if len(jobs) > 1 else ""
         try:
             training.train(job, dataclasses.replace(destination, launch=launch, flags=flags), group, **how)
         except NonFiniteError as error:  # One run's divergence is no reason to drop the others.
             codes.append(DIVERGED)
             if group.is_leader:
-                report(error)
+                report(error, where)
         except Exception as error:
             if isinstance(error, UsageError) or group.size > 1:  # A mistake wants mending.
                 raise
-            codes.append(report(error))
+            codes.append(report(error, where))
     return min(codes, default=0)
 
 

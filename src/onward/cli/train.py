@@ -84,7 +84,7 @@ def train(
     _check_mirrors_differ(configs, trainings)
     shared = [*overrides, *switches(fresh=fresh, accept_changes=accept_changes, quiet=quiet, verbose=verbose)]
     shared += [] if env is None else [f"--env={env}", "--here"]
-    if environment and usual.launcher and not here:
+    if environment and usual.launcher is not None and not here:
         _submit(environment, configs, trainings, [*shared, *layout.flags()], dry_run)
         return
     command = ["train", *map(options.as_argument, configs), *shared, *([f"--out={out}"] if out else [])]

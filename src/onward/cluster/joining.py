@@ -6,16 +6,20 @@ import glob
 import importlib.util
 import os
 import re
+import socket
+import threading
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from onward.cluster.layout import Layout
-from onward.errors import UsageError
+from onward.errors import OnwardError, UsageError
+from onward.runs.display import Display
 
 LOOPBACK = "127.0.0.1"
 SECONDS_TO_NOTICE_DEATH = 30
 
+_SECONDS_OF_SILENCE = 20
 _FIRST_PORT, _PORTS = 20000, 10000  # Below those that the kernel hands out.
 
 
@@ -39,6 +43,11 @@ def find_seat(layout: Layout, environ: Mapping[str, str]) -> Seat | None:
         on_host = (layout.process_id, layout.processes) if seat.is_local else (0, 1)
         return Seat(seat.coordinator, seat.size, seat.index, on_host) if layout.processes > 1 else None
     if layout.processes:
+        if layout.processes > 1 and (tasks := find_seat(Layout(), environ)) and tasks.size:
+            problem = (
+                f"the scheduler has started {tasks.size} tasks, and each would start a group of its own."
+            )
+            raise UsageError(f"--processes: {problem} Remove it, or ask for one task.")
         return None
     # The step's, not the job's: a batch script is one process, and so is a shell that `srun --pty` opens.
     if int(environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in environ:
@@ -100,18 +109,39 @@ def join(seat: Seat, layout: Layout, patience: float) -> None:
 
     # That service would take SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
-    jax.distributed.initialize(
-        seat.coordinator,
-        seat.size,
-        seat.index,
-        own_gpus(seat, layout, os.environ),
-        cluster_detection_method="deactivate" if seat.coordinator else None,
-        coordinator_bind_address=seat.coordinator if seat.is_local else None,
-        initialization_timeout=max(60, round(patience)),
-        heartbeat_timeout_seconds=max(2, round(min(SECONDS_TO_NOTICE_DEATH, patience))),
+    address = seat.coordinator if seat.is_local else None
+    if seat.index == 0 and seat.coordinator:
+        _check_port(address or "", int(seat.coordinator.rpartition(":")[2]))
+    where = f" at {seat.coordinator}" if seat.coordinator else ""
+    notice = threading.Timer(
+        _SECONDS_OF_SILENCE, Display(0).warn, [f"Waiting for the whole group to meet{where}."]
     )
+    notice.daemon = True
+    notice.start()
+    try:
+        jax.distributed.initialize(
+            seat.coordinator,
+            seat.size,
+            seat.index,
+            own_gpus(seat, layout, os.environ),
+            cluster_detection_method="deactivate" if seat.coordinator else None,
+            coordinator_bind_address=address,
+            initialization_timeout=max(60, round(patience)),
+            heartbeat_timeout_seconds=max(2, round(min(SECONDS_TO_NOTICE_DEATH, patience))),
+        )
+    finally:
+        notice.cancel()
     if seat.is_local:
         _keep_to_loopback()
+
+
+def _check_port(address: str, port: int) -> None:
+    """JAX would end with a segmentation fault."""
+    try:
+        socket.create_server((address.rpartition(":")[0], port)).close()
+    except OSError as error:
+        problem = f"The coordinator can't listen on port {port}: {os.strerror(error.errno or 0)}."
+        raise OnwardError(f"{problem} Choose another, or end the process that has it.") from None
 
 
 def _keep_to_loopback() -> None:

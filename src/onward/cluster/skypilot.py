@@ -16,6 +16,7 @@ from onward.cluster.launching import Launcher, Order, Submission, check_installe
 from onward.cluster.supervising import LAUNCH
 from onward.config.document import dump_yaml
 from onward.errors import UsageError
+from onward.runs.display import Display
 from onward.settings import describe
 
 _HOME = "~/.onward"
@@ -47,6 +48,7 @@ class SkyPilot(Launcher):
             task["run"] = _lines("set -e", self.setup, _run(order))
         else:
             _check_managed(order, resources)
+            _check_mirror_lasts(order, mounts)
             # A run that saved on SIGTERM or at its time limit goes on too, even if its machine is up.
             task["resources"] = {
                 "use_spot": self.spot,
@@ -88,6 +90,8 @@ def _check_managed(order: Order, resources: dict[str, Any]) -> None:
             "a managed job's machines are released at its end, or sooner, and the run would go with them."
         )
         raise UsageError(f"{problem} Add mirror_dir: s3://bucket/runs to the environment.", "launcher")
+    if "use_spot" in resources:
+        raise UsageError("Onward sets this from launcher.spot. Use that.", "launcher.resources.use_spot")
     if order.platform is None:
         raise UsageError("it decides which JAX is installed. Add it: cpu, gpu or tpu.", "platform")
     if order.platform != "cpu" and not resources.keys() & {
@@ -101,6 +105,16 @@ def _check_managed(order: Order, resources: dict[str, Any]) -> None:
             f"it asks for no {order.platform.upper()}. Add accelerators: {example}, say.",
             "launcher.resources",
         )
+
+
+def _check_mirror_lasts(order: Order, mounts: dict[str, Any]) -> None:
+    url = order.checkpoint.mirror or ""
+    if "://" in (place := url.removeprefix("file://")) or any(map(Path(place).is_relative_to, mounts)):
+        return
+    problem = f"the mirror {url} is on the job's own machine, and would be lost with it"
+    if Path(place).absolute().is_relative_to(order.root):
+        raise UsageError(f"{problem}. Give a URL, such as s3://bucket/runs.", "launcher")
+    Display(0).warn(f"Unless the job mounts that folder, {problem}.")
 
 
 def _run(order: Order, *overrides: str) -> str:

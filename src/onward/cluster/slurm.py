@@ -58,7 +58,7 @@ class Slurm(Launcher):
         options = {
             "job-name": order.name,
             # Beside the run's folder, which must be empty to begin with. Slurm would fill in a `%j`.
-            "output": str(logs / f"{order.name}.log").replace("%", "%%"),
+            "output": str(logs / f"{order.folder.name}.log").replace("%", "%%"),
             "open-mode": "append",
             "requeue": True,
             "signal": f"TERM@{seconds}",

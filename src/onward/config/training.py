@@ -150,8 +150,23 @@ def _check_early(job: Job) -> None:
     }.items():
         if data.path and "://" not in data.path:
             check_path(Path(data.path), f"data.{key}")
+        if data.use and config.data.dir:
+            _note_own_files(job, key, data.arguments, config.data.dir)
     if config.predict:
         UserFunction(building.build_function(config.predict, "predict"), "predict")
+
+
+def _note_own_files(job: Job, key: str, arguments: dict[str, Any], data_dir: str) -> None:
+    """It may be a vocabulary that belongs to the project, or the sample that stands in for the real data."""
+    for name, text in texts(arguments):
+        if (
+            name != "use"
+            and Path(text).is_relative_to(job.project)
+            and not Path(text).is_relative_to(data_dir)
+        ):
+            make_display(0).warn(
+                f"data.{key} gets the project's own {text}, since {data_dir} has no such path."
+            )
 
 
 def _project(job: Job, out: Path, spec: Spec) -> Project:

@@ -35,6 +35,26 @@ from onward.trainer import Trainer
 
 
 @dataclass(frozen=True)
+class Opened:
+    job: Job
+    run: RunFolder
+    which: str
+    found: Path
+
+    @property
+    def checkpoint(self) -> Path:
+        """A live run may have retired its latest while the data and the model were being made."""
+        return self.found if self.found.exists() else self.run.find(self.which)
+
+    def trainer(self) -> Trainer:
+        config = fitted_to_devices(self.job).config
+        preprocess = building.build_stage(config, "preprocess")
+        trainer = building.build_trainer(config, self.job.devices, stored_spec(self.run.path), preprocess)
+        trainer.restore(self.checkpoint)
+        return trainer
+
+
+@dataclass(frozen=True)
 class Evaluator:
     """A checkpoint in a trainer, and the run's evaluation sets."""
 
@@ -66,13 +86,10 @@ class Evaluator:
 def evaluating(
     place: str, overrides: Sequence[str], which: str, devices: Devices = None
 ) -> Iterator[Evaluator]:
-    with (
-        opened(place, overrides, which, devices) as (job, run, checkpoint),
-        _active_for_evaluation(job, place),
-    ):
+    with opened(place, overrides, which, devices) as found, _active_for_evaluation(job := found.job, place):
         config = job.config
         parts = building.build_training_parts(config) if config.data.split else {}
-        given, trainer = building.build_eval_sets(config, parts), restored(job, run, checkpoint)
+        given, trainer = building.build_eval_sets(config, parts), found.trainer()
         sets = {
             name: (
                 reader_of(
@@ -83,7 +100,7 @@ def evaluating(
             for name, each in given.items()
         }
         say_notes(Display(verbose=0), (reader.source for reader, _ in sets.values()))
-        yield Evaluator(job, checkpoint, trainer, sets, stored_spec(run.path))
+        yield Evaluator(job, found.checkpoint, trainer, sets, stored_spec(found.run.path))
 
 
 def _active_for_evaluation(job: Job, place: str) -> contextlib.AbstractContextManager[None]:
@@ -111,22 +128,22 @@ def predict(
 ) -> int:
     """Returns the number of examples."""
     with opened(place, overrides, which, devices) as found:
-        return _predict(*found, inputs, out)
+        return _predict(found, inputs, out)
 
 
 NOT_FOR_PREDICTING = ("data.train", "data.eval", "data.transform", "optimizer", "callbacks")
 
 
-def _predict(job: Job, run: RunFolder, checkpoint: Path, inputs: str, out: Path) -> int:
-    config = job.config
+def _predict(found: Opened, inputs: str, out: Path) -> int:
+    job, config = found.job, found.job.config
     _check_output(out, "--out", SUFFIXES, job, inputs)
     data = readers.read(inputs, _reading_options(config, inputs), key="")
     with job.active(NOT_FOR_PREDICTING):
         function = building.build_function(config.predict, "predict") if config.predict else None
-        trainer = restored(job, run, checkpoint)
+        trainer = found.trainer()
         reader = reader_of(trainer, data, config.eval.batch_size or config.data.batch_size, labelled=False)
         say_notes(Display(verbose=0), [reader.source])
-        with reader.compared_with(stored_spec(run.path)):
+        with reader.compared_with(stored_spec(found.run.path)):
             outputs, ids = predict_source(learner_of(trainer), reader, function, ema=config.eval.ema)
     columns, encoding = name_outputs(outputs), intake_of(trainer).encoding
     if encoding and out.suffix.lower() == ".csv":
@@ -146,18 +163,13 @@ def _reading_options(config: Config, inputs: str) -> FileOptions:
 
 
 @contextlib.contextmanager
-def opened(
-    place: str, overrides: Sequence[str], which: str, devices: Devices
-) -> Iterator[tuple[Job, RunFolder, Path]]:
+def opened(place: str, overrides: Sequence[str], which: str, devices: Devices) -> Iterator[Opened]:
     if any(override.startswith("warm_start") for override in overrides):
         problem = "warm_start applies where training begins, and this command uses the run's checkpoint."
         raise UsageError(f"{problem} To evaluate other weights, use Trainer.warm_start and evaluate.")
     with run_at(place, which) as (run, checkpoint):
-        yield (
-            dataclasses.replace(job_from_run(run, overrides, exact_code=True), devices=devices),
-            run,
-            checkpoint,
-        )
+        job = dataclasses.replace(job_from_run(run, overrides, exact_code=True), devices=devices)
+        yield Opened(job, run, which, checkpoint)
 
 
 def fitted_to_devices(job: Job) -> Job:
@@ -169,14 +181,6 @@ def fitted_to_devices(job: Job) -> Job:
             update={"sharding": sharding.model_copy(update={"mesh": flat, "fsdp": True})}
         )
     return dataclasses.replace(job, config=config)
-
-
-def restored(job: Job, run: RunFolder, checkpoint: Path) -> Trainer:
-    config = fitted_to_devices(job).config
-    preprocess = building.build_stage(config, "preprocess")
-    trainer = building.build_trainer(config, job.devices, stored_spec(run.path), preprocess)
-    trainer.restore(checkpoint)
-    return trainer
 
 
 def _check_output(out: Path, flag: str, suffixes: Sequence[str], job: Job, *inputs: str) -> None:

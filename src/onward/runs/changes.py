@@ -57,6 +57,10 @@ def _name_of(value: Any) -> Any:
     return getattr(value, "__name__", type(value).__name__)
 
 
+def is_harmless(key: str) -> bool:
+    return key.partition(".")[0] in _HARMLESS
+
+
 def compare(old: Record, new: Record) -> list[Change]:
     watched = new.settings.get("early_stopping.metric", "").partition("/")[0]
 
@@ -70,7 +74,7 @@ def compare(old: Record, new: Record) -> list[Change]:
             return not key.startswith(f"data.eval.{watched}.")  # Early stopping's data decides the end.
         if key == "duration":
             return new.total_steps >= old.total_steps
-        return key.partition(".")[0] in _HARMLESS
+        return is_harmless(key)
 
     changes = [
         Change(key, old.settings.get(key), new.settings.get(key), harmless(key))

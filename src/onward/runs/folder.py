@@ -110,6 +110,7 @@ class RunFolder:
             "fingerprint": latest.fingerprint if latest else None,
             "metrics": progress.get("latest", {}),
             "starts": len(record.starts),
+            "id": record.id,
         }
 
 

@@ -2,17 +2,18 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from onward.errors import UsageError
-from onward.runs.folder import RunFolder, choose_step, find_checkpoint
+from onward.errors import CheckpointError, UsageError
+from onward.runs.folder import RunFolder, choose_step, find_checkpoint, is_checkpoint
 from onward.runs.mirror import INDEX_NAME, Index, Mirror
 from onward.runs.record import RECORD_NAME
 
 Place = str | os.PathLike[str]
+
+_ANY_RUN = RunFolder("")
 
 
 class NoRun(UsageError):
@@ -37,11 +38,10 @@ def run_at(place: Place, which: str | int) -> Iterator[tuple[RunFolder, Path]]:
         return
     index, status = _read(mirror := Mirror(str(place)))
     step = choose_step(place, which, status["checkpoints"], lambda: status["best"])
-    with tempfile.TemporaryDirectory(prefix="onward-") as folder:
-        run = RunFolder(folder)
-        needed = (RECORD_NAME, run.config.name, run.source.name)
-        mirror.fetch_files(index, run, lambda name: name.partition("/")[0] in needed)
+    with mirror.borrowed(index, RECORD_NAME, _ANY_RUN.config.name, _ANY_RUN.source.name) as run:
         mirror.fetch_checkpoint(index, step, run)
+        if not is_checkpoint(run.checkpoint(step)):
+            raise CheckpointError(f"The mirror {place} has lost step {step:,}. Choose another checkpoint.")
         yield run, run.checkpoint(step)
 
 
@@ -52,9 +52,7 @@ def logs_at(place: Place) -> Iterator[RunFolder]:
         yield RunFolder(place)
         return
     index, _ = _read(mirror := Mirror(str(place)))
-    with tempfile.TemporaryDirectory(prefix="onward-") as folder:
-        run = RunFolder(folder)
-        mirror.fetch_files(index, run, lambda name: name in (RECORD_NAME, run.metrics.name))
+    with mirror.borrowed(index, RECORD_NAME, _ANY_RUN.metrics.name) as run:
         yield run
 
 

@@ -23,7 +23,7 @@ class MetricsFile:
             if end < size:
                 self._file.truncate(end)
 
-    def write(self, row: Row) -> None:
+    def write(self, row: Mapping[str, Any]) -> None:
         line = (to_json(row) + "\n").encode()
         while line:  # A nearly full disk takes part of a line without complaint.
             line = line[self._file.write(line) :]

@@ -4,12 +4,13 @@
 after its content and is never changed, so an upload that is cut short spoils nothing.
 """
 
+import contextlib
 import dataclasses
 import json
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -24,6 +25,10 @@ from onward.version import __version__
 INDEX_NAME = "mirror.json"
 SECONDS_BETWEEN_SIGNS_OF_LIFE = 60
 _SIGNS_MISSED = 5
+
+
+class _Lost(Exception):
+    """A file that a run can go on without."""
 
 
 @dataclass(frozen=True)
@@ -91,13 +96,25 @@ class Mirror:
             if re.fullmatch(r"\d+-[0-9a-f]{16}", name):
                 self.store.remove(f"checkpoints/{name}")
 
-    def fetch_files(self, index: Index, run: RunFolder, wanted: Callable[[str], bool] = bool) -> None:
+    @contextlib.contextmanager
+    def borrowed(self, index: Index, *names: str) -> Iterator[RunFolder]:
+        """A temporary folder with these of the run's files and folders."""
+        with tempfile.TemporaryDirectory(prefix="onward-") as folder:
+            self._fetch_files(
+                [name for name in index.files if name.partition("/")[0] in names], RunFolder(folder)
+            )
+            yield RunFolder(folder)
+
+    def _fetch_files(self, names: list[str], run: RunFolder) -> None:
         # The record first: it makes the folder a run, whose download a later start can take up again.
-        for name in sorted(filter(wanted, index.files), key=lambda name: name != RECORD_NAME):
+        for name in sorted(names, key=lambda name: name != RECORD_NAME):
             (run.path / name).parent.mkdir(parents=True, exist_ok=True)
-            with appearing(run.path / name) as scratch:
+            with contextlib.suppress(_Lost), appearing(run.path / name) as scratch:
                 if not self.store.get(name, scratch):
-                    raise CheckpointError(f"The mirror {self.url} has lost {name}. Restore it from a copy.")
+                    is_needed = name in (RECORD_NAME, run.metrics.name)
+                    raise (CheckpointError if is_needed else _Lost)(
+                        f"The mirror {self.url} has lost {name}. Restore it from a copy."
+                    )
 
     def fetch_checkpoint(self, index: Index, step: int, run: RunFolder) -> None:
         """Whatever is missing or altered shows when it is read, as in any checkpoint."""
@@ -113,6 +130,6 @@ class Mirror:
 
     def fetch(self, index: Index, run: RunFolder) -> None:
         """The whole run. The latest checkpoint comes last, so a folder that has it has everything."""
-        self.fetch_files(index, run)
+        self._fetch_files(index.files, run)
         for step in sorted(map(int, index.checkpoints)):
             self.fetch_checkpoint(index, step, run)

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from onward.duration import Span
 from onward.errors import CheckpointError, UsageError
 from onward.runs.display import Display
 from onward.runs.folder import RunFolder
 from onward.runs.mirror import Index, Mirror
-from onward.runs.record import Record
+from onward.runs.record import RECORD_NAME, Record
 from onward.runs.store import Unreachable
 from onward.runs.uploading import Uploader
 
@@ -48,9 +49,9 @@ class Mirroring:
         self._waiting_since: float | None = None
         self._hurried_since: float | None = None
 
-    def look(self, own: Record | None, is_retired: Callable[[str | None], bool]) -> bool:
+    def look(self, own: Record | None, new: Record, is_retired: Callable[[str | None], bool]) -> bool:
         """Whether the mirror is ahead of the folder. `own` is the folder's run, if it is to go on."""
-        step = max(self._folder.steps(), default=-1) if own else -1
+        step = max(self._folder.status()["checkpoints"], default=-1) if own else -1
         self._is_needed = step < 0
         try:
             self.held = self.mirror.index()
@@ -60,7 +61,10 @@ class Mirroring:
             self._unless_needed(error)
             return False
         self._was_reached = True
-        if self.held is None or not self.held.checkpoints or is_retired(self.held.run):
+        if self.held is None or not self.held.checkpoints:
+            return False
+        if is_retired(self.held.run):
+            self._check_related(new)
             return False
         if own and step >= 0 and own.id != self.held.run:
             repair = (
@@ -68,6 +72,26 @@ class Mirroring:
             )
             raise UsageError(f"{self.mirror.url} holds another run than {self._folder.path}. {repair}", _KEY)
         return self.held.latest > step
+
+    def held_record(self) -> Record:
+        assert self.held is not None
+        with self.mirror.borrowed(self.held, RECORD_NAME) as run:
+            return run.record()
+
+    def _check_related(self, new: Record) -> None:
+        """A mistaken URL must not make --fresh delete another project's run."""
+        assert self.held is not None
+        name = str(self.held.run).partition("/")[2]
+        if name == self._folder.path.name:
+            return
+        theirs, ours = (
+            Path((each.project or {}).get("folder", "")).name for each in (self.held_record(), new)
+        )
+        if theirs != ours:
+            problem = f"{self.mirror.url} holds the run {name!r} of another project."
+            raise UsageError(
+                f"{problem} Onward won't delete it: choose another URL, or delete it yourself.", _KEY
+            )
 
     def fetch(self) -> None:
         assert self.held is not None

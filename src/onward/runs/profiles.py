@@ -25,6 +25,7 @@ class Profile:
     devices: str
     compile_seconds: float
     seconds_per_update: dict[str, float | None]  # None for what didn't happen in these steps.
+    periodic: dict[str, dict[str, float]]  # What one log row or save takes, and the updates between two.
     evaluation_seconds: float
     flops_per_update: float
     flops_per_second: float | None
@@ -42,6 +43,8 @@ class Profile:
             else f"{1000 * part:.3f} ms ({part / total:.0%})"
             for name, part in self.seconds_per_update.items()
         }
+        for name, each in self.periodic.items():
+            parts[f"  {name}"] += f", from {1000 * each['seconds']:.3g} ms every {each['every']:,} updates"
         reached = f", at {format_amount(self.flops_per_second or 0, 'FLOP/s')} while computing"
         facts = {
             "profile": f"steps {self.steps[0]:,} to {self.steps[1]:,}, on {self.devices}",
@@ -49,7 +52,7 @@ class Profile:
             "one update": f"{1000 * total:.3f} ms",
             **parts,
             **(
-                {"evaluation": f"{self.evaluation_seconds:.2f} s, with callbacks"}
+                {"evaluation": f"{self.evaluation_seconds:.2f} s, with callbacks and histograms"}
                 if self.evaluation_seconds > 0.005
                 else {}
             ),

@@ -41,12 +41,8 @@ def resume_own(run: RunFolder, old: Record, new: Record, accept_changes: bool) -
     if not steps and old.latest_checkpoint is None:
         return None
     changes = compare(old, new)
-    if (refused := [change for change in changes if not change.harmless]) and not accept_changes:
-        listed = "".join(f"\n  {change}" for change in refused)
-        raise UsageError(
-            f"{run.path} was trained with other settings, and the change would affect its weights:{listed}\n"
-            + ways_out(new, can_accept=True)
-        )
+    if not accept_changes:
+        refuse_harmful(changes, str(run.path), ways_out(new, True, "checkpoint.mirror" in new.settings))
     problems, damaged = [], []
     if (lost := run.lost_step()) is not None:
         problems.append(f"The checkpoint {run.checkpoint(lost)} is missing.")
@@ -67,6 +63,12 @@ def resume_own(run: RunFolder, old: Record, new: Record, accept_changes: bool) -
         f"{run.path} has no whole checkpoint to go on from:{listed}\n"
         f"Restore one from a copy. {ways_out(new, can_accept=False)}"
     )
+
+
+def refuse_harmful(changes: list[Change], subject: str, repair: str) -> None:
+    if listed := "".join(f"\n  {change}" for change in changes if not change.harmless):
+        problem = f"{subject} was trained with other settings, and the change would affect its weights:"
+        raise UsageError(f"{problem}{listed}\n{repair}")
 
 
 def resume_fork(fork: Fork, new: Record) -> Resumption:
@@ -101,10 +103,11 @@ def check_deletable(destination: Destination) -> None:
         raise UsageError(f"{problem} Move that out of the run, or choose another folder.")
 
 
-def ways_out(record: Record, can_accept: bool) -> str:
+def ways_out(record: Record, can_accept: bool, is_mirrored: bool = False) -> str:
     fresh, out, accept = ("onward train --fresh", "--out", "--accept-changes")
     if record.project is None:
         fresh, out, accept = ("fresh=True", "out=", "accept_changes=True")
+    out += " and checkpoint.mirror" * is_mirrored
     accepting = f" To go on with the change, and record it, use {accept}." if can_accept else ""
     return f"To delete the run and start over, use {fresh}. To keep it, give another {out}.{accepting}"
 

@@ -22,6 +22,7 @@ from onward.files import (
 )
 from onward.runs import resuming
 from onward.runs.background import BackgroundWork
+from onward.runs.changes import compare
 from onward.runs.checkpoint import write_checkpoint
 from onward.runs.destination import Destination
 from onward.runs.details import Details
@@ -81,7 +82,7 @@ class Session:
                 resuming.check_deletable(self._destination)
                 self._fresh, old = True, None
             if self._is_behind_mirror(old, is_retired):
-                old = self._fetch()
+                old = self._fetch(accept_changes)
             if old and fork and not resuming.is_fork_of(old, fork):
                 raise UsageError(f"{named.path} already holds another run. Fork into a new folder.")
             if old:
@@ -96,10 +97,14 @@ class Session:
     def _is_behind_mirror(self, own: Record | None, is_retired: Callable[[str | None], bool]) -> bool:
         if url := self._settings.mirror:
             self._mirroring = Mirroring(url, self._settings.mirror_wait, self.folder, self._display)
-        return self._mirroring is not None and self._mirroring.look(own, is_retired)
+        return self._mirroring is not None and self._mirroring.look(own, self.record, is_retired)
 
-    def _fetch(self) -> Record:
+    def _fetch(self, accept_changes: bool) -> Record:
         assert self._mirroring is not None
+        if not accept_changes:  # Before anything in the folder is replaced.
+            changes = compare(self._mirroring.held_record(), self.record)
+            repair = resuming.ways_out(self.record, can_accept=True, is_mirrored=True)
+            resuming.refuse_harmful(changes, f"The run at {self._mirroring.mirror.url}", repair)
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = self._lock or Lock(self.path)
         if self._fresh:

@@ -137,6 +137,10 @@ class Uploader:
                 str(step): f"{step}-{digest((run.checkpoint(step) / MANIFEST_NAME).read_bytes())[:16]}"
                 for step in status["checkpoints"]
             }
+            # What is damaged here may still be whole there.
+            folders |= {
+                step: name for step, name in held.checkpoints.items() if int(step) in status["damaged"]
+            }
             files = sorted(_loose_files(run))
             # A machine may have seconds left, so what a resume needs goes first, and counts by itself.
             urgent = {str(status["step"]), str(status["best"])}
@@ -149,7 +153,8 @@ class Uploader:
                 }
                 for name in files:
                     self._send(run.path / name, name)
-                shown = status | {"checkpoints": sorted(map(int, ready))}
+                shown = status | {"checkpoints": sorted(map(int, ready)), "damaged": []}
+                shown |= {} if ready == folders else {"state": "running", "reason": None}  # For a watcher.
                 index = dataclasses.replace(self._own, files=files, checkpoints=dict(ready), status=shown)
                 held = self._mirror.commit(index, self._held())
                 self._display.detail(f"mirrored step {status['step']}")
@@ -187,7 +192,11 @@ class Uploader:
             while not _copy_run(live, copy):
                 self._check_open()
             record = copy.record()
-            yield copy, copy.status() | {"state": record.state, "reason": record.reason}
+            yield (
+                copy,
+                copy.status()
+                | {"state": record.state, "reason": record.reason, "damaged": live.status()["damaged"]},
+            )
         finally:
             discard(copy.path)
 

@@ -1,6 +1,7 @@
 """Evaluates each of a run's checkpoints as it appears."""
 
 import contextlib
+import json
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from onward.config.runtime import Devices
 from onward.errors import CheckpointError, UsageError
 from onward.files import writing
 from onward.runs.display import Display
+from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
 from onward.runs.locating import NoRun, is_mirror, status_at
 from onward.runs.logs import MetricsFile, Row, read_rows
@@ -30,6 +32,8 @@ class Watcher:
             _check_log(log)
         self._open = contextlib.ExitStack()
         self._evaluator: using.Evaluator | None = None
+        self._start: tuple[str | None, int] = (None, 0)
+        self._has_missed = False
         self._warn, self._said = Display(verbose=0).warn, ""
 
     @property
@@ -43,26 +47,39 @@ class Watcher:
 
     def rows(self, patience: float) -> Iterator[Row]:
         """Until the run has finished, or has been stopped for `patience` seconds: it may be restarted."""
-        passed_over: set[int] = set()
+        passed_over: set[tuple[str, int]] = set()
         last_alive = time.monotonic()
         with self._open:
             while True:
                 status = self._status()
-                done = {row["step"] for row in read_rows(self.log)} if self.log.is_file() else set()
-                if due := [step for step in status["checkpoints"] if step not in done | passed_over]:
-                    with contextlib.suppress(Unreachable):
-                        row = self._evaluate(due[0])
-                        yield from [row] if row else []
-                        passed_over |= set() if row else {due[0]}
-                        continue
-                elif status["state"] in ("running", "unknown"):
+                subject = self._subject_of(status)
+                if is_alive := status["state"] in ("running", "unknown"):
                     last_alive = time.monotonic()
-                elif status["state"] == "finished" or time.monotonic() - last_alive >= patience:
+                logged = read_rows(self.log) if self.log.is_file() else []
+                done = passed_over | {(str(row.get("of")), int(row["step"])) for row in logged}
+                if due := [step for step in status["checkpoints"] if (subject, step) not in done]:
+                    # The oldest is the next to be deleted, so a watcher that has missed one takes the newest.
+                    step = due[-1] if self._has_missed and is_alive else due[0]
+                    with contextlib.suppress(Unreachable):
+                        row = self._evaluate(step, subject)
+                        yield from [row] if row else []
+                        passed_over |= set() if row else {(subject, step)}
+                        continue
+                elif not is_alive and (
+                    status["state"] == "finished" or time.monotonic() - last_alive >= patience
+                ):
                     self._warn(
                         f"The run is {status['state']}, at step {status['step']:,}. The log is {self.log}."
                     )
                     return
                 time.sleep(_SECONDS_BETWEEN_LOOKS[is_mirror(self._place)])
+
+    def _subject_of(self, status: dict[str, Any]) -> str:
+        """Stands for the run and the overrides. Each start may have other code, and so is built anew."""
+        if "id" in status and (start := (status["id"], status["starts"])) != self._start:
+            self._open.close()
+            self._evaluator, self._start = None, start
+        return digest(json.dumps([self._start[0], sorted(self._overrides)]).encode())[:12]
 
     def _status(self) -> dict[str, Any]:
         run = RunFolder(self._place)
@@ -81,14 +98,17 @@ class Watcher:
             self._said = news
             return {"state": "unknown", "checkpoints": []}
 
-    def _evaluate(self, step: int) -> Row | None:
+    def _evaluate(self, step: int, subject: str) -> Row | None:
         try:
             with contextlib.redirect_stdout(
                 sys.stderr
             ):  # What the user's code prints is no part of the result.
                 if self._evaluator is None:
-                    opening = using.evaluating(self._place, self._overrides, str(step), self._devices)
+                    which = "latest" if self._has_missed else str(step)
+                    opening = using.evaluating(self._place, self._overrides, which, self._devices)
                     self._evaluator = self._open.enter_context(opening)
+                    if self._has_missed:
+                        self._evaluator.trainer.restore(self._place, step)
                 else:
                     self._evaluator.trainer.restore(self._place, step)
         except Unreachable:
@@ -97,6 +117,7 @@ class Watcher:
             is_gone = step not in self._status()["checkpoints"]
             if not is_gone and not isinstance(error, CheckpointError):
                 raise
+            self._has_missed |= is_gone
             self._warn(
                 f"Step {step:,} was deleted before its turn came." if is_gone else f"{error} It is left out."
             )
@@ -107,7 +128,7 @@ class Watcher:
             writing(self.log),
             contextlib.closing(MetricsFile(self.log, first_step=sys.maxsize)) as file,
         ):
-            file.write(row)
+            file.write({**row, "of": subject})
         return row
 
 

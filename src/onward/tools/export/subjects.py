@@ -43,10 +43,12 @@ class Subject:
             with previewing(self._job(self.devices)) as preview:
                 yield preview
             return
-        with using.opened(self.place, self.overrides, self.checkpoint, self.devices) as (job, _, checkpoint):
-            job = dataclasses.replace(job, config=job.config.model_copy(update={"warm_start": None}))
+        with using.opened(self.place, self.overrides, self.checkpoint, self.devices) as found:
+            job = dataclasses.replace(
+                found.job, config=found.job.config.model_copy(update={"warm_start": None})
+            )
             with previewing(job) as preview:
-                preview.trainer.restore(checkpoint)
+                preview.trainer.restore(found.checkpoint)
                 yield preview
 
     @contextlib.contextmanager
@@ -54,10 +56,10 @@ class Subject:
         """On one device. A run needs none of its data for this."""
         if self.is_run:
             with (
-                using.opened(self.place, self.overrides, self.checkpoint, 1) as (job, run, checkpoint),
-                job.active(using.NOT_FOR_PREDICTING),
+                using.opened(self.place, self.overrides, self.checkpoint, 1) as found,
+                found.job.active(using.NOT_FOR_PREDICTING),
             ):
-                yield job, using.restored(job, run, checkpoint), stored_spec(run.path)
+                yield found.job, found.trainer(), stored_spec(found.run.path)
             return
         with (job := self._job(1)).active():
             job = using.fitted_to_devices(job)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from onward.errors import UsageError
+from onward.runs.changes import is_harmless
 from onward.runs.locating import logs_at, status_at
 from onward.runs.logs import read_rows
 from onward.runs.record import Record
@@ -88,11 +89,15 @@ def scored_metrics(runs: Sequence[Run]) -> dict[str, str]:
 
 
 def differing_settings(runs: Sequence[Run]) -> dict[str, list[str | None]]:
+    """Those that affect the weights come first."""
+
     def shown(settings: Mapping[str, Any], key: str) -> str | None:
         value = settings.get(key)
         return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
-    keys = sorted({key for run in runs for key in run.record.settings})
+    keys = sorted(
+        {key for run in runs for key in run.record.settings}, key=lambda key: (is_harmless(key), key)
+    )
     table = {key: [shown(run.record.settings, key) for run in runs] for key in keys}
     return {key: values for key, values in table.items() if len(set(values)) > 1}
 

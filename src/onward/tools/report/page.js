@@ -37,7 +37,7 @@ function draw(plot) {
     showlegend: false,
     uirevision: String(logScale.checked),
     xaxis: { ...axis, title: { text: "step", standoff: 4 } },
-    yaxis: { ...axis, type: logScale.checked ? "log" : "linear", exponentformat: "e" },
+    yaxis: { ...axis, type: logScale.checked ? "log" : "linear", exponentformat: "e", minexponent: 6 },
   };
   const options = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "autoScale2d"]] };
   Plotly.react(plot, plot.chart.curves.flatMap(tracesOf), layout, options);

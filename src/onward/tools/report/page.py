@@ -97,10 +97,11 @@ def _summary(runs: Sequence[Run]) -> str:
     scores = {metric: [run.best(metric, mode) for run in runs] for metric, mode in scored.items()}
     for index, run in enumerate(runs):
         reason = html.escape(run.status["reason"] or "")
+        why = f'<small class="reason" title="{reason}">{reason}</small>'
         switch = f'<input type="checkbox" data-run="{index}" checked>'
         cells = [
             f"<th><label>{switch} {_label(index, run)}</label></th>",
-            f'<td class="text">{html.escape(run.status["state"])} <small>{reason}</small></td>',
+            f'<td class="text">{html.escape(run.status["state"])} {why}</td>',
             f"<td>{run.step:,} <small>of {run.record.total_steps:,}</small></td>",
             *(_score(found[index], found, scored[metric]) for metric, found in scores.items()),
             f"<td>{'' if run.speed is None else f'{run.speed:,.0f}'}</td>",
