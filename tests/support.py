@@ -110,9 +110,14 @@ def steps_with(rows, name):
 
 
 def tensorboard_scalars(run):
-    events = EventAccumulator(str(Path(run) / "tensorboard"), size_guidance={"scalars": 0}).Reload()
+    events = tensorboard_of(run)
     tags = [tag for tag in events.Tags()["scalars"] if not tag.startswith("perf/")]
     return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
+
+
+def tensorboard_of(run):
+    everything = dict.fromkeys(("scalars", "histograms", "images", "tensors"), 0)
+    return EventAccumulator(str(Path(run) / "tensorboard"), size_guidance=everything).Reload()
 
 
 def saved_steps(run):

@@ -18,7 +18,8 @@ import jax, numpy as np
 from safetensors.numpy import load_file, save_file
 
 step = jax.export.deserialize(bytearray(open("step/step.jaxexport", "rb").read()))
-state, report = step.call(*(load_file(f"step/{name}.safetensors") for name in ("state", "batch", "constants")))
+inputs = [load_file(f"step/{name}.safetensors") for name in ("state", "batch", "constants")]
+state, report = step.call(*inputs)
 save_file(jax.device_get(state | report), "updated.safetensors")
 predict = jax.export.deserialize(bytearray(open("predict.bin", "rb").read()))
 x = np.load("inputs.npy")

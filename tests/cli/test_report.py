@@ -25,11 +25,12 @@ onload = async () => {
   await pause();
   const inner = frames[0], all = (selector) => [...inner.document.querySelectorAll(selector)];
   const plot = (title) => all("figure").find((each) => each.firstChild.textContent == title).lastChild;
+  const cells = (row) => [...row.cells].map((cell) => cell.textContent.trim());
   const loss = plot("val/loss");
   const seen = {
     title: inner.document.title,
     captions: all("figcaption").map((each) => each.textContent),
-    tables: all("table").map((table) => [...table.rows].map((row) => [...row.cells].map((c) => c.textContent.trim()))),
+    tables: all("table").map((table) => [...table.rows].map(cells)),
     curves: loss.data.map(({ x, y, mode }) => ({ x, y, mode })),
     lines: loss.querySelectorAll("path.js-line").length,
     elements: all("img, td b b, th b, a[href]").length,

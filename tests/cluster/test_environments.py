@@ -85,6 +85,14 @@ def test_code_gets_the_data_dir_and_a_file_named_on_the_command_line_stays_here(
     assert "24 examples" in onward_cli(*command, "duration=1", "--data-dir", "first").err
     assert "data.train" not in onward_cli(*command, "duration=2", "--data-dir", "second").err
     assert record_of("runs/project")["settings"]["data.eval.val.path"] == str(tmp_path / "mine.npz")
+    shutil.move("second/labels.npz", project)
+    (project / "own.yaml").write_text(
+        "extends: config.yaml\ndata: {train: {use: loading.py:load, extra: labels.npz}}"
+    )
+    err = onward_cli(
+        "train", project / "own.yaml", "data.eval.val=null", "duration=1", "--data-dir", "second"
+    ).err
+    assert "data.train gets the project's own" in err
 
 
 MANAGED = {"platform": "tpu", "mirror_dir": "s3://bucket/runs"}

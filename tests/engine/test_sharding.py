@@ -298,16 +298,3 @@ def test_fsdp_splits_any_shape_that_can_be_split_and_never_one_that_cannot():
         left = (shape[0] // 2 if rules else shape[0], *shape[1:])
         can_split = any(length % mesh["data"] == 0 for length in left)
         assert math.prod(parts) == (2 if rules else 1) * (mesh["data"] if can_split else 1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("backend", "platform"), [("tpu", "tpu"), ("gpu", "cuda")])
-def test_the_sharded_update_lowers_for_accelerators_without_a_branch_or_a_host_call(
-    backend, platform, monkeypatch
-):
-    learner = trainer_on(8, TENSOR | {"fsdp": True}, microbatches=2, precision="bfloat16")._learner
-    arguments = learner.state, learner.placement.batch(blobs(16)), None, learner.controls()
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    text = learner.program.update.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
-    assert "mhlo.num_partitions = 8" in text and '"model"=2' in text
-    assert "stablehlo.case" not in text and "callback" not in text

@@ -101,7 +101,8 @@ def look(run):
 
 for duration in (5, 10):
     log = json.loads(sys.argv[1]) | {"every": 1, "histograms": 5}
-    line_trainer().fit(blobs(), batch_size=8, duration=duration, out="run", log=log, callbacks=[look], verbose=0)
+    options = {"log": log, "callbacks": [look], "verbose": 0}
+    line_trainer().fit(blobs(), batch_size=8, duration=duration, out="run", **options)
 """
 
 READ_MLFLOW = """
@@ -130,7 +131,8 @@ def records(file):  # LevelDB's log: blocks of 32 KiB, in which each piece has 7
 
 found = [record for file in sorted(glob.glob("wandb/offline-*/*.wandb")) for record in records(file)]
 runs = {(r.run.run_id, r.run.project, r.run.display_name) for r in found if r.HasField("run")}
-rows = [{".".join(i.nested_key) or i.key: json.loads(i.value_json) for i in r.history.item} for r in found if r.HasField("history")]
+items = [r.history.item for r in found if r.HasField("history")]
+rows = [{".".join(i.nested_key) or i.key: json.loads(i.value_json) for i in row} for row in items]
 json.dump([list(runs), rows], open("seen.json", "w"))
 """
 

@@ -158,9 +158,9 @@ def _check_early(job: Job) -> None:
 
 def _note_own_files(job: Job, key: str, arguments: dict[str, Any], data_dir: str) -> None:
     """It may be a vocabulary that belongs to the project, or the sample that stands in for the real data."""
-    for name, text in texts(arguments):
+    for path, text in texts(arguments):
         if (
-            name != "use"
+            path[-1] != "use"
             and Path(text).is_relative_to(job.project)
             and not Path(text).is_relative_to(data_dir)
         ):

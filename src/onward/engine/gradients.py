@@ -14,6 +14,8 @@ from onward.metrics import Tallies, ratio
 from onward.pictures import Images
 from onward.trees import Arrays, count_rows, named_leaves
 
+WEIGHING = "weighing_microbatches"
+
 
 class Measurement(NamedTuple):
     tallies: Tallies
@@ -73,7 +75,8 @@ def differentiate(
     # On the CPU, a convolution's gradient is over ten times slower inside a loop.
     first = jax.tree.map(lambda leaf: leaf[0], parts)
     unroll = placement.platform == "cpu" and _convolves(jax.make_jaxpr(weigh)(buffers, first).jaxpr)
-    weights = jax.lax.scan(weigh, buffers, parts, unroll=unroll)[1].sum(0)
+    with jax.named_scope(WEIGHING):
+        weights = jax.lax.scan(weigh, buffers, parts, unroll=unroll)[1].sum(0)
     start = (jax.tree.map(jnp.zeros_like, params), buffers)
     (gradients, buffers), (tallies, examples, images) = jax.lax.scan(accumulate, start, parts, unroll=unroll)
     tallies = jax.tree.map(lambda sums: sums.sum(0), tallies)

@@ -29,8 +29,8 @@ class Trial:
     def name(self) -> str:
         """It depends on the trial's own values alone, so a grid can grow."""
         full = ",".join(f"{key}={value}" for key, value in sorted(self.values.items()))
-        safe = re.sub(r"[^\w.,=+-]+", "_", full.replace(" ", ""), flags=re.ASCII)
-        is_faithful = safe == full.replace(" ", "") and len(safe) <= _LONGEST_NAME
+        safe = re.sub(r"[^\w.,=+-]+", "_", full, flags=re.ASCII)
+        is_faithful = safe == full and len(safe) <= _LONGEST_NAME
         return safe if is_faithful else f"{safe[:_LONGEST_NAME]}-{digest(full.encode())[:8]}"
 
 

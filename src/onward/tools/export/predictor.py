@@ -1,5 +1,6 @@
 """The predict function as one artifact, with its weights inside and a batch of any size."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from onward.config import building
 from onward.config.jobs import Job
 from onward.data.spec import Spec
+from onward.data.tuples import named_tuple
 from onward.engine.passes import predictor_of
 from onward.errors import UsageError, listing
 from onward.inference import intake_of, learner_of
@@ -33,14 +35,21 @@ def write_predictor(
     predictor, state = predictor_of(learner.program, function), learner.seen_as(config.eval.ema)
     state = {**state, "optimizer": {}}
 
-    def predict(fields: Arrays) -> Any:
+    def predict_with(as_batch: Callable[[Arrays], Any], fields: Arrays) -> Any:
         """Fields that no output depends on, such as the labels, need not be given."""
         rows = next(iter(fields.values())).shape[0]
         blanks = {name: jnp.zeros((rows, *field.shape), field.dtype) for name, field in spec.items()}
-        outputs = predictor(state, _nested(blanks | fields), learner.context, 0)
+        outputs = predictor(state, as_batch(blanks | fields), learner.context, 0)
         return outputs if isinstance(outputs, jax.Array) else named_leaves(outputs)
 
-    used = _used(predict, spec)
+    # A run records its fields' names, and not whether they came in a dict or in a named tuple.
+    try:
+        used = _used(predict := functools.partial(predict_with, _nested), spec)
+    except Exception as error:
+        try:
+            used = _used(predict := functools.partial(predict_with, _as_named_tuple), spec)
+        except Exception:
+            raise error from None
     try:
         exported = _export(predict, used, platforms, any_length=True)
     except Exception:
@@ -90,6 +99,10 @@ def _export_at_one_width(predict: Callable[[Arrays], Any], spec: Spec, platforms
             "x.shape[0] for len(x), leave callbacks to the host out, or name one --platform."
         )
         raise
+
+
+def _as_named_tuple(fields: Mapping[str, Any]) -> Any:
+    return named_tuple(tuple(fields), tuple(fields.values()))
 
 
 def _nested(fields: Mapping[str, Any]) -> Any:

@@ -44,15 +44,17 @@ function draw(plot) {
   drawn.add(plot);
 }
 
-// A chart is drawn as it comes near, so that a page with hundreds opens at once.
+// Later charts are drawn as they come near, so that a page with hundreds opens at once.
 const nearing = new IntersectionObserver(
   (entries) => entries.forEach(({ target, isIntersecting }) => isIntersecting && !drawn.has(target) && draw(target)),
   { rootMargin: "2000px" },
 );
 
-for (const chart of charts) {
+for (const [place, chart] of charts.entries()) {
   const figure = document.getElementById("charts").appendChild(document.createElement("figure"));
   figure.appendChild(document.createElement("figcaption")).textContent = chart.title;
-  nearing.observe(Object.assign(figure.appendChild(document.createElement("div")), { chart }));
+  const plot = Object.assign(figure.appendChild(document.createElement("div")), { chart });
+  if (place < 16) draw(plot);
+  else nearing.observe(plot);
 }
 for (const input of [logScale, ...switches]) input.addEventListener("change", () => drawn.forEach(draw));
