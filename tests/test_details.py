@@ -148,6 +148,7 @@ def test_classes_keep_their_colours_whichever_are_present():
     few, many = (
         pixels(to_png(onward.images(np.array([row]))))[0, ::32].tolist() for row in ([0, 7, 7], [0, 3, 7])
     )
+    assert to_png(onward.images(np.eye(2, dtype=np.uint8))) == to_png(onward.images(np.eye(2, dtype=int)))
     assert few[0] == many[0] == [0, 0, 0] and few[2] == many[2] != many[1]
 
 

@@ -14,6 +14,7 @@ from onward.errors import UsageError, brief
 
 _CHANNELS = (1, 3, 4)
 _ACROSS, _GAP, _LEAST_SIDE = 8, 2, 96
+_MOST_CLASSES_IN_BYTES = 32  # As a grey picture, such a mask would be black.
 _GOLDEN = 0.618034  # Hues this far apart stay distinct, however many there are.
 
 
@@ -33,7 +34,7 @@ def images(pixels: Any, limit: int = 8) -> Images:
     Args:
         pixels: One picture or a batch, with a last axis of 1, 3 or 4 channels or without one. Floats
             count from 0 to 1, and are stretched to that if they go beyond. `uint8` counts to 255.
-            Other integers without channels are classes, and each gets a colour.
+            Other integers without channels, or `uint8` below 32, are classes, and each gets a colour.
         limit: How many of a batch are shown.
     """
     if isinstance(pixels, jax.Array):
@@ -74,7 +75,8 @@ def to_png(pictures: Images) -> bytes:
 
 
 def _as_bytes(pixels: np.ndarray) -> np.ndarray:
-    if pixels.dtype == np.uint8:
+    is_mask = pixels.shape[3] == 1 and pixels.max() < _MOST_CLASSES_IN_BYTES
+    if pixels.dtype == np.uint8 and not is_mask:
         return pixels
     if jnp.issubdtype(pixels.dtype, np.integer) and pixels.shape[3] == 1:
         classes, places = np.unique(pixels[..., 0], return_inverse=True)

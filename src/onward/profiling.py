@@ -27,6 +27,10 @@ class Profiler:
         """Without a `folder`, as in all processes of a group but the leader, it traces nothing."""
         self._learner, self._plan, self._folder, self._display = learner, plan, folder, display
         self._range = plan.settings.log.profile if folder else None
+        if self._range and self._range[0] > plan.total_steps:
+            display.warn(
+                f"log.profile begins after the run's {plan.total_steps:,} steps, so nothing is traced."
+            )
         self._compiling = compiling
         self._first: int | None = None  # Set while it is tracing.
         self._phases: dict[str, list[Span]] = defaultdict(list)

@@ -104,6 +104,16 @@ def test_a_sharded_step_is_lowered_in_its_accelerators_form(platform, project, o
     assert kernel["sharding"] == ["data", "model"]
 
 
+@pytest.mark.slow
+def test_a_sharded_step_runs_once_its_state_is_on_that_many_devices(project, onward_cli):
+    onward_cli("export", project, "sharding=fsdp", "--what", "train-step", "--devices", 2, "--out", "step")
+    onward_cli("train", project, "duration=1", "--out", "run")
+    state, *others = (load_file(f"step/{name}.safetensors") for name in ("state", "batch", "constants"))
+    state = jax.device_put(state, jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "data"), jax.P()))
+    report = load("step/step.jaxexport").call(state, *others)[1]
+    assert float(report["loss"]) == pytest.approx(logged("run")[0]["train/loss"], rel=1e-5)
+
+
 def test_ragged_tuples_and_a_context_are_exported_from_a_run(project, onward_cli):
     (project / "other.py").write_text(OTHER)
     names = {
@@ -140,11 +150,13 @@ def test_a_predictor_that_needs_the_batchs_size_is_explained(project, onward_cli
 
 
 def test_weights_come_back_through_a_warm_start(project, onward_cli):
-    trained = line_trainer()
+    trained = line_trainer(ema=0.5)
     trained.fit(blobs(), batch_size=8, duration=3, out="python", verbose=0)
     onward_cli("export", "python", "--what", "weights", "--out", "w.safetensors")
     (other := line_trainer()).warm_start("w.safetensors", verbose=0)
     assert np.array_equal(other.model["w"], trained.model["w"])
+    onward_cli("export", "python", "eval.ema=true", "--what", "weights", "--out", "ema.safetensors")
+    assert np.array_equal(load_file("ema.safetensors")["w"], trained.ema_model["w"])
     assert (
         "begun from Python" in onward_cli("export", "python", "--what", "predict", "--out", "p", code=2).err
     )

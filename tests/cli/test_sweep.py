@@ -49,9 +49,18 @@ def test_trials_are_ordinary_runs_and_are_ranked_over_their_seeds(line, onward_c
 
     one = ["sweep", line, "optimizer.lr=0.05,", "seed=1,"]
     table = onward_cli(*one, "--metric", "train/loss").out.splitlines()
-    assert table[0] == "Ranked by lowest train/loss" and table[2].split()[:2] == ["1", "0.05"]
-    assert "Did you mean 'val/loss'?" in onward_cli(*one, "--metric", "vall/loss", code=2).err
+    assert table[0] == "Ranked by lowest train/loss, at each trial's end" and table[2].split()[:2] == [
+        "1",
+        "0.05",
+    ]
+    assert (
+        "Did you mean 'val/loss'?" in onward_cli(*one, "--metric", "val/losss", "--mode", "min", code=2).err
+    )
     onward_cli("sweep", line, "optimizer.lr=1e30,", "seed=1,", code=1)
+    highest = json.loads(onward_cli(*one, "checkpoint.best=val/loss", "--mode", "max", "--json").out)
+    assert highest["ranking"][0]["mean"] == max(row.get("val/loss", 0) for row in logged("alone"))
+    line.with_suffix(".py").write_text(LINE.replace("np.zeros(4)", "1 / 0"))
+    assert onward_cli(*one, "--fresh", code=1).out.splitlines()[2].split() == ["1", "0.05", "1", "failed"]
 
 
 @pytest.mark.slow
@@ -106,6 +115,7 @@ def test_a_setting_that_lost_a_seed_ranks_below_a_worse_one_that_lost_none():
         ("seed=1,,2", "each of its values once"),
         ("seed=0,x", "seed: expected a whole number"),
         ("optimizer.lr=1,2 data.batch_size=8,800", "800 is more than the 40 examples"),
+        ("seed=0,1 --metric test/loss", "no trial would log 'test/loss'"),
         ("seed=0,1 --metric val/score", "Give --mode min or --mode max"),
         (" ".join(f"model.{key}=1,2,3,4" for key in "abcde"), "1,024 trials, and the limit is 1,000"),
     ],

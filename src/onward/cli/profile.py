@@ -15,7 +15,9 @@ from onward.runs.logs import to_json
 
 def profile(
     arguments: ConfigAndOverrides,
-    steps: Annotated[int, typer.Option(metavar="N", min=1, help="How many updates to trace.")] = 20,
+    steps: Annotated[
+        int, typer.Option(metavar="N", min=1, max=10_000, help="How many updates to trace.")
+    ] = 20,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Where the trace goes. Default: profiles/<config name>."),

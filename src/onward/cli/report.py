@@ -29,8 +29,8 @@ def report(
     for place, name in zip(found, short_names(found), strict=True):
         try:
             runs.append(gathering.Run.read(place, name))
-        except OnwardError as error:
-            if place in places:
+        except (OnwardError, OSError) as error:
+            if place in places and isinstance(error, OnwardError):
                 raise
             print(printable(f"{error} It is left out."), file=sys.stderr)
     if not runs:

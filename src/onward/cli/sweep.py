@@ -57,7 +57,8 @@ def sweep(
             kept = [each for each in trial.overrides if not each.startswith("checkpoint.mirror=")]
             job = job_from_file(config, [*kept, f"checkpoint.mirror={own}"])
         trainings.append((job, Destination(parent / trial.name)))
-    watched = tool.choose_metric(trainings[0][0].config, metric, mode)
+    scoring = tool.Scoring.chosen(trainings[0][0].config, metric, mode)
+    before = {destination.path: tool.latest_start(destination.path) for _, destination in trainings}
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no part of the result.
@@ -69,13 +70,13 @@ def sweep(
             f"To go on with the whole sweep, repeat its command{' without --fresh' * fresh}.", file=sys.stderr
         )
         raise
-    outcomes = [tool.outcome_of(destination.path, watched) for _, destination in trainings]
-    ranking = tool.rank(trials, outcomes, watched)
+    outcomes = [tool.outcome_of(folder, start, scoring) for folder, start in before.items()]
+    ranking = tool.rank(trials, outcomes, watched := scoring.watched)
     result = {"metric": watched.metric, "mode": watched.mode, "ranking": ranking}
     print(
         to_json(result)
         if json
-        else printable(f"Ranked by {watched}\n{format_table(list(map(_row, ranking)))}")
+        else printable(f"Ranked by {scoring}\n{format_table(list(map(_row, ranking)))}")
     )
     states = {outcome["state"] for outcome in outcomes}
     raise typer.Exit(0 if states - {"diverged"} == {"finished"} else 1)

@@ -101,7 +101,9 @@ def choose_environment(name: str, config: Path) -> Chosen:
         raise UsageError(f"{shown}: expected a block for each environment, but got {describe(blocks)}.")
     blocks = {str(key): block for key, block in blocks.items()}
     if name not in blocks:
-        raise UsageError(f"--env: {shown} has no environment {name!r}. {suggest(name, blocks)}")
+        raise UsageError(
+            f"--env: {shown} has no environment {name!r}. {suggest(name, blocks) if blocks else 'Add it.'}"
+        )
     file = Draft(
         shown, origins={key: f"{shown}, line {n}" for key, n in document.lines.items()}, files=[path]
     )

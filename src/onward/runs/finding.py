@@ -55,4 +55,4 @@ def _below(folder: Path, depth: int) -> Iterator[str]:
 
 
 def _naturally(name: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
+    return re.sub(r"(?<![\d.])\d+", lambda number: number[0].zfill(12), name)

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from onward.config.schema import Config
-from onward.errors import OnwardError, UsageError, suggest
+from onward.errors import UsageError, suggest
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
+from onward.runs.logs import read_rows
+from onward.runs.record import Record
 from onward.runs.scores import Watched
 
 MAX_TRIALS = 1000
@@ -78,44 +80,55 @@ def _split(text: str) -> list[str] | None:
     return None if len(values) == 1 else values if values[-1] else values[:-1]
 
 
-def choose_metric(config: Config, metric: str | None, mode: str | None) -> Watched:
-    watched = config.checkpoint.best or config.early_stopping
-    if watched and metric in (None, watched.metric):
-        return (
-            Watched(metric=watched.metric, mode=watched.mode)
-            if mode is None
-            else _parse(watched.metric, mode)
-        )
-    return _parse(metric or f"{[*config.data.set_names, 'train'][0]}/loss", mode)
+@dataclass(frozen=True)
+class Scoring:
+    watched: Watched
+    takes_the_best: bool  # Or else the last value.
+
+    @classmethod
+    def chosen(cls, config: Config, metric: str | None, mode: str | None) -> "Scoring":
+        own = config.checkpoint.best or config.early_stopping
+        is_own = own is not None and metric in (None, own.metric)
+        if own and is_own:
+            metric, mode = own.metric, mode or own.mode
+        groups = [*config.data.set_names, "train"]
+        metric = metric or f"{groups[0]}/loss"
+        if not config.callbacks and metric.partition("/")[0] not in [*groups, "perf", "grad_norm"]:
+            raise UsageError(f"--metric: no trial would log {metric!r}. Name it like {groups[0]}/loss.")
+        try:
+            return cls(Watched.parse({"metric": metric, "mode": mode}), is_own)
+        except UsageError:
+            problem = (
+                f"--mode is {mode!r}" if mode else f"The name {metric!r} doesn't say whether lower is better"
+            )
+            raise UsageError(f"{problem}. Give --mode min or --mode max.") from None
+
+    def of(self, run: RunFolder) -> float | None:
+        rows, metric = read_rows(run.metrics), self.watched.metric
+        if not (values := [row[metric] for row in rows if metric in row]):
+            names = dict.fromkeys(name for row in rows for name in row)
+            problem = f"{run.path} has logged no {metric!r}. {suggest(metric, names)}"
+            raise UsageError(f"--metric: {problem} The trials are kept, and won't be trained again.")
+        finite = list(filter(math.isfinite, values if self.takes_the_best else values[-1:]))
+        return (min if self.watched.mode == "min" else max)(finite, default=None)
+
+    def __str__(self) -> str:
+        return f"{self.watched}, at each trial's {'best' if self.takes_the_best else 'end'}"
 
 
-def _parse(metric: str, mode: str | None) -> Watched:
-    try:
-        return Watched.parse({"metric": metric, "mode": mode})
-    except UsageError:
-        problem = (
-            f"--mode is {mode!r}" if mode else f"The name {metric!r} doesn't say whether lower is better"
-        )
-        raise UsageError(f"{problem}. Give --mode min or --mode max.") from None
+def latest_start(folder: Path) -> object:
+    """It changes whenever a trial gets as far as opening its folder."""
+    record = Record.read(folder)
+    return record and (record.id, len(record.starts))
 
 
-def outcome_of(folder: Path, watched: Watched) -> dict[str, Any]:
-    """A finished trial scores its best value where the run watches that metric, and otherwise its last."""
-    try:
-        status = RunFolder(folder).status()
-    except OnwardError:  # It failed before it had a folder.
-        return {"run": str(folder), "state": "failed", "score": None}
-    if status["state"] != "finished":
-        state = "diverged" if str(status["reason"]).startswith("NonFiniteError") else status["state"]
-        return {"run": str(folder), "state": state, "score": None}
-    if watched.metric not in status["metrics"]:
-        problem = f"{folder} has logged no {watched.metric!r}. {suggest(watched.metric, status['metrics'])}"
-        raise UsageError(
-            f"--metric: {problem} The trials are kept, so repeating the sweep trains none again."
-        )
-    is_watched = status["best_metric"] == watched.metric
-    score = status["best_value"] if is_watched else status["metrics"][watched.metric]
-    return {"run": str(folder), "state": "finished", "score": score if math.isfinite(score) else None}
+def outcome_of(folder: Path, start_before: object, scoring: Scoring) -> dict[str, Any]:
+    state, score = "failed", None
+    if latest_start(folder) != start_before:  # Otherwise the folder holds an earlier sweep's result, or none.
+        record = (run := RunFolder(folder)).record()
+        state = "diverged" if str(record.reason).startswith("NonFiniteError") else record.state
+        score = scoring.of(run) if state == "finished" else None
+    return {"run": str(folder), "state": state, "score": score}
 
 
 def rank(

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import time
+import zlib
 from collections.abc import Mapping
 
 from mlflow import MlflowClient
@@ -16,7 +17,7 @@ from onward.runs.trackers.base import TrackedRun
 
 _TAG = "onward_run"
 _STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED", "running": "KILLED"}
-_LONGEST_KEY, _LONGEST_VALUE = 250, 6000
+_LONGEST_KEY, _LONGEST_VALUE = 240, 6000
 
 
 class MlflowTracker:
@@ -54,4 +55,5 @@ class MlflowTracker:
 def _key(name: str) -> str:
     """In the characters that MLflow takes, and as a path that stays where it is."""
     parts = re.sub(r"[^\w./ -]", "_", name[:_LONGEST_KEY]).split("/")
-    return "/".join(part.strip(".") or "_" for part in parts)
+    key = "/".join(part.strip(".") or "_" for part in parts)
+    return key if key == name else f"{key}-{zlib.crc32(name.encode()):08x}"

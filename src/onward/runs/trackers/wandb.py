@@ -4,6 +4,7 @@ import html
 import io
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import wandb
@@ -17,7 +18,6 @@ from onward.runs.trackers.base import TrackedRun
 class WandbTracker:
     def __init__(self, run: TrackedRun, project: str | None, entity: str | None, mode: Any) -> None:
         project = project or os.environ.get("WANDB_PROJECT") or "onward"
-        is_offline = (mode or os.environ.get("WANDB_MODE")) == "offline"
         self._run = wandb.init(
             project=project,
             entity=entity,
@@ -25,11 +25,14 @@ class WandbTracker:
             name=run.name,
             config=dict(run.settings),
             mode=mode,
-            resume=None if is_offline else "allow",  # Offline, `wandb sync` joins the starts by their id.
+            resume="allow",
             reinit="create_new",
             settings=wandb.Settings(console="off", silent=True),
         )
-        self.address = f"{entity or ''}/{project}/{run.key}"
+        # Offline, the earlier steps exist only as long as the first start's folder does.
+        starts = Path(self._run.dir).parents[1].glob(f"offline-run-*-{run.key}*") if self._run.offline else []
+        place = min((start.name for start in starts), default=self._run.settings.mode)
+        self.address = f"{place}/{entity or ''}/{project}/{run.key}"
 
     def send(self, step: int, numbers: Mapping[str, float], details: Details) -> None:
         media = {name: _as_media(each) for name, each in details.items() if each.kind != "number"}

@@ -16,6 +16,7 @@ from onward.config.training import Preview, previewing, stored_spec
 from onward.data.spec import Spec
 from onward.errors import UsageError
 from onward.inference import learner_of
+from onward.runs.folder import RunFolder, is_checkpoint
 from onward.runs.locating import is_mirror, run_at
 from onward.runs.record import Record
 from onward.runs.weights import load_weights
@@ -30,6 +31,12 @@ class Subject:
     devices: Devices
 
     def __post_init__(self) -> None:
+        path = Path(self.place).expanduser()
+        if not self.is_run and not path.is_file() and not (path / "config.yaml").is_file():
+            if is_checkpoint(path):
+                raise UsageError(f"{path} is one checkpoint. Give its run, and --checkpoint {path.name}.")
+            if not path.suffix:
+                RunFolder(path).record()  # It explains what is there instead.
         if not self.is_run and self.checkpoint != "latest":
             raise UsageError(f"--checkpoint applies to a run, and {self.place} isn't one. Remove it.")
 
@@ -72,8 +79,10 @@ class Subject:
             with self.predicting() as (_, trainer, _):
                 return dict(jax.device_get(learner_of(trainer).weights()))
         with run_at(self.place, self.checkpoint) as (run, checkpoint):
-            has_config = run.record().project is not None or self.overrides
-            ema = job_from_run(run, self.overrides, exact_code=False).config.eval.ema if has_config else False
+            if run.record().project is None and self.overrides in ([], ["eval.ema=true"]):
+                ema = bool(self.overrides)
+            else:
+                ema = job_from_run(run, self.overrides, exact_code=False).config.eval.ema
             return load_weights(checkpoint, ema=ema)
 
     def _job(self, devices: Devices) -> Job:
