@@ -48,5 +48,6 @@ def test_every_link_leads_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
             target = (page.parent / file if file else page).read_text()
-            headings = [title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", target)]
+            titles = re.findall(r"(?m)^#+ (.*)", target)
+            headings = [title.lower().replace(" ", "-").replace("`", "") for title in titles]
             assert not anchor or anchor in headings, (page, file, anchor)

@@ -217,7 +217,7 @@ def test_mistakes_are_explained_before_anything_is_written(options, message, tmp
     [
         (True, "call run.stop"),
         ({"step": 1}, "another name"),
-        ({"text": "a"}, "one number"),
+        ({"texts": ["a"]}, "one number"),
         ({"v": [1, 2]}, "one number"),
     ],
 )

@@ -84,6 +84,7 @@ def test_it_passes_over_what_is_deleted_or_damaged_and_repeats_nothing(
     assert sum(pauses) == pytest.approx(30, abs=0.5)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_replaced_is_built_anew_and_no_other_row_counts_as_its_own(project, onward_cli):
     def evaluated():
         return {"step": 5} | json.loads(onward_cli("eval", "run", "--json").out)
