@@ -6,12 +6,14 @@ from typing import Any
 import jax
 
 from onward.engine.learner import Learner
+from onward.group import whole
 from onward.pictures import Images, to_png
 from onward.runs.details import Detail
 
 
 def of_images(found: Mapping[str, Images], prefix: str = "") -> dict[str, Detail]:
-    return {prefix + name: Detail.of_png(to_png(pictures)) for name, pictures in found.items()}
+    """In a group, every process takes part: a callback's picture may be of a weight that is split."""
+    return {prefix + name: Detail.of_png(to_png(Images(whole(each.pixels)))) for name, each in found.items()}
 
 
 def of_layers(learner: Learner, batch: Any) -> dict[str, Detail]:

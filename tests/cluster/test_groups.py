@@ -8,7 +8,7 @@ import pytest
 
 import onward
 from tests.cluster.groups import assert_gone, copy_project, free_port, members, outcome, slow_down, train
-from tests.support import finish, logged, record_of, saved_steps, start
+from tests.support import finish, logged, record_of, saved_steps, start, tensorboard_of
 
 pytestmark = pytest.mark.slow
 
@@ -168,6 +168,10 @@ def use(**layout):
     trainer.step(blobs(8), lr=0.2)
     trainer.fit(blobs(), batch_size=8, duration=4, transform=mix, verbose=0)
     trainer.fit(blobs(), batch_size=8, duration=7, workers=1, verbose=0)
+    if "sharding" in layout:
+        drawing = [lambda run: {"kernel": onward.images(run.model.hidden.kernel[...])}]
+        details = {"log": {"histograms": 1, "profile": 2}, "callbacks": drawing, "out": "run", "verbose": 0}
+        make().fit(blobs(), batch_size=8, duration=2, **details)
     history = trainer.fit(stream, batch_size=8, duration=10, eval={"val": blobs(11)}, verbose=0)
     if "sharding" in layout:
         trainer.save("saved")
@@ -199,6 +203,9 @@ def test_a_python_program_that_has_joined_a_group_trains_with_it(tmp_path):
     first, second = (json.loads((tmp_path / f"results-{index}.json").read_text()) for index in (0, 1))
     assert "only process 0 can save" in second.pop("saving") and not (tmp_path / "alone-1").exists()
     assert first == second and onward.load_weights(tmp_path / "alone-0")
+    tags = tensorboard_of(tmp_path / "run").Tags()
+    assert tags["images"] == ["kernel"] and "gradients/head/kernel" in tags["histograms"]
+    assert "profile" in tags["tensors"]
     assert first["together"] == pytest.approx(first["alone"], rel=1e-4, abs=1e-5)
     assert "In process 1, the checksum of the model's w is" in first["weights"]
     assert "In process 1, data.train.(examples) is 41, and 40 in process 0" in first["data"]
