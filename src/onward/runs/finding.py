@@ -2,12 +2,12 @@
 
 import itertools
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from onward.errors import UsageError
 from onward.runs.folder import RunFolder
+from onward.runs.formatting import natural_order
 from onward.runs.locating import is_mirror
 from onward.runs.record import RECORD_NAME
 
@@ -22,7 +22,9 @@ def is_run(place: str) -> bool:
 def find_runs(places: Sequence[str]) -> list[str]:
     found: dict[str, str] = {}
     for place in places:
-        below = [place] if is_run(place) else sorted(_below(Path(place).expanduser(), _DEPTH), key=_naturally)
+        below = (
+            [place] if is_run(place) else sorted(_below(Path(place).expanduser(), _DEPTH), key=natural_order)
+        )
         if not below:
             RunFolder(place).record()  # It explains what is there instead.
         for run in below:
@@ -52,7 +54,3 @@ def _below(folder: Path, depth: int) -> Iterator[str]:
     for entry in entries:
         if os.access(entry, os.X_OK):
             yield from [entry] if is_run(entry) else _below(Path(entry), depth - 1) if depth > 1 else []
-
-
-def _naturally(name: str) -> str:
-    return re.sub(r"(?<![\d.])\d+", lambda number: number[0].zfill(12), name)

@@ -51,6 +51,11 @@ def _cell(value: object) -> str:
     return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
+def natural_order(name: str) -> str:
+    """Sorts `layers/2` before `layers/10`, and `0.01` before `0.1`."""
+    return re.sub(r"(?<![\d.])\d+", lambda number: number[0].zfill(12), name)
+
+
 def printable(text: str) -> str:
     """Spells out control characters, so that a name from the user can't command the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

@@ -17,6 +17,7 @@ from onward.errors import UsageError
 from onward.files import writing
 from onward.inference import learner_of
 from onward.pictures import images, to_png
+from onward.runs.formatting import natural_order
 from onward.trees import is_floating, is_key, named_leaves
 
 BATCHES = 3
@@ -131,7 +132,7 @@ def _parameters(learner: Learner, batches: list[Batch], unreached: dict[str, Non
         for name, array in arrays.items()
         if not is_key(array)
     ]
-    return sorted(rows, key=lambda row: re.sub(r"\d+", lambda number: number[0].zfill(9), row["name"]))
+    return sorted(rows, key=lambda row: natural_order(row["name"]))
 
 
 def _split_of(array: jax.Array) -> list[str | None] | None:
