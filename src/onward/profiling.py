@@ -15,7 +15,7 @@ from onward.plan import Plan
 from onward.runs.display import Display
 from onward.runs.profiles import Profile, costliest_operations, newest_trace
 
-Span = tuple[float, float]
+Interval = tuple[float, float]
 
 
 class Profiler:
@@ -33,8 +33,8 @@ class Profiler:
             )
         self._compiling = compiling
         self._first: int | None = None  # Set while it is tracing.
-        self._phases: dict[str, list[Span]] = defaultdict(list)
-        self._compilations: list[Span] = []
+        self._phases: dict[str, list[Interval]] = defaultdict(list)
+        self._compilations: list[Interval] = []
         self._shapes: Counter[Any] = Counter()
         self._batches: dict[Any, Any] = {}  # One of each shape.
         self._waited = 0.0
@@ -145,9 +145,9 @@ class Profiler:
         )
 
 
-def _merged(spans: list[Span]) -> list[Span]:
+def _merged(spans: list[Interval]) -> list[Interval]:
     """Tracing one function includes tracing those that it calls."""
-    merged: list[Span] = []
+    merged: list[Interval] = []
     for began, ended in sorted(spans):
         if merged and began <= merged[-1][1]:
             merged[-1] = merged[-1][0], max(merged[-1][1], ended)
@@ -156,9 +156,9 @@ def _merged(spans: list[Span]) -> list[Span]:
     return merged
 
 
-def _length(spans: list[Span]) -> float:
+def _length(spans: list[Interval]) -> float:
     return sum(ended - began for began, ended in spans)
 
 
-def _overlap(spans: list[Span], others: list[Span]) -> float:
+def _overlap(spans: list[Interval], others: list[Interval]) -> float:
     return sum(max(0, min(span[1], other[1]) - max(span[0], other[0])) for span in spans for other in others)

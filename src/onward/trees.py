@@ -71,6 +71,15 @@ def is_key(array: Any) -> bool:
     return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
+def as_raw(array: Any) -> Any:
+    """A random key as its plain data, which a file can hold. Any other array as it is."""
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def from_raw(array: Any, like: Any) -> Any:
+    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if is_key(like) else array
+
+
 def is_floating(leaf: Any) -> bool:
     """Whether a gradient can be taken with respect to `leaf`."""
     return not is_key(leaf) and jnp.issubdtype(jnp.result_type(leaf), np.inexact)

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-import jax
 import numpy as np
 
-from onward.trees import Arrays, is_key
+from onward.trees import Arrays, as_raw, from_raw
 
 MODEL = "model/"
 MODEL_GROUPS = ("params", "frozen", "buffers")
@@ -52,21 +51,15 @@ def _groups(state: State) -> Mapping[str, Arrays]:
 def flatten(state: State) -> Arrays:
     """Every array under the name that it has in a checkpoint, with random keys as their raw data."""
     return {
-        _saved_name(group, name): jax.random.key_data(array) if is_key(array) else array
+        _saved_name(group, name): as_raw(array)
         for group, arrays in _groups(state).items()
         for name, array in arrays.items()
     }
 
 
 def unflatten(saved: Mapping[str, Any], like: State) -> State:
-    def restore(group: str, name: str, current: jax.Array) -> Any:
-        array = saved[_saved_name(group, name)]
-        return (
-            jax.random.wrap_key_data(array, impl=jax.random.key_impl(current)) if is_key(current) else array
-        )
-
     restored: Any = {
-        group: {name: restore(group, name, current) for name, current in arrays.items()}
+        group: {name: from_raw(saved[_saved_name(group, name)], current) for name, current in arrays.items()}
         for group, arrays in _groups(like).items()
     }
     return restored  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from onward.engine.program import APPLIED, Program
 from onward.inference import learner_of
 from onward.runs.logs import to_json
 from onward.runs.tensor_files import write_safetensors
-from onward.trees import Arrays, Layout, is_key
+from onward.trees import Arrays, Layout, as_raw, from_raw
 from onward.version import __version__
 
 FORMAT = 1
@@ -38,7 +38,7 @@ def write_train_step(preview: Preview, platform: str, folder: Path) -> list[str]
     live = fixed_layout.name(fixed)
 
     def train_step(state: Arrays, batch: Arrays, constants: Arrays) -> tuple[Arrays, Arrays]:
-        given = fixed_layout.fill({name: _like(live[name], array) for name, array in constants.items()})
+        given = fixed_layout.fill({name: from_raw(array, live[name]) for name, array in constants.items()})
         new, report = program.update(
             states.unflatten(state, like=learner.state),
             batch_layout.fill(batch),
@@ -55,7 +55,7 @@ def write_train_step(preview: Preview, platform: str, folder: Path) -> list[str]
     inputs = {
         "state": learner.arrays(),
         "batch": batch_layout.name(batch),
-        "constants": {name: jax.random.key_data(a) if is_key(a) else a for name, a in live.items()},
+        "constants": {name: as_raw(array) for name, array in live.items()},
     }
     step = jax.jit(train_step)
     traced = step.trace(*inputs.values())
@@ -91,10 +91,6 @@ def write_train_step(preview: Preview, platform: str, folder: Path) -> list[str]
             "It takes the first batch's widths alone. For one width that fits all, add data.buckets=1."
         )
     return notes
-
-
-def _like(original: Any, array: jax.Array) -> Any:
-    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(original)) if is_key(original) else array
 
 
 def _forms(arrays: Mapping[str, Any]) -> dict[str, Any]:
