@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from onward.adapters.linen import linen
     from onward.callbacks import Callback, RunView
     from onward.data.feed import data_spec
+    from onward.data.fetching import fetch_data
     from onward.data.opening import load_data
     from onward.data.readers.numpy_files import save_data
     from onward.data.splitting import split_data
@@ -32,6 +33,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "data_spec",
+    "fetch_data",
     "images",
     "linen",
     "load_data",
@@ -51,6 +53,7 @@ _HOMES = {
     "RunView": "onward.callbacks",
     "Trainer": "onward.trainer",
     "data_spec": "onward.data.feed",
+    "fetch_data": "onward.data.fetching",
     "load_data": "onward.data.opening",
     "save_data": "onward.data.readers.numpy_files",
     "split_data": "onward.data.splitting",

@@ -167,3 +167,21 @@ def test_short_forms_take_more_keys_tables_replace_and_patterns_are_no_paths(pro
 def test_mistakes_name_their_key_and_leave_no_run(override, message, project, onward_cli):
     assert re.search(message, onward_cli("train", project, override, code=2).err)
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("callback", ["weigh", "Weigh"])
+def test_a_callback_that_names_the_data_dir_gets_it(callback, project, onward_cli):
+    (project / "scales.py").write_text(
+        "def weigh(run, data_dir):\n    return {'bytes': (data_dir / 'val.npz').stat().st_size}\n"
+        "class Weigh:\n    def __init__(self, data_dir): self.folder = data_dir\n"
+        "    def __call__(self, run): return weigh(run, self.folder)\n"
+    )
+    callbacks = f"callbacks=[project/scales.py:{callback}]"
+    onward_cli("train", project, "duration=1", callbacks, "--data-dir", project)
+    assert logged(Path("runs/project"))[-1]["bytes"] == (project / "val.npz").stat().st_size
+
+
+def test_removing_an_evaluation_set_removes_its_own_settings(project, onward_cli):
+    (project / "own.yaml").write_text("extends: config.yaml\neval: {sets: {val: {every: 2 epochs}}}\n")
+    onward_cli("train", project / "own.yaml", "duration=1", "data.eval.val=null")
+    assert "val/loss" not in logged(Path("runs/own"))[-1]

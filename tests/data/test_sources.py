@@ -115,3 +115,23 @@ def test_bad_files_are_explained(tmp_path):
     }.items():
         with pytest.raises(onward.UsageError, match=message):
             onward.load_data(tmp_path / name)
+
+
+def test_loaded_data_and_its_parts_can_be_indexed_and_sliced(tmp_path):
+    onward.save_data(tmp_path / "data.npz", {"x": [[1], [2, 3], [4, 5, 6]], "y": [7, 8, 9]})
+    data = onward.load_data(tmp_path / "data.npz")
+    assert (data[-1]["x"].tolist(), data[np.int64(1)]["y"]) == ([4, 5, 6], 8)
+    assert [row.tolist() for row in data[1:]["x"]] == [[2, 3], [4, 5, 6]]
+    assert data[::-1]["y"].tolist() == [9, 8, 7] == [example["y"] for example in data][::-1]
+    with pytest.raises(onward.UsageError, match="3 examples, and none in that slice"):
+        data[3:]
+
+    train, val = onward.split_data([{"x": np.ones(i), "y": i} for i in range(10)], 0.3)
+    assert sorted([*train[:]["y"], *val[:]["y"]]) == list(range(10))
+    assert list(map(len, val[:]["x"])) == val[:]["y"].tolist()
+
+
+def test_a_loaded_table_is_indexed_as_a_trainer_reads_it(tmp_path):
+    (tmp_path / "birds.csv").write_text("grams,bird\n1,wren\n3,owl\n9,NA\n")
+    data = onward.load_data(tmp_path / "birds.csv", target="bird")
+    assert len(data) == 2 and data[:]["y"].tolist() == [1, 0] and data[0]["x"].tolist() == [-1]

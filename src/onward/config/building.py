@@ -37,13 +37,20 @@ def bind(reference: str, arguments: Mapping[str, Any], key: str, also: tuple[str
     return functools.partial(target, **checked_arguments(target, values, key, also))
 
 
-def call(reference: str, arguments: Mapping[str, Any], key: str, **offered: Any) -> Any:
+def _offer(target: Any, arguments: Mapping[str, Any], offered: Mapping[str, Any]) -> Any:
+    """`target` with those of `offered` that it names, and that the config doesn't give."""
+    named = named_parameters(target).keys() if callable(target) else set()
+    wanted = offered.keys() & named - arguments.keys()
+    return functools.partial(target, **{name: offered[name] for name in wanted}) if wanted else target
+
+
+def call(
+    reference: str, arguments: Mapping[str, Any], key: str, also: tuple[str, ...] = (), **offered: Any
+) -> Any:
     """What the named function returns, or the named object itself if it is no function."""
-    target = bind(reference, arguments, key)
+    target = _offer(bind(reference, arguments, key, also), arguments, offered)
     if not callable(target):
         return target
-    if wanted := offered.keys() & named_parameters(target).keys() - arguments.keys():
-        target = functools.partial(target, **{name: offered[name] for name in wanted})
     requested(target, key, (), offered=())
     return target()
 
@@ -60,20 +67,23 @@ def _argument(value: Any, key: str) -> Any:
     return value
 
 
-def build_function(code: Code, key: str, also: tuple[str, ...] = ()) -> Any:
+def build_function(code: Code, key: str, also: tuple[str, ...] = (), **offered: Any) -> Any:
     """A loss, a predict function or a callback. A class gets the arguments, and its instance is called."""
     if inspect.isclass(resolve(code.use, key)):
-        return call(code.use, code.arguments, key)
-    return bind(code.use, code.arguments, key, also)
+        return call(code.use, code.arguments, key, also, **offered)
+    return _offer(bind(code.use, code.arguments, key, also), code.arguments, offered)
+
+
+def _data_dir(config: Config) -> dict[str, str | Path]:
+    folder = config.data.dir
+    return {"data_dir": folder if "://" in folder else Path(folder)} if folder else {}
 
 
 def _build_source(data: Data, key: str, config: Config) -> Source:
     if data.use is None:
         return readers.read(data.path, data.options, key)
     seed_globals(config.seed)  # For each set anew, so that it is the same whichever others are loaded.
-    folder = config.data.dir
-    offered = {"data_dir": folder if "://" in folder else Path(folder)} if folder else {}
-    make = functools.partial(call, data.use, data.arguments, key, **offered)
+    make = functools.partial(call, data.use, data.arguments, key, (), **_data_dir(config))
     label = f"the data from {data.use.rpartition('/')[2]}"
     made = make()
     return Stream(make, key, label, made) if isinstance(made, Iterator) else open_source(made, key, label)
@@ -98,7 +108,7 @@ def build_stage(config: Config, role: str) -> Any:
 
 def build_callbacks(config: Config) -> list[Callback]:
     return [
-        Callback(build_function(code, f"callbacks.{index}", also=("every",)), str(code.every))
+        Callback(build_function(code, f"callbacks.{index}", ("every",), **_data_dir(config)), str(code.every))
         for index, code in enumerate(config.callbacks)
     ]
 
@@ -125,10 +135,7 @@ def build_trainer(
     config: Config, devices: Devices, spec: Spec, preprocess: Any, optimizer: Any = None
 ) -> Trainer:
     def constructor(code: Code | None, key: str) -> Any:
-        target = code and bind(code.use, code.arguments, key)
-        if code and callable(target) and "spec" in named_parameters(target).keys() - code.arguments:
-            return functools.partial(target, spec=spec)
-        return target
+        return code and _offer(bind(code.use, code.arguments, key), code.arguments, {"spec": spec})
 
     model, state, context = (constructor(getattr(config, key), key) for key in ("model", "state", "context"))
     loss = build_function(config.loss, "loss")

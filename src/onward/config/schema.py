@@ -92,7 +92,8 @@ class DataSettings(Loading):
     dir: str | None = Field(
         None,
         min_length=1,
-        description="A folder or URL that relative data paths start from. Code gets it as `data_dir`.",
+        description="A folder or URL that relative data paths start from. Data functions and callbacks get "
+        "it as `data_dir`.",
     )
     split: Split | None = None
     preprocess: Code | None = Field(
@@ -170,6 +171,10 @@ class Config(TrainerSettings, FitSettings):
             if isinstance(value, dict) and word in value:
                 unit = word.rpartition("_")[2]
                 raise UsageError(f"unknown key. Write `duration: {value[word]} {unit}`.", word)
+        match value:  # A removed evaluation set takes its own settings along.
+            case {"data": {"eval": dict(sets)} as data, "eval": {"sets": dict(own), **shared}, **rest}:
+                kept = {name: each for name, each in own.items() if sets.get(name, {}) is not None}
+                return {**rest, "data": data, "eval": {**shared, "sets": kept}}
         return value
 
     @pydantic.model_validator(mode="after")

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -48,6 +49,23 @@ class Source:
 
     def __bool__(self) -> bool:
         return True
+
+    def __getitem__(self, rows: int | slice) -> Any:
+        """For the user: one example or a slice's fields, as a trainer fitted to this data reads them."""
+        data = self._self_encoded
+        chosen = range(len(data))[rows]
+        if isinstance(chosen, int):
+            return data.examples(np.array([chosen]))[0]
+        if not chosen:
+            raise self.error(f"has {len(data):,} examples, and none in that slice. Give a wider one.")
+        indices = np.asarray(chosen)
+        if (columns := data.columns(indices)) is None:
+            return jax.tree.map(_stacked, *map(plain, data.examples(indices)), is_leaf=is_list)
+        return jax.tree.map(lambda rows: list(rows.rows()) if isinstance(rows, Ragged) else rows, columns)
+
+    @functools.cached_property
+    def _self_encoded(self) -> "Source":
+        return self.encoded(self.own_encoding())
 
     def error(self, problem: str) -> UsageError:
         return UsageError(f"{self.label} {problem}", self.key)
@@ -220,6 +238,10 @@ class Subset(Source):
         if whole.size != self._whole.size:
             raise self.error("has rows with no label. Give load_data the `target` before splitting.")
         return self if whole is self._whole else Subset(whole, self._indices, self.label).named(self.key)
+
+
+def _stacked(*rows: Any) -> Any:
+    return np.stack(rows) if len(set(map(np.shape, rows))) == 1 else list(rows)
 
 
 def is_list(node: Any) -> bool:

@@ -26,12 +26,19 @@ _VERSIONS = (
 )
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onward")
+
+
+def shown(url: str) -> str:
+    """Without its query, which may hold a secret."""
+    return url.partition("?")[0] if url.startswith("http") else url
+
+
 def cached(url: str, key: str, notes: list[str]) -> Path:
     """The local file, folder or glob that stands for `url`."""
     fsspec = require("fsspec", "files", "reading from a URL", key)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onward")
-    home = cache / hashlib.sha256(url.encode()).hexdigest()[:24]
-    shown = url.partition("?")[0] if url.startswith("http") else url  # A query may hold a secret.
+    home = cache_folder() / hashlib.sha256(url.encode()).hexdigest()[:24]
     try:
         home.mkdir(parents=True, exist_ok=True)
         with (home / "lock").open("w") as lock:
@@ -39,13 +46,13 @@ def cached(url: str, key: str, notes: list[str]) -> Path:
             system, path = fsspec.core.url_to_fs(url)
             return home / "files" / _synchronise(system, path, home)
     except Exception as error:  # Each file system has errors of its own.
-        cause = f"{type(error).__name__}: {error.__cause__ or error}".replace(url, shown)
+        cause = f"{type(error).__name__}: {error.__cause__ or error}".replace(url, shown(url))
         with contextlib.suppress(OSError, ValueError, KeyError):
             name = json.loads((home / "index.json").read_bytes())["whole"]
             notes.append(f"can't be reached ({cause}), so its cached copy is used")
             return Path(home, "files", name)
         raise UsageError(
-            f"{shown} can't be fetched ({cause}). Check the address, and your access.", key
+            f"{shown(url)} can't be fetched ({cause}). Check the address, and your access.", key
         ) from None
 
 
