@@ -1,0 +1,2 @@
+extends: lines.yaml
+model: {directions: 1}

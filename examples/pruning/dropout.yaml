@@ -1,0 +1,2 @@
+extends: no_dropout.yaml
+model: {dropout: 0.25}

@@ -1,0 +1,2 @@
+extends: targeted_weight.yaml
+targeted_dropout: {by: unit}
