@@ -47,7 +47,17 @@ def test_the_settings_page_is_current(capsys):
 def test_every_link_leads_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
-            target = (page.parent / file if file else page).read_text()
-            titles = re.findall(r"(?m)^#+ (.*)", target)
+            target = page.parent / file if file else page
+            assert target.is_file(), (page, file)
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
             headings = [title.lower().replace(" ", "-").replace("`", "") for title in titles]
             assert not anchor or anchor in headings, (page, file, anchor)
+
+
+def test_the_migration_tables_name_real_settings():
+    keys = re.findall(r"(?m)^\| `([\w.]+)` \|", (ROOT / "docs/settings.md").read_text())
+    blocks = {key.partition(".")[0] for key in keys if "." in key}
+    ours = " ".join(re.findall(r"(?m)^\|.*\|(.*)\|$", (ROOT / "docs/migrating.md").read_text()))
+    named = {name for name in re.findall(r"`(\w+\.[\w.]+)", ours) if name.partition(".")[0] in blocks}
+    assert len(named) > 20
+    assert not [name for name in named if not any(f"{key}.".startswith(f"{name}.") for key in keys)]

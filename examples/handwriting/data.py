@@ -36,7 +36,9 @@ def lines(part: str, count: int, data_dir: Path | None = None) -> list[Example]:
         by_writer.setdefault(sample["writer"], []).append(sample)
     for hand in itertools.islice(itertools.cycle(by_writer.values()), count):
         chosen = [hand[index] for index in rng.integers(len(hand), size=rng.integers(2, 7))]
-        composed.append(compose([restroke(each, rng) if "train" in part else each for each in chosen], rng))
+        if "train" in part:
+            chosen = [restroke(each, rng) if rng.random() < 0.5 else each for each in chosen]
+        composed.append(compose(chosen, rng))
     return composed
 
 

@@ -53,7 +53,9 @@ class LineReader(nnx.Module):
         self.flags = nnx.Dict({name: nnx.Linear(directions * width, 1, rngs=rngs) for name in flags})
 
     def __call__(self, ink: jax.Array, mask: jax.Array) -> Arrays:
-        x = self.encoder(features(ink).at[..., 0].set(0), mask)  # Without x, lines may be of any length.
+        # Each x is counted from the right edge of the ink before it, so lines may be of any length.
+        edge = jax.lax.cummax(jnp.concatenate([ink[:, :1, 0], ink[:, :-1, 0]], axis=1), axis=1)
+        x = self.encoder(features(ink).at[..., 0].subtract(edge), mask)
         return {"character": self.character(x)} | {name: head(x)[..., 0] for name, head in self.flags.items()}
 
 
