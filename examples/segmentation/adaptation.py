@@ -16,15 +16,15 @@ Batch = dict[str, np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    size: int = 160  # Frames are reduced to about this on their shorter side.
+    size: int = 224  # Frames are reduced to about this on their shorter side.
     first_steps: int = 120  # On the first frame alone.
     first_lr: float = 1e-3
     online_steps: int = 5  # For each later frame. Every fifth is on that frame, and the rest on the first.
-    online_lr: float = 1e-4
+    online_lr: float = 3e-4
     online_weight: float = 0.05
     confidence: float = 0.97
     erosion: float = 0.015  # This and the next are shares of the height.
-    distance: float = 0.2
+    distance: float = 0.1
 
 
 def pretrained(weights: str, settings: Settings) -> onward.Trainer:

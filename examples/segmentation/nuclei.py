@@ -9,6 +9,7 @@ import onward
 
 Example = dict[str, np.ndarray]
 SHARES = {"train": (0.0, 0.7), "val": (0.7, 0.8), "test": (0.8, 1.0)}
+BRIGHT = 100
 SOURCE = "Unpack stage1_train.zip from https://bbbc.broadinstitute.org/BBBC038 into a folder stage1_train"
 
 
@@ -16,6 +17,8 @@ def nuclei(part: str, data_dir: Path | None = None) -> Example:
     images, masks = read(data_dir)
     start, stop = (round(share * len(images)) for share in SHARES[part])
     rows = np.random.default_rng(0).permutation(len(images))[start:stop]
+    if part == "train":  # Pictures with a bright background are few, and the hardest.
+        rows = np.repeat(rows, np.where(np.median(images[rows], axis=(1, 2, 3)) > BRIGHT, 3, 1))
     return {"x": images[rows], "y": masks[rows]}
 
 
@@ -37,7 +40,7 @@ def add_contrast(example: Example) -> Example:
     colours = example["x"].astype(np.float32)
     grey = colours.mean(-1, keepdims=True)
     background = np.median(grey)
-    contrast = background - grey if background > 100 else grey - background
+    contrast = background - grey if background > BRIGHT else grey - background
     brightness = np.sqrt((contrast**4).sum() / ((contrast**2).sum() + 1)) + 1  # Of nuclei, however few.
     return example | {"x": np.concatenate([colours / 255, 3 * contrast / brightness], axis=-1)}
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import onward
 
-WEIGHTS = "hf://timm/resnet18.a1_in1k"
+WEIGHTS = "hf://timm/resnet18.a1_in1k@491b427b45c94c7fb0e78b5474cc919aff584bbf"
 LAYOUT = "JPEGImages/480p/<video>/00000.jpg beside Annotations/480p/<video>/00000.png"
 
 

@@ -130,14 +130,12 @@ def test_the_resnet_computes_what_pytorch_does(example):
 
 
 @pytest.mark.slow
-def test_the_command_segments_nuclei_clicked_objects_and_videos(run_example, tmp_path):
+def test_the_command_segments_nuclei_clicked_objects_and_videos(run_example, example, tmp_path):
     made_up.nuclei(tmp_path / "data/nuclei")
     for name in ("ball", "twin"):
         made_up.davis(tmp_path / "data/davis", name)
-    repository = tmp_path / "hub/models--timm--resnet18.a1_in1k"
-    (snapshot := repository / "snapshots" / ("a" * 40)).mkdir(parents=True)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(snapshot.name)
+    commit = example("segmentation/video").WEIGHTS.partition("@")[2]
+    (snapshot := tmp_path / "hub/models--timm--resnet18.a1_in1k/snapshots" / commit).mkdir(parents=True)
     safetensors.numpy.save_file(made_up.resnet18(), snapshot / "model.safetensors")
 
     runs, _ = run_example("segmentation")
