@@ -4,7 +4,7 @@ model: {use: model.py:LineReader, width: 64, layers: 2, directions: 2, words: tr
 loss: model.py:line_loss
 predict: model.py:read_line
 data:
-  train: {use: data.py:lines, part: train, count: 16000}
+  train: {use: data.py:lines, part: train, count: 24000}
   eval:
     val: {use: data.py:lines, part: val, count: 500}
     test: {use: data.py:lines, part: test, count: 1400}

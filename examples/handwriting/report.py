@@ -13,15 +13,10 @@ import onward
 
 def report(folder: Path) -> None:
     for run in ("digits_all_writers", "lines_forward", "lines"):
-        last = {}
-        for line in (folder / run / "metrics.jsonl").read_text().splitlines():
-            last |= json.loads(line)
-        scores = (
-            f"{name} {value:.2%}"
-            for name, value in last.items()
-            if name.startswith("test/") and "loss" not in name
-        )
-        print(f"{run}:", ", ".join(scores))
+        rows = (folder / run / "metrics.jsonl").read_text().splitlines()
+        last = {name: value for row in rows for name, value in json.loads(row).items()}
+        for name in (name for name in last if name.startswith("test/") and "loss" not in name):
+            print(f"{run}: {name} {last[name]:.2%}")
 
     inks, outputs = onward.load_data(folder / "lines/ink.npz")[:]["x"], np.load(folder / "read.npz")
     figure = Figure((9, 3.6), layout="constrained")

@@ -37,10 +37,10 @@ def draw(axes: Axes, title: str, picture: np.ndarray, truth: np.ndarray | None, 
 
 def report(folder: Path, data_dir: Path) -> None:
     for run in ("nuclei", "clicks"):
-        last = json.loads((folder / run / "metrics.jsonl").read_text().splitlines()[-1])
-        print(
-            *(f"{name} {iou:.3f}" for name, iou in last.items() if name.startswith("test/") and "iou" in name)
-        )
+        rows = (folder / run / "metrics.jsonl").read_text().splitlines()
+        last = {name: value for row in rows for name, value in json.loads(row).items()}
+        for name in (name for name in last if name.startswith("test/") and "iou" in name):
+            print(f"{run}: {name} {last[name]:.3f}")
     ious = json.loads((folder / "video/iou.json").read_text())
     for method in next(iter(ious.values())):
         print(f"video, {method}: mean IoU {np.mean([each[method] for each in ious.values()]):.3f}")

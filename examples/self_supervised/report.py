@@ -13,7 +13,8 @@ def report(folder: Path) -> None:
     figure, table = Figure((9, 3.4), layout="constrained"), []
     for (labels, run), axes in zip(LABELS.items(), figure.subplots(1, 2), strict=True):
         for backbone in ("pretrained", "random"):
-            last = json.loads((folder / backbone / run / "metrics.jsonl").read_text().splitlines()[-1])
+            rows = (folder / backbone / run / "metrics.jsonl").read_text().splitlines()
+            last = {name: value for row in rows for name, value in json.loads(row).items()}
             layers = sorted({name.split("/")[1] for name in last if name.startswith("test/layer")})
             best = max(layers, key=lambda layer: last[f"val/{layer}/top1"])
             top1, top5 = ({h: 100 * last[f"test/{h}/top{k}"] for h in ["pixels", *layers]} for k in (1, 5))
@@ -22,7 +23,7 @@ def report(folder: Path) -> None:
             axes.plot(layers, [top1[layer] for layer in layers], "o-", label=backbone)
         axes.axhline(top1["pixels"], color="grey", linestyle="--", label="raw pixels")
         axes.set(title=labels, ylabel="test top-1, %")
-        axes.legend(loc="lower left")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(folder / "results.png")
     header = ["trained with", "backbone", *top1]
     for row in (header, ["---"] * len(header), *table):
