@@ -10,9 +10,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from nuclei import add_contrast, nuclei
-from PIL import Image
 from unet import UNet
-from video import find_videos, read_mask
+from video import find_videos, iou, read_mask
 
 import onward
 
@@ -26,10 +25,10 @@ def restored(run: Path, **options: object) -> onward.Trainer:
     return trainer
 
 
-def draw(axes: Axes, title: str, picture: np.ndarray, truth: np.ndarray | None, mask: np.ndarray) -> None:
+def draw(axes: Axes, title: str, picture: np.ndarray, truth: np.ndarray, mask: np.ndarray) -> None:
     axes.imshow(picture, cmap="gray")
     for outlined, colour in [(truth, "white"), (mask, "red")]:
-        if outlined is not None and outlined.any():
+        if outlined.any():
             axes.contour(outlined, [0.5], colors=colour, linewidths=0.8)
     axes.set_title(title, size=9, parse_math=False)
     axes.axis("off")
@@ -45,7 +44,7 @@ def report(folder: Path, data_dir: Path) -> None:
     for method in next(iter(ious.values())):
         print(f"video, {method}: mean IoU {np.mean([each[method] for each in ious.values()]):.3f}")
 
-    figure = Figure((9, 5.6), layout="constrained")
+    figure = Figure((9, 6), layout="constrained")
     top, middle, bottom = figure.subfigures(3)
     data = {name: rows[:5] for name, rows in nuclei("test", data_dir).items()}
     masks = restored(folder / "nuclei", preprocess=add_contrast).predict(data) > 0
@@ -58,10 +57,16 @@ def report(folder: Path, data_dir: Path) -> None:
     for count, (axes, mask) in enumerate(zip(middle.subplots(1, 5), masks, strict=True), 1):
         draw(axes, f"a hard object, click {count}", data["x"][hard, ..., 3], data["y"][hard], mask[hard])
 
-    for axes, video in zip(bottom.subplots(1, 3), find_videos(data_dir, list(ious)), strict=False):
-        frame, truth = np.asarray(Image.open(video.frames[-1])), video.masks[-1]
-        mask = read_mask(folder / "video/adapted" / video.name / truth.name)
-        draw(axes, f"{video.name}, last frame", frame, read_mask(truth) if truth.exists() else None, mask)
+    for axes, video in zip(bottom.subplots(1, 3, sharey=True), find_videos(data_dir, list(ious)), strict=False):
+        truths = {frame: file for frame, file in enumerate(video.masks) if frame and file.exists()}
+        for method in ious[video.name]:
+            found = folder / "video" / method / video.name
+            scores = [iou(read_mask(found / file.name), read_mask(file)) for file in truths.values()]
+            axes.plot(list(truths), scores, label=method)
+        axes.set_title(video.name, size=9, parse_math=False)
+        axes.set(xlabel="frame", ylabel="IoU", ylim=(0, 1))
+        axes.label_outer()
+    bottom.axes[0].legend(loc="lower left", fontsize=8)
     figure.savefig(folder / "results.png")
 
 

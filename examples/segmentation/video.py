@@ -58,16 +58,19 @@ def resized(values: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return np.asarray(Image.fromarray(values.astype(np.float32)).resize(size, Image.Resampling.BILINEAR))
 
 
+def iou(mask: np.ndarray, truth: np.ndarray) -> float:
+    return (mask & truth).sum() / union if (union := (mask | truth).sum()) else 1.0
+
+
 def score(video: Video, predicted: Iterable[np.ndarray], out: Path) -> float:
     """Saves the later frames' masks at full size, and returns their mean IoU, or NaN without true ones."""
-    size, ious = Image.open(video.masks[0]).size, []
+    size, ious = read_mask(video.masks[0]).shape[::-1], []
     out.mkdir(parents=True, exist_ok=True)
     for file, chance in zip(video.masks[1:], predicted, strict=True):
         mask = resized(chance, size) > 0.5
         Image.fromarray(mask).save(out / file.name)
         if file.exists():
-            truth = read_mask(file)
-            ious.append((mask & truth).sum() / union if (union := (mask | truth).sum()) else 1.0)
+            ious.append(iou(mask, read_mask(file)))
     return float(np.mean(ious)) if ious else np.nan
 
 
