@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, make_single_device_sharding
 
 from onward.engine.mesh import choose_devices, describe_mesh, make_mesh
 from onward.engine.settings import DATA, FSDP, Sharding
@@ -126,7 +126,7 @@ class Placement:
 
     def _sharding(self, split: Split) -> Any:
         if self._is_plain:
-            return SingleDeviceSharding(self.mesh.devices.item())
+            return make_single_device_sharding(self.mesh.devices.item())
         return NamedSharding(self.mesh, PartitionSpec(*(axes or None for axes in split)))
 
     def _map(self, function: Callable[[Any, Any], Any], tree: T) -> T:
