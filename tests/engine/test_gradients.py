@@ -38,7 +38,7 @@ def test_a_batch_that_does_not_divide_is_explained():
         line_trainer(microbatches=2).step(blobs(8) | {"class_weight": np.ones(2)})
 
 
-def test_on_the_cpu_convolutions_are_unrolled_and_other_layers_loop():
+def test_the_program_does_not_grow_with_the_microbatches():
     def count(layer, operation, microbatches):
         trainer = onward.Trainer(layer, lambda m, b: m(b) ** 2, optax.sgd(0.1), microbatches=microbatches)
         learner = trainer._learner
@@ -47,4 +47,4 @@ def test_on_the_cpu_convolutions_are_unrolled_and_other_layers_loop():
 
     linear, conv = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Conv(2, 2, 3, rngs=nnx.Rngs(0))
     assert count(linear, "dot", 4) == count(linear, "dot", 2) > 0
-    assert count(conv, "convolution", 4) == 2 * count(conv, "convolution", 2) > 0
+    assert count(conv, "convolution", 4) == count(conv, "convolution", 2) > 0

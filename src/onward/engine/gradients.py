@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 
 from onward.engine.placement import Placement
@@ -67,18 +66,13 @@ def differentiate(
         return measured.buffers, measured.tallies["loss"][1]
 
     def accumulate(carry: tuple[Arrays, Arrays], part: tuple[Any, jax.Array]) -> Any:
-        if unroll:  # Or the compiler would run the parts side by side, and hold all their activations.
-            carry, part = jax.lax.optimization_barrier((carry, part))
         gradients, measured = backward(carry[1], *part, weights)
         return (jax.tree.map(jnp.add, carry[0], gradients), measured.buffers), measured[:3]
 
-    # On the CPU, a convolution's gradient is over ten times slower inside a loop.
-    first = jax.tree.map(lambda leaf: leaf[0], parts)
-    unroll = placement.platform == "cpu" and _convolves(jax.make_jaxpr(weigh)(buffers, first).jaxpr)
     with jax.named_scope(WEIGHING):
-        weights = jax.lax.scan(weigh, buffers, parts, unroll=unroll)[1].sum(0)
+        weights = jax.lax.scan(weigh, buffers, parts)[1].sum(0)
     start = (jax.tree.map(jnp.zeros_like, params), buffers)
-    (gradients, buffers), (tallies, examples, images) = jax.lax.scan(accumulate, start, parts, unroll=unroll)
+    (gradients, buffers), (tallies, examples, images) = jax.lax.scan(accumulate, start, parts)
     tallies = jax.tree.map(lambda sums: sums.sum(0), tallies)
     images = jax.tree.map(lambda each_part: each_part[0], images)
     return gradients, Measurement(tallies, jax.tree.map(jnp.ravel, examples), images, buffers)
@@ -101,11 +95,3 @@ def _split(batch: Any, parts: int) -> Any:
         return leaf.reshape(parts, len(leaf) // parts, *leaf.shape[1:])
 
     return jax.tree.map(split, batch)
-
-
-def _convolves(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive is jax.lax.conv_general_dilated_p
-        or any(_convolves(inner) for inner in jax.extend.core.jaxprs_in_params(equation.params))
-        for equation in jaxpr.eqns
-    )

@@ -13,7 +13,7 @@ _DISABLED = "xla_disable_hlo_passes"
 def compiler_options(settings: TrainerSettings, platform: str) -> dict[str, Any]:
     options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if settings.deterministic else {}
     options |= settings.compiler_options
-    if platform == "cpu" and (settings.recompute or settings.microbatches > 1):
+    if platform == "cpu" and settings.recompute:
         # This pass drops barriers before the CPU's schedule is made, and the memory saved with them.
         options[_DISABLED] = ",".join(filter(None, [options.get(_DISABLED), "cse_barrier_expander"]))
     return options

@@ -10,6 +10,7 @@ import optax
 
 from onward.duration import Horizon
 from onward.engine.contract import Context, UserFunction
+from onward.engine.cpu.rewriting import rewritten
 from onward.engine.distributions import distribution
 from onward.engine.gradients import Measurement, differentiate
 from onward.engine.keys import Purpose, derive_key
@@ -55,7 +56,7 @@ class _Proposal(NamedTuple):
     lr: jax.Array
     grad_norm: jax.Array
     finite: dict[str, Arrays]  # For each tensor that decides whether the step is applied, by kind.
-    unreached: list[str]
+    unreached: dict[str, None]
 
 
 class Program:
@@ -72,6 +73,7 @@ class Program:
         if optimizer is not None:
             self._at_rate = optimizer.for_weights(objective.blueprint.trained, objective.blueprint.decaying)
         whole = placement.whole
+        self._propose = rewritten(self._proposal) if placement.platform == "cpu" else self._proposal
         self.update = self._jit(self._update, donate_argnums=0, out_shardings=(None, whole))
         self.diagnose = self._jit(self._diagnose, out_shardings=whole)
         self.gradients = self._jit(self._gradients)
@@ -122,13 +124,13 @@ class Program:
             tallies=tallies,
             examples=examples,
             images=images,
-            unreached=dict.fromkeys(proposal.unreached),
+            unreached=proposal.unreached,
             lr=proposal.lr,
             grad_norm=proposal.grad_norm,
             outcome=jnp.select([applied, skipped, overflowed], [APPLIED, SKIPPED, OVERFLOWED], HALTED),
         )
 
-    def _propose(self, state: State, batch: Any, context: Context | None, controls: Controls) -> _Proposal:
+    def _proposal(self, state: State, batch: Any, context: Context | None, controls: Controls) -> _Proposal:
         assert self.optimizer is not None
         params, counters, dropped = state["params"], state["counters"], self._drop_masks(state)
 
@@ -162,7 +164,7 @@ class Program:
             for name, old in state["buffers"].items()
             if is_floating(old)
         }
-        unreached = [name for name in params if name not in reached]
+        unreached = dict.fromkeys(params.keys() - reached)
         return _Proposal(gradients, measured, lr, jnp.sqrt(sum(squares.values())), finite, unreached)
 
     def _drop_masks(self, state: State) -> Arrays:

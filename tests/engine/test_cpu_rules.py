@@ -1,0 +1,121 @@
+"""Each rule against JAX's own operation, on seeded random shapes."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax import lax
+
+import onward
+from onward.engine.cpu.rewriting import rewritten
+
+
+def both(function, *arguments):
+    return [jax.device_get(jax.jit(each)(*arguments)) for each in (rewritten(function), function)]
+
+
+def lowered(function, *arguments):
+    return jax.jit(rewritten(function)).lower(*arguments).as_text()
+
+
+def draws(key, number):
+    keys = jax.random.split(jax.random.fold_in(key, number), (2, 3))
+    each = jax.vmap(jax.vmap(jax.random.fold_in, (0, None)), (0, 0))(keys, jnp.array([0, 2**31 - 1]))
+    return {
+        "keys": jax.random.key_data(jax.vmap(jax.random.split)(each[0])),
+        "by number": jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(3))),
+        "masks": jax.vmap(lambda key: jax.random.bernoulli(key, 0.3, (5, 7)))(each[1]),
+        "in a loop": lax.map(lambda key: jax.random.bits(key, (33,)), each[1]),
+        "one": jax.random.uniform(key),
+        "none": jax.random.bits(key, (0, 2)),
+    }
+
+
+@pytest.mark.parametrize("kind", ["typed", "raw", "rbg", "older"])
+def test_random_draws_are_jaxs_own(kind):
+    make = {"raw": jax.random.PRNGKey, "rbg": lambda seed: jax.random.key(seed, impl="rbg")}
+    with jax.threefry_partitionable(kind != "older"):
+        ours, theirs = jax.jit(rewritten(draws)), jax.jit(draws)
+        for seed, number in np.random.default_rng(0).integers(2**31, size=(20, 2)).tolist():
+            key = make.get(kind, jax.random.key)(seed)
+            jax.tree.map(np.testing.assert_array_equal, ours(key, number), theirs(key, number))
+
+
+def test_a_dropout_mask_takes_no_loop_and_narrow_draws_are_left_alone():
+    key = jax.random.key(0)
+    assert "while" not in lowered(lambda key: jax.random.bernoulli(jax.random.split(key)[1], 0.5, (8,)), key)
+    np.testing.assert_array_equal(*both(lambda key: jax.random.bits(key, (9,), jnp.uint8), key))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_pooling_gradient_is_the_same_even_among_ties(seed):
+    rng = np.random.default_rng(seed)
+    window = tuple(rng.integers(1, 4, rng.integers(1, 4)).tolist())
+    x = rng.integers(0, 3, (2, *rng.integers(3, 9, len(window)), 3)).astype(np.float32)
+    pool = nnx.min_pool if seed % 2 else nnx.max_pool
+
+    def gradient(strides, padding):
+        def total(x):
+            pooled = pool(x, window, strides, padding)
+            return (pooled * jnp.arange(pooled.size).reshape(pooled.shape)).sum()
+
+        return jax.grad(total)
+
+    assert "select_and_scatter" not in lowered(gradient(window, "VALID"), x)
+    for how in [(window, "VALID"), (window, "SAME"), ((1,) * len(window), "VALID")]:
+        np.testing.assert_array_equal(*both(gradient(*how), x))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_convolution_in_any_layout_has_the_same_gradients(seed):
+    rng = np.random.default_rng(seed)
+    space, groups = "HWD"[: seed % 3 + 1], int(rng.choice([1, 2, 4]))
+    layout = tuple("".join(rng.permutation([*axes, *space])) for axes in ("NC", "IO", "NC"))
+    x = rng.normal(size=[{"N": 3, "C": 4}.get(axis, 7) for axis in layout[0]])
+    kernel = rng.normal(size=[{"I": 4 // groups, "O": 8}.get(axis, 2) for axis in layout[1]])
+    strides, spread, dilation = rng.integers(1, 3, (3, len(space))).tolist()
+    padding = rng.integers(0, 3, (len(space), 2)).tolist()
+
+    def total(x, kernel):
+        return jnp.sin(
+            lax.conv_general_dilated(x, kernel, strides, padding, spread, dilation, layout, groups)
+        ).sum()
+
+    for ours, theirs in zip(*both(jax.grad(total, (0, 1)), x, kernel), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "formula", ["bti,bto->io", "abci,abcop->iop", "bt,bt->", "bti,tbo->io", "bti,bto->bio"]
+)
+def test_a_product_is_the_same(formula):
+    rng = np.random.default_rng(0)
+    sizes = dict(zip("abctiop", rng.integers(2, 6, 7), strict=True))
+    pair = [rng.normal(size=[sizes[axis] for axis in each]) for each in formula.split("->")[0].split(",")]
+    ours, _ = both(lambda *pair: jnp.einsum(formula, *pair), *pair)
+    np.testing.assert_allclose(ours, np.einsum(formula, *pair), atol=1e-4)
+
+
+class Stack(nnx.Module):
+    def __init__(self, rngs):
+        self.first = nnx.Conv(2, 4, (3, 3), rngs=rngs)
+        self.kernels = nnx.Param(jnp.ones((3, 4, 4, 3, 3)))
+
+    def __call__(self, x):
+        x = self.first(x).transpose(0, 3, 1, 2)
+        return lax.scan(lambda x, kernel: (lax.conv(x, kernel, (1, 1), "SAME"), None), x, self.kernels[...])[
+            0
+        ]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"microbatches": 4}, {"recompute": "first"}, {"microbatches": 2, "devices": 2}], ids=str
+)
+def test_every_convolution_in_a_loop_has_the_layout_of_the_fast_kernels(options):
+    learner = onward.Trainer(Stack(nnx.Rngs(0)), lambda m, b: m(b) ** 2, optax.sgd(0.1), **options)._learner
+    program = learner.trace_update(np.ones((8, 5, 5, 2), np.float32)).lower().compile().as_text()
+    assert set(re.findall(r"dim_labels=([\w>-]+)", program)) == {"b01f_01io->b01f"}
