@@ -1,32 +1,53 @@
-"""Keeps updates queued on the device, and reads each one's report after it is done."""
+"""Keeps updates queued on the device, and reads their reports after they are done."""
 
 import time
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from onward.chunking import Chunking
 from onward.data.pipeline import Batch
 from onward.engine.learner import Learner
-from onward.engine.program import APPLIED, HALTED, SKIPPED, Report
+from onward.engine.report import APPLIED, HALTED, SKIPPED, Report
 from onward.pictures import Images
 from onward.runs.progress import Progress
 from onward.totals import Totals
 
-# The host runs ahead by this much work at most, which is how long a signal waits for the queue.
+# A chunk holds this much work at most, and so does the queue. A signal waits for both.
 _SECONDS_AHEAD = 0.25
-_UPDATES_AHEAD = 32
+_DISPATCHES_AHEAD = 32
+_SECONDS_TO_GATHER = 0.005  # Where batches come slowly, the device could run dry while a chunk fills.
+
+
+class _Dispatch(NamedTuple):
+    report: Report
+    identities: list[Any]
+    paddings: list[tuple[int, int]]
+
+    @property
+    def is_done(self) -> bool:
+        return self.report["outcome"].is_ready()  # type: ignore[attr-defined, no-any-return]
 
 
 class Dispatcher:
-    """Reports are read in order, so what they add up to doesn't depend on when they are read."""
+    """Batches gather while the device is busy, and go to it together.
 
-    def __init__(self, learner: Learner, skips_allowed: int, keeps_examples: bool) -> None:
-        self._learner = learner
+    Reports are read in order, so neither that nor when they are read changes what they add up to.
+    """
+
+    def __init__(
+        self, learner: Learner, chunking: Chunking, skips_allowed: int, keeps_examples: bool
+    ) -> None:
+        self._learner, self._chunking = learner, chunking
         self._controls = learner.controls(skips_allowed=skips_allowed)
-        self._queue: deque[tuple[Report, Any, tuple[int, int]]] = deque()
         self._keeps_examples = keeps_examples
-        self._depth = 1
+        self._gathered: list[Batch] = []
+        self._queue: deque[_Dispatch] = deque()
+        self._capacities: dict[Any, int] = {}  # By the form of a batch.
+        self._form: Any = None
+        self._updates_ahead, self._gathering_since = 1, 0.0
         # The processes of a group must learn of a halt after the same update, so the clock has no say.
         self._is_paced = learner.placement.group.size == 1
         self.halted = False
@@ -34,81 +55,96 @@ class Dispatcher:
     def begin(self, progress: Progress) -> None:
         self._progress = progress
         self._began = (progress.step, time.monotonic())
-        self._last_applied: Report | None = None
-        self._last: Report | None = None
         self.window = Totals(progress.window)
+        self.images: dict[str, Images] = {}  # Those of the latest update.
         self.skipped: list[int] = []
         self.examples: list[tuple[int, Any, Any]] = []  # A step, its examples' identity and their values.
 
     @property
     def is_idle(self) -> bool:
         """Whether the device has run out of work."""
-        return not self._queue or _is_done(self._queue[-1][0])
-
-    @property
-    def images(self) -> dict[str, Images]:
-        """Those of the latest update."""
-        return self._last["images"] if self._last else {}
+        return not self._queue or self._queue[-1].is_done
 
     def submit(self, batch: Batch) -> None:
+        fields, structure = jax.tree.flatten(batch.fields)
+        form = structure, *((field.shape, field.dtype) for field in fields)
+        if form != self._form:
+            self.flush()
+        # A new form goes alone and at once, so that a failure to compile is raised at its own step.
+        if is_new := form not in self._capacities:
+            self._capacities[form] = self._chunking.capacity(batch.fields)
+        self._form = form
+        self._gathered.append(batch)
+        is_full = len(self._gathered) >= min(self._capacities[form], self._updates_ahead)
+        is_overdue = time.monotonic() - self._gathering_since > _SECONDS_TO_GATHER
+        if is_new or is_full or is_overdue or self.is_idle:
+            self.flush()
+
+    def flush(self) -> None:
+        """Dispatches what has gathered, after which the learner's state is that of the latest batch."""
+        batches, self._gathered = self._gathered, []
+        if not batches:
+            return
+        packed = self._chunking.packed([batch.fields for batch in batches], self._capacities[self._form])
+        identities, paddings = [batch.identity for batch in batches], [batch.padding for batch in batches]
         self._queue.append(
-            (
-                self._learner.update(batch.fields, self._controls, self._learner.context),
-                batch.identity,
-                batch.padding,
+            _Dispatch(
+                self._learner.update(packed, self._controls, self._learner.context), identities, paddings
             )
         )
-        while self._queue and (
-            len(self._queue) > self._depth or (self._is_paced and _is_done(self._queue[0][0]))
-        ):
-            self._read(*self._queue.popleft())
+        while self._is_too_far_ahead() or (self._is_paced and self._queue and self._queue[0].is_done):
+            self._read(self._queue.popleft())
+        self._gathering_since = time.monotonic()
 
     def finish(self) -> None:
-        """Waits for the queue, and brings the progress up to date with the state on the device."""
+        """Waits for every batch's update, and brings the progress up to date with the state on the device."""
+        self.flush()
         while self._queue:
-            self._read(*self._queue.popleft())
+            self._read(self._queue.popleft())
         self._progress.window = self.window.saved()
-        self._progress.lr = self.lr()
-        if self._last is not None:
-            is_applied = self._last is self._last_applied
-            self._progress.grad_norm = _shortest(self._last["grad_norm"]) if is_applied else None
         if self.halted:
             self._learner.release_halt()
 
-    def lr(self) -> float | None:
-        if self._last_applied is None:
-            return self._progress.lr
-        rate = _shortest(self._last_applied["lr"])
-        return None if np.isnan(rate) else rate
+    def _is_too_far_ahead(self) -> bool:
+        queued = sum(len(each.paddings) for each in self._queue)
+        return len(self._queue) > (1 if queued > self._updates_ahead else _DISPATCHES_AHEAD)
 
-    def _read(self, report: Report, identity: Any, padding: tuple[int, int]) -> None:
-        outcome = np.asarray(report["outcome"]).item()
-        if outcome == HALTED:
-            self.halted = True
+    def _read(self, dispatch: _Dispatch) -> None:
+        progress, report = self._progress, dispatch.report
+
+        def by_update(array: jax.Array) -> np.ndarray:
+            return (
+                np.asarray(array)[: len(dispatch.paddings)]
+                if self._chunking.is_on
+                else np.asarray(array)[None]
+            )
+
+        outcomes = by_update(report["outcome"])
+        made, first = int(np.count_nonzero(outcomes != HALTED)), progress.step + 1
+        self.halted |= made < len(outcomes)
+        if not made:
             return
-        self._progress.step += 1
-        self._progress.settled = False
-        self._last = report
-        self._progress.padding = (
-            self._progress.padding[0] + padding[0],
-            self._progress.padding[1] + padding[1],
-        )
+        progress.step, progress.settled, self.images = progress.step + made, False, report["images"]
+        padded, positions = map(sum, zip(progress.padding, *dispatch.paddings[:made], strict=True))
+        progress.padding = padded, positions
+        self.skipped += (first + np.flatnonzero(outcomes == SKIPPED)).tolist()
         if self._keeps_examples:
-            self.examples.append((self._progress.step, identity, report["examples"]))
-        if outcome == APPLIED:
-            self.window.add(report["tallies"])
-            self._last_applied = report
-        elif outcome == SKIPPED:
-            self.skipped.append(self._progress.step)
+            values = {name: by_update(array) for name, array in report["examples"].items()}
+            for place, identity in enumerate(dispatch.identities[:made]):
+                self.examples.append(
+                    (first + place, identity, {name: values[name][place] for name in values})
+                )
+        if len(applied := np.flatnonzero(outcomes == APPLIED)):
+            self.window.add_each(jax.tree.map(lambda sums: by_update(sums)[applied], report["tallies"]))
+            rate = _shortest(by_update(report["lr"])[applied[-1]])
+            progress.lr = None if np.isnan(rate) else rate
+        is_applied = outcomes[made - 1] == APPLIED
+        progress.grad_norm = _shortest(by_update(report["grad_norm"])[made - 1]) if is_applied else None
         if self._is_paced:
-            pace = (time.monotonic() - self._began[1]) / (self._progress.step - self._began[0])
-            self._depth = max(1, min(_UPDATES_AHEAD, int(_SECONDS_AHEAD / max(pace, 1e-9))))
+            pace = (time.monotonic() - self._began[1]) / (progress.step - self._began[0])
+            self._updates_ahead = max(1, int(_SECONDS_AHEAD / max(pace, 1e-9)))
 
 
 def _shortest(scalar: Any) -> float:
     """By way of its shortest digits, or float32's 0.001 would be logged as 0.0010000000474974513."""
-    return float(str(np.asarray(scalar)))
-
-
-def _is_done(report: Any) -> bool:
-    return bool(report["outcome"].is_ready())
+    return float(str(scalar))

@@ -36,6 +36,10 @@ class FitSettings(Settings):
     time_limit: Time | None = Field(
         None, description="Saves and exits with code 75 after this long, counted anew at each start."
     )
+    updates_per_dispatch: Count | None = Field(
+        None,
+        description="The most updates in one call. Defaults to up to 64 on one CPU device, and else to 1.",
+    )
 
 
 class Batching(Settings):

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from onward.chunking import Chunking
 from onward.data.feed import Feed
 from onward.data.intake import Intake, Reader
 from onward.describing import describe_run
@@ -46,6 +47,7 @@ class Fitting:
         group, limit = learner.placement.group, plan.settings.time_limit
         interrupts = Interrupts(limit) if group.size == 1 else GroupInterrupts(limit, group)
         self._check_batch_size()
+        chunking = Chunking(learner, plan.settings.updates_per_dispatch)
         for tracker in plan.settings.log.trackers:
             tracker.check_installed()
         session = self._session()
@@ -61,15 +63,21 @@ class Fitting:
                 self._explain_idleness(progress)
             if not plan.has_ended(progress):
                 feed.settle(progress.step, progress.stream, display.working)
-                feed.start(plan.total_steps, learner.placement, with_ids=plan.settings.log.examples)
+                feed.start(
+                    plan.total_steps, learner.placement, plan.settings.log.examples, on_host=chunking.is_on
+                )
             readers = (
                 {} if done else {each.name: each.reader(self.intake, learner) for each in plan.evaluations}
             )
-            rehearsal = None if plan.has_ended(progress) else self._rehearse(feed, readers)
+            rehearsal = None if plan.has_ended(progress) else self._rehearse(chunking, feed, readers)
             traces = RunFolder(session.path).tensorboard if session.path and group.is_leader else None
-            profiler = Profiler(learner, plan, traces, rehearsal.compile_seconds if rehearsal else 0, display)
+            profiler = Profiler(
+                learner, plan, chunking, traces, rehearsal.compile_seconds if rehearsal else 0, display
+            )
 
             with interrupts.listening(), group.in_step(), contextlib.closing(profiler):
+                if rehearsal and not isinstance(session, MemorySession):
+                    session.record.environment["updates_per_dispatch"] = rehearsal.updates_per_dispatch
                 session.begin(progress, plan.settings.log, self.intake.saved())
                 if rehearsal and not isinstance(session, MemorySession) and plan.settings.log.tensorboard:
                     session.annotate(progress.step, self._about(session.record, rehearsal, resumed is None))
@@ -83,6 +91,7 @@ class Fitting:
                     learner,
                     self.intake,
                     plan,
+                    chunking,
                     feed,
                     readers,
                     progress,
@@ -97,10 +106,10 @@ class Fitting:
                 interrupts.check_signals()  # One that came during the last save still ends the program.
             return session.history()
 
-    def _rehearse(self, feed: Feed, readers: Mapping[str, Reader]) -> Rehearsal:
+    def _rehearse(self, chunking: Chunking, feed: Feed, readers: Mapping[str, Reader]) -> Rehearsal:
         say_notes(self.display, [feed.pipeline.source, *(reader.source for reader in readers.values())])
         self.display.detail("compiling")
-        rehearsal = rehearse(self.learner, self.plan, feed, readers)
+        rehearsal = rehearse(self.learner, self.plan, chunking, feed, readers)
         warn_of_unreached(self.display, rehearsal.report["unreached"])
         if rehearsal.report["images"] and self.destination:
             self.plan.expect_images()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from onward import callbacks, detailing
+from onward.chunking import Chunking
 from onward.data.feed import Feed
 from onward.data.intake import Intake, Reader
 from onward.data.seeding import borrowed_globals
@@ -43,6 +44,7 @@ class Loop:
         learner: Learner,
         intake: Intake,
         plan: Plan,
+        chunking: Chunking,
         feed: Feed,
         readers: Mapping[str, Reader],
         progress: Progress,
@@ -59,7 +61,7 @@ class Loop:
         self._reporter = reporter
         self._interrupts = interrupts
         self._profiler = profiler
-        self._dispatcher = Dispatcher(learner, plan.skips_allowed, plan.settings.log.examples)
+        self._dispatcher = Dispatcher(learner, chunking, plan.skips_allowed, plan.settings.log.examples)
         self._check_weights = WeightCheck(learner)
         self._supply = Supply(feed, plan.loading.workers.count, reporter.display)
         self._clock_zero = interrupts.seconds() - progress.seconds
@@ -103,6 +105,7 @@ class Loop:
                 batch = self._interrupts.abandonable(self._supply.batch, step, dispatcher)
                 self._profiler.saw(batch.fields, self._supply.last_wait)
                 if self._plan.is_due(self._plan.histograms_every, step + 1):
+                    dispatcher.flush()
                     with self._profiler.phase("evaluation"):
                         layers = detailing.of_layers(self._learner, batch.fields)
                 dispatcher.submit(batch)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from onward.chunking import Chunking
 from onward.engine.flops import count_flops
 from onward.engine.learner import Learner
 from onward.plan import Plan
@@ -22,7 +23,13 @@ class Profiler:
     """It does nothing outside `log.profile`, and a failure to trace never ends the run."""
 
     def __init__(
-        self, learner: Learner, plan: Plan, folder: Path | None, compiling: float, display: Display
+        self,
+        learner: Learner,
+        plan: Plan,
+        chunking: Chunking,
+        folder: Path | None,
+        compiling: float,
+        display: Display,
     ) -> None:
         """Without a `folder`, as in all processes of a group but the leader, it traces nothing."""
         self._learner, self._plan, self._folder, self._display = learner, plan, folder, display
@@ -31,7 +38,7 @@ class Profiler:
             display.warn(
                 f"log.profile begins after the run's {plan.total_steps:,} steps, so nothing is traced."
             )
-        self._compiling = compiling
+        self._chunking, self._compiling = chunking, compiling
         self._first: int | None = None  # Set while it is tracing.
         self._phases: dict[str, list[Interval]] = defaultdict(list)
         self._compilations: list[Interval] = []
@@ -123,7 +130,7 @@ class Profiler:
                 periodic[name]["seconds"] / periodic[name]["every"] if name in periodic else None
             )
         traced = {
-            shapes: self._learner.trace_update(self._batches[shapes])
+            shapes: self._learner.trace_update(self._chunking.packed([self._batches[shapes]]))
             for shapes, _ in self._shapes.most_common()
         }
         flops = (

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from onward.chunking import Chunking
 from onward.data.feed import Feed
 from onward.data.intake import Reader
 from onward.engine import passes
 from onward.engine.learner import Learner
-from onward.engine.program import Report
+from onward.engine.report import Report
 from onward.errors import UsageError, suggest
 from onward.inference import beside
 from onward.metrics import Statistic
@@ -23,6 +24,7 @@ _LONGEST_TEXT = 300_000  # TensorBoard takes seconds to show more.
 class Rehearsal:
     lowered: Any  # The update.
     compile_seconds: float
+    updates_per_dispatch: int
 
     @property
     def report(self) -> Report:
@@ -35,11 +37,14 @@ class Rehearsal:
         return f"{text[:_LONGEST_TEXT]}{rest}"
 
 
-def rehearse(learner: Learner, plan: Plan, feed: Feed, readers: Mapping[str, Reader]) -> Rehearsal:
+def rehearse(
+    learner: Learner, plan: Plan, chunking: Chunking, feed: Feed, readers: Mapping[str, Reader]
+) -> Rehearsal:
     """Nothing compiled here is compiled again. Other buckets are compiled as they come."""
     batch, began = feed.batch(learner.step), time.monotonic()
-    (lowered := learner.trace_update(batch.fields).lower()).compile()
-    rehearsal = Rehearsal(lowered, time.monotonic() - began)
+    capacity = chunking.capacity(batch.fields)
+    (lowered := learner.trace_update(chunking.packed([batch.fields], capacity)).lower()).compile()
+    rehearsal = Rehearsal(lowered, time.monotonic() - began, capacity)
     report = rehearsal.report
     tallies = report["tallies"]
     names = ["lr", "grad_norm", *(f"train/{name}" for name in tallies)]

@@ -76,8 +76,9 @@ class Reporter:
         self._refreshed = time.monotonic()
         metrics = dict(progress.latest)
         if dispatcher:
-            lr = dispatcher.lr()
-            metrics |= dispatcher.window.numbers("train/") | ({} if lr is None else {"lr": lr})
+            metrics |= dispatcher.window.numbers("train/") | (
+                {} if progress.lr is None else {"lr": progress.lr}
+            )
         self.display.update(self._reading(progress, metrics, activity))
 
     def trained(self, steps: int, seconds: float, skipped: list[int]) -> None:

@@ -23,17 +23,22 @@ class Totals:
             self._sums[name] = [np.array(part, np.float64) for part in parts]
 
     def add(self, tallies: Tallies) -> None:
+        self.add_each(jax.tree.map(lambda part: np.asarray(part)[None], tallies))
+
+    def add_each(self, tallies: Tallies) -> None:
+        """Several batches' along a first axis. One by one, so that their grouping changes no digit."""
         for name, tally in tallies.items():
-            parts, sums = jax.tree.leaves(tally), self._sums.get(name, [])
-            if [part.shape for part in parts] == [total.shape for total in sums]:
-                with np.errstate(invalid="ignore"):
-                    for total, part in zip(sums, parts, strict=True):
-                        total += np.asarray(part)
-            elif name in self._latest:
-                problem = f"the sums of its statistic {name!r} change their shape from batch to batch."
-                raise UsageError(f"{problem} Sum them over the examples first.", "loss")
-            else:  # The first batch, or the loss was given another term before a resume.
-                self._sums[name] = [np.array(part, np.float64) for part in parts]
+            parts = jax.tree.leaves(tally)
+            if name not in self._sums or [p.shape[1:] for p in parts] != [t.shape for t in self._sums[name]]:
+                if name in self._latest:
+                    problem = f"the sums of its statistic {name!r} change their shape from batch to batch."
+                    raise UsageError(f"{problem} Sum them over the examples first.", "loss")
+                # The first batch, or the loss was given another term before a resume.
+                self._sums[name] = [np.zeros(part.shape[1:]) for part in parts]
+            with np.errstate(invalid="ignore"):
+                for total, part in zip(self._sums[name], parts, strict=True):
+                    for row in part.astype(np.float64):
+                        total += row
             self._finished.pop(name, None)
             if isinstance(tally, Statistic):
                 self._latest[name] = tally

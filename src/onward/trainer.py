@@ -266,13 +266,14 @@ class Trainer(Inference):
         nonfinite: Literal["stop", "skip"] | None = None,
         nonfinite_limit: int | None = None,
         time_limit: str | None = None,
+        updates_per_dispatch: int | None = None,
         fresh: bool = False,
         accept_changes: bool = False,
         verbose: int = 1,
     ) -> list[dict[str, float]]:
         """Trains until `duration` is reached, going on from the latest checkpoint in `out` if there is one.
 
-        The settings from `log` to `time_limit` are those of a config file, listed in `docs/settings.md`.
+        The settings from `log` to `updates_per_dispatch` are a config file's, listed in `docs/settings.md`.
 
         Args:
             train: A dict of arrays, a path, anything whose items are examples, or a stream of them.
@@ -291,6 +292,7 @@ class Trainer(Inference):
             nonfinite: `"stop"`, the default, or `"skip"`.
             nonfinite_limit: How many steps in a row may be skipped.
             time_limit: Such as `"4 hours"`.
+            updates_per_dispatch: The most updates in one call to the device, in place of the rule's choice.
             fresh: Deletes the run in `out`, and starts over.
             accept_changes: Goes on even with changed settings that affect the weights, and records them.
             verbose: 0 shows warnings only, 1 progress, and 2 every logged row and save.
@@ -312,6 +314,7 @@ class Trainer(Inference):
             "nonfinite": nonfinite,
             "nonfinite_limit": nonfinite_limit,
             "time_limit": time_limit,
+            "updates_per_dispatch": updates_per_dispatch,
         }
         settings = FitSettings.parse(
             {"duration": duration} | {k: v for k, v in given.items() if v is not None}

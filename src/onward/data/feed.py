@@ -96,8 +96,11 @@ class Feed:
             request = Request(self._order.indices(step), step, step // self._order.steps_per_epoch)
         return self._share.narrowed(request) if self._share else request
 
-    def start(self, end: int, devices: Devices, with_ids: bool) -> None:
-        """From here on, batches are made for these devices, and by workers if there are any."""
+    def start(self, end: int, devices: Devices, with_ids: bool, on_host: bool = False) -> None:
+        """From here on, batches are made for these devices, and by workers if there are any.
+
+        Workers also copy them there, unless they are wanted `on_host`.
+        """
         assert self._first is not None
         (step, first), workers, is_alone = self._first, self._loading.workers, devices.group.size == 1
         self._share = None if is_alone else Share(devices, self.pipeline, with_ids)
@@ -105,7 +108,7 @@ class Feed:
             first = self.pipeline(request)
 
         def place(fields: Any) -> Any:
-            return devices.batch(fields, at_once=True) if is_alone else fields
+            return devices.batch(fields, at_once=True) if is_alone and not on_host else fields
 
         self._first = step, first._replace(fields=place(first.fields)) if workers.count else first
         if workers.count:

@@ -10,6 +10,7 @@ from onward.adapters.base import HAND_STATE, Mode
 from onward.duration import Horizon
 from onward.engine import state as states
 from onward.engine.building import build, build_with_state, split_state
+from onward.engine.chunks import Chunk
 from onward.engine.contract import Context, UserFunction
 from onward.engine.creating import create
 from onward.engine.keys import Purpose, derive_key
@@ -17,7 +18,8 @@ from onward.engine.objective import Objective
 from onward.engine.options import check_options
 from onward.engine.placement import Placement
 from onward.engine.precision import SCALE_COUNTERS
-from onward.engine.program import Controls, Program, Report, finiteness
+from onward.engine.program import Controls, Program, finiteness
+from onward.engine.report import Report
 from onward.engine.settings import TrainerSettings
 from onward.engine.setup import check_trainable, take_apart
 from onward.engine.state import MODEL, MODEL_GROUPS, State, model_arrays
@@ -133,13 +135,13 @@ class Learner:
         return dict(zip(steps, np.asarray(jax.jit(sample)(np.array(steps, np.int32))).tolist(), strict=True))
 
     def update(self, batch: Any, controls: Controls, context: Context | None) -> Report:
-        """Starts one update, and doesn't wait for it."""
-        step, self._step = self.step, None
+        """Starts one update, or a `Chunk` of them, and doesn't wait."""
+        step, self._step = self.step + (int(batch.count) if isinstance(batch, Chunk) else 1), None
         arguments = [self.state], [self.placement.batch(batch)], [context], [controls]
         # The call gives the old state away. Python raises KeyboardInterrupt right after a plain call,
         # which would lose the new one too, but never between an iterator's step and its assignment.
         for self.state, report in map(self.program.update, *arguments):  # noqa: B007, B020
-            self._step = step + 1
+            self._step = step
         return report  # type: ignore[no-any-return]
 
     def trace_update(self, batch: Any) -> Any:
@@ -147,6 +149,10 @@ class Learner:
         return self.program.update.trace(
             self.state, self.placement.batch(batch), self.context, self.controls()
         )
+
+    def outline_report(self, batch: Any) -> Any:
+        arguments = self.state, self.placement.batch(batch), self.context, self.controls()
+        return self.program.one_update.eval_shape(*arguments)[1]
 
     def gradients(self, batch: Any) -> Arrays:
         """Those of the next update, from a program of their own, which changes nothing."""

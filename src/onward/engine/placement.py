@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, make_single_device_sharding
 
+from onward.engine.chunks import Chunk
 from onward.engine.mesh import choose_devices, describe_mesh, make_mesh
 from onward.engine.settings import DATA, FSDP, Sharding
 from onward.engine.splits import Split, Splits
@@ -104,11 +105,18 @@ class Placement:
         """Divides the rows among the devices. If they don't divide, every device works on all of them."""
         if self._is_plain:  # A call takes its arguments to one device more quickly by itself.
             return jax.device_put(batch, self.whole) if at_once else batch
+        if isinstance(batch, Chunk):
+            return self._chunk(batch)  # type: ignore[return-value]
         rows = count_rows(batch)
         by_rows = self.whole if rows % self.row_parts else self._by_rows
         return jax.tree.map(  # type: ignore[no-any-return]
             lambda leaf: self._put(leaf, by_rows if np.shape(leaf)[:1] == (rows,) else self.whole), batch
         )
+
+    def _chunk(self, chunk: Chunk) -> Chunk:
+        rows = jax.tree.leaves(chunk.batches)[0].shape[1]
+        by_rows = self.whole if rows % self.row_parts else self._sharding(((), self._row_axes))
+        return Chunk(jax.device_put(chunk.batches, by_rows), jax.device_put(chunk.count, self.whole))
 
     def own_rows(self, rows: int) -> np.ndarray | None:
         """Those of a batch that this process's devices take, unless they take all."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from onward.duration import Horizon
+from onward.engine.chunks import Chunk, work_through
 from onward.engine.contract import Context, UserFunction
 from onward.engine.cpu.rewriting import rewritten
 from onward.engine.distributions import distribution
@@ -18,15 +19,13 @@ from onward.engine.objective import Objective
 from onward.engine.options import compiler_options
 from onward.engine.placement import Placement
 from onward.engine.precision import next_scale
+from onward.engine.report import APPLIED, HALTED, OVERFLOWED, SKIPPED, Report
 from onward.engine.state import State
-from onward.metrics import Statistic, Tallies, ratio
+from onward.metrics import Statistic, ratio
 from onward.optim.clipping import clipped
 from onward.optim.optimizers import Optimizer, run_update
 from onward.optim.sparsity import drop_masks
-from onward.pictures import Images
 from onward.trees import Arrays, Layout, count_rows, is_floating, named_leaves, squared_norm, widened
-
-APPLIED, SKIPPED, HALTED, OVERFLOWED = range(4)
 
 
 class Controls(TypedDict):
@@ -35,19 +34,6 @@ class Controls(TypedDict):
     lr: jax.Array  # NaN leaves the rate to the schedule.
     loss_weight: jax.Array
     skips_allowed: jax.Array  # Non-finite steps in a row
-
-
-class Report(TypedDict):
-    """What an update tells the host, whenever the host cares to look."""
-
-    metrics: Arrays
-    tallies: Tallies
-    examples: Arrays
-    images: dict[str, Images]
-    unreached: dict[str, None]  # The weights that get no gradient. Only its keys count, so it costs nothing.
-    lr: jax.Array
-    grad_norm: jax.Array
-    outcome: jax.Array
 
 
 class _Proposal(NamedTuple):
@@ -75,6 +61,9 @@ class Program:
         whole = placement.whole
         self._propose = rewritten(self._proposal) if placement.platform == "cpu" else self._proposal
         self.update = self._jit(self._update, donate_argnums=0, out_shardings=(None, whole))
+        self.one_update = jax.jit(
+            placement.within(self._one_update)
+        )  # Traced once, however often it is used.
         self.diagnose = self._jit(self._diagnose, out_shardings=whole)
         self.gradients = self._jit(self._gradients)
         self.distribution = self._jit(distribution, out_shardings=whole)
@@ -93,6 +82,17 @@ class Program:
         )
 
     def _update(
+        self, state: State, batch: Any, context: Context | None, controls: Controls
+    ) -> tuple[State, Report]:
+        """For a batch, or for each of a `Chunk`."""
+        if not isinstance(batch, Chunk):
+            return self._one_update(state, batch, context, controls)
+        state, report = work_through(
+            batch, state, lambda state, batch: self.one_update(state, batch, context, controls)
+        )
+        return self.placement.pin(state), report
+
+    def _one_update(
         self, state: State, batch: Any, context: Context | None, controls: Controls
     ) -> tuple[State, Report]:
         proposal = self._propose(state, batch, context, controls)

@@ -23,6 +23,7 @@ _HARMLESS = {
     "predict",
     "sharding",
     "time_limit",
+    "updates_per_dispatch",
 }
 
 

@@ -103,5 +103,9 @@ def _source(instruction: str) -> str:
     direction = "backward: " if "transpose(" in match[1] else "forward: " if "jvp(" in match[1] else ""
     parts = re.sub(r"\w+\(|\)", "", match[1].partition("/")[2]).split("/")
     return direction + "/".join(
-        [part for part in parts if part and not re.match(r"cond$|branch_", part)][-3:]
+        [
+            part
+            for part in parts
+            if part and not re.match(r"(cond|while|body|closed_call|_one_update|_proposal)$|branch_", part)
+        ][-3:]
     )

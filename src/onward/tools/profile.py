@@ -40,6 +40,7 @@ def profile(job: Job, steps: int, out: Path) -> Profile:
                 checkpoint={"every": str(config.checkpoint.every), "keep": 1},
                 nonfinite=config.nonfinite,
                 nonfinite_limit=config.nonfinite_limit,
+                updates_per_dispatch=config.updates_per_dispatch,
                 verbose=0,
                 **config.data.model_dump(include=set(Loading.model_fields)),
             )

@@ -10,7 +10,8 @@ import numpy as np
 from onward.config.training import Preview
 from onward.engine import state as states
 from onward.engine.options import compiler_options
-from onward.engine.program import APPLIED, Program
+from onward.engine.program import Program
+from onward.engine.report import APPLIED
 from onward.inference import learner_of
 from onward.runs.logs import to_json
 from onward.runs.tensor_files import write_safetensors

@@ -1,0 +1,40 @@
+"""How many updates one dispatch may hold. It follows from the devices and the shapes alone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from onward.engine.chunks import Chunk
+from onward.engine.learner import Learner
+from onward.errors import UsageError
+
+KEY = "updates_per_dispatch"
+
+_MOST_UPDATES = 64
+_USUAL_BYTES, _MOST_BYTES = 2**23, 2**32  # In a chunk's batches and reports.
+
+
+class Chunking:
+    def __init__(self, learner: Learner, setting: int | None) -> None:
+        self._learner, self._setting, placement = learner, setting, learner.placement
+        # An accelerator works through its queue while the host goes on, and a GPU's loop waits for the host.
+        is_usual = placement.platform == "cpu" and placement.mesh.size == 1
+        self.is_on = is_usual if setting is None else setting > 1
+        if self.is_on and placement.group.size > 1:
+            raise UsageError("several processes dispatch one update at a time. Remove the setting.", KEY)
+
+    def capacity(self, batch: Any) -> int:
+        if not self.is_on:
+            return 1
+        arrays = jax.tree.leaves((batch, self._learner.outline_report(batch) | {"images": {}}))
+        each = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+        if self._setting and self._setting * each > _MOST_BYTES:
+            problem = f"{self._setting:,} batches would take over {_MOST_BYTES >> 30} GiB at once."
+            raise UsageError(f"{problem} Use {max(1, _MOST_BYTES // each):,} or less.", KEY)
+        return self._setting or max(2, min(_MOST_UPDATES, _USUAL_BYTES // each))
+
+    def packed(self, batches: Sequence[Any], capacity: int | None = None) -> Any:
+        """What the update takes in place of these batches, which have the same shapes."""
+        return Chunk.of(batches, capacity or self.capacity(batches[0])) if self.is_on else batches[0]
