@@ -21,6 +21,7 @@ from onward.cli import (
     sweep,
     train,
 )
+from onward.cli.allocator import keep_freed_memory
 from onward.version import __version__
 
 app = typer.Typer(
@@ -61,6 +62,7 @@ def _root(
 
 
 def main() -> None:
+    keep_freed_memory()
     signals.watch()
     os.environ.setdefault("KERAS_BACKEND", "jax")
     try:

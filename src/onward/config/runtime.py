@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 
+from onward.config.compile_cache import use_compile_cache
 from onward.errors import UsageError
 
 Devices = int | list[int] | None
@@ -32,6 +33,7 @@ def write_devices(devices: int | list[int]) -> str:
 def prepare(devices: Devices, gpu_memory: float | None, platform: str | None = None) -> None:
     import jax
 
+    use_compile_cache()
     if platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes 75% of each GPU at once.

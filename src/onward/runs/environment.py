@@ -23,18 +23,21 @@ def describe_environment(devices: str, code: Mapping[str, bytes], project: Path)
     for library in (*_LIBRARIES, *filter(sys.modules.__contains__, _WHERE_USED)):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "versions": versions,
         "hardware": {
             "devices": devices,
-            "processor": _processor(),
-            "cores": cores,
+            **describe_processor(),
             "XLA_FLAGS": os.environ.get("XLA_FLAGS", ""),
         },
         "code": {name: digest(content) for name, content in code.items()},
         "git_commit": _git_commit(project),
     }
+
+
+def describe_processor() -> dict[str, Any]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {"processor": _processor(), "cores": cores}
 
 
 def digest(content: bytes) -> str:
