@@ -22,7 +22,8 @@ jax.config.update("jax_default_device", jax.devices()[0])
 
 @pytest.fixture(scope="session", autouse=True)
 def _shared_executables(tmp_path_factory):
-    """Many tests build the same trainer. Processes that they start still compile for themselves."""
+    """Many tests build the same trainer, here or in a process that they start."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("executables")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     compilation_cache.reset_cache()  # Collecting the tests has compiled already, without one.

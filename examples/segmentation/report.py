@@ -57,7 +57,9 @@ def report(folder: Path, data_dir: Path) -> None:
     for count, (axes, mask) in enumerate(zip(middle.subplots(1, 5), masks, strict=True), 1):
         draw(axes, f"a hard object, click {count}", data["x"][hard, ..., 3], data["y"][hard], mask[hard])
 
-    for axes, video in zip(bottom.subplots(1, 3, sharey=True), find_videos(data_dir, list(ious)), strict=False):
+    for axes, video in zip(
+        bottom.subplots(1, 3, sharey=True), find_videos(data_dir, list(ious)), strict=False
+    ):
         truths = {frame: file for frame, file in enumerate(video.masks) if frame and file.exists()}
         for method in ious[video.name]:
             found = folder / "video" / method / video.name

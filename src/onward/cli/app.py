@@ -1,5 +1,6 @@
 """Puts the commands together. Nothing here imports JAX, so `--help` answers at once."""
 
+import gc
 import os
 from typing import Annotated
 
@@ -21,7 +22,7 @@ from onward.cli import (
     sweep,
     train,
 )
-from onward.cli.allocator import keep_freed_memory
+from onward.config.allocator import keep_freed_memory
 from onward.version import __version__
 
 app = typer.Typer(
@@ -63,6 +64,7 @@ def _root(
 
 def main() -> None:
     keep_freed_memory()
+    gc.set_threshold(10_000)  # Importing and tracing make little garbage, and many objects to look through.
     signals.watch()
     os.environ.setdefault("KERAS_BACKEND", "jax")
     try:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 
+from onward.config.allocator import give_back_after_compiling
 from onward.config.compile_cache import use_compile_cache
 from onward.errors import UsageError
 
@@ -34,6 +35,7 @@ def prepare(devices: Devices, gpu_memory: float | None, platform: str | None = N
     import jax
 
     use_compile_cache()
+    give_back_after_compiling()
     if platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes 75% of each GPU at once.
