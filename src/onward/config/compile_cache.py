@@ -2,12 +2,12 @@
 
 import contextlib
 import hashlib
-import os
 import re
 import warnings
 from pathlib import Path
 from typing import Any
 
+from onward.files import cache_folder
 from onward.runs.environment import describe_processor
 
 _MOST_BYTES = 2**30
@@ -26,7 +26,7 @@ def use_compile_cache() -> None:
     with contextlib.suppress(
         OSError, RuntimeError
     ):  # Without a home to write to, it only starts more slowly.
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "onward/compiled"
+        root = cache_folder().absolute() / "compiled"
         root.mkdir(0o700, parents=True, exist_ok=True)
         _drop_oldest(root)
         # Machines may share a home, and JAX's key leaves out the cores that a program is divided among.

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from onward.data.readers import remote
 from onward.errors import UsageError, brief
-from onward.files import appearing
+from onward.files import appearing, cache_folder
 
 _PATIENCE = 60  # Seconds of silence from a server.
 
@@ -53,7 +53,7 @@ def _find(name: str, folder: str, url: str) -> Path:
 
 
 def _download(name: str, url: str, sha256: str) -> Path:
-    path, shown = remote.cache_folder() / sha256 / name, remote.shown(url)
+    path, shown = cache_folder() / sha256 / name, remote.shown(url)
     repair = f"Get {name} another way, and give its folder as --data-dir."
     if path.is_file() and _checksum(path) == sha256:
         return path

@@ -5,14 +5,13 @@ import fcntl
 import glob
 import hashlib
 import json
-import os
 import posixpath
 from pathlib import Path
 from typing import Any
 
 from onward.errors import UsageError
 from onward.extras import require
-from onward.files import appearing, write_atomically
+from onward.files import appearing, cache_folder, write_atomically
 
 _VERSIONS = (
     "size",
@@ -24,10 +23,6 @@ _VERSIONS = (
     "last_modified",
     "generation",
 )
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onward")
 
 
 def shown(url: str) -> str:

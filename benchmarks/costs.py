@@ -1,0 +1,132 @@
+"""What Onward's services cost: `python benchmarks/costs.py`. Ratios come from interleaved rounds."""
+
+import functools
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+import psutil
+from flax import nnx
+
+import onward
+from onward.engine import program
+
+Work = Callable[[], Any]
+
+
+class Wrapped(nnx.Module):
+    def __init__(self, inner: nnx.Module) -> None:
+        self.inner = inner
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.inner(x)
+
+
+def trainer_for(*sizes: int, spare_modules: int = 0) -> onward.Trainer:
+    rngs = nnx.Rngs(0)
+    layers = [(nnx.Linear(*pair, rngs=rngs), nnx.relu) for pair in itertools.pairwise(sizes)]
+    spare = [Wrapped(nnx.Sequential()) for _ in range(spare_modules // 2)]
+    model = nnx.Sequential(*spare, *itertools.chain(*layers))
+    return onward.Trainer(model, lambda model, x: (model(x) - x[:, :1]) ** 2, onward.optimizer("adam"))
+
+
+def rows(count: int, width: int) -> np.ndarray:
+    return np.random.default_rng(0).normal(size=(count, width)).astype(np.float32)
+
+
+def seconds(work: Work) -> float:
+    began = time.perf_counter()
+    jax.block_until_ready(work())
+    return time.perf_counter() - began
+
+
+def show(title: str, values: list[float], form: str) -> None:
+    print(
+        f"{title}: {statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})",
+        flush=True,
+    )
+
+
+def lap_seconds(trainer: onward.Trainer, data: np.ndarray, steps: int, **options: Any) -> list[float]:
+    """Between calls of a callback, so that a run's start and end don't count."""
+    marks: list[float] = []
+    timer = onward.Callback(lambda _: marks.append(time.perf_counter()), every=steps)
+    with tempfile.TemporaryDirectory() as out:
+        duration = trainer.steps_done + steps * options.pop("laps", 2)
+        trainer.fit(data, duration=duration, out=out, callbacks=[timer], verbose=0, **options)
+    return np.diff(marks).tolist()
+
+
+def commands() -> None:
+    with tempfile.TemporaryDirectory() as out:
+        trainer_for(8, 8).fit(rows(64, 8), batch_size=8, duration=1000, out=out, verbose=0)
+        for words in (["--help"], ["status", out]):
+            run = functools.partial(
+                subprocess.run, [sys.executable, "-m", "onward", *words], capture_output=True, check=True
+            )
+            show(f"onward {words[0]}, seconds", [seconds(run) for _ in range(9)], ".2f")
+
+
+def logging_and_guard(sizes: tuple[int, ...], steps: int) -> None:
+    data, usual, without = rows(6400, sizes[0]), trainer_for(*sizes), trainer_for(*sizes)
+    with (
+        mock.patch.object(program, "_only_if", lambda _, change, state, __: change(state)),
+        mock.patch.object(program, "squared_norm", lambda _: np.float32(0)),
+    ):
+        lap_seconds(without, data, steps, batch_size=64)  # It keeps the program that it compiles here.
+    ratios = [
+        lap_seconds(usual, data, steps, batch_size=64, log={"every": 50})[0]
+        / lap_seconds(without, data, steps, batch_size=64, log={"every": 10**6})[0]
+        for _ in range(9)
+    ]
+    show(f"logging and the guard, MLP {sizes}, time over that without", ratios, ".2f")
+
+
+def checkpoint() -> None:
+    trainer, data = trainer_for(4096, 4096, 4096), rows(64, 4096)
+    laps = np.reshape(
+        lap_seconds(trainer, data, 1, laps=201, batch_size=8, checkpoint={"every": 25}), (-1, 25)
+    )[1:]
+    usual, size = np.median(laps[:, -8:-1]), sum(array.nbytes for array in trainer._learner.arrays().values())
+    show(
+        f"a checkpoint of {size / 1e6:.0f} MB, ms added to its step",
+        (1000 * (laps[:, -1] - usual)).tolist(),
+        ".0f",
+    )
+    show("and to all steps while it is written", (1000 * (laps - usual).sum(1)).tolist(), ".0f")
+
+
+def modules() -> None:
+    batch, trainers = rows(64, 784), [trainer_for(784, 256, 10, spare_modules=count) for count in (1000, 0)]
+    works = [lambda each=each: [each.step(batch) for _ in range(300)] for each in trainers]
+    show(
+        "step, time with 1,000 more modules",
+        [seconds(works[0]) / seconds(works[1]) for _ in range(12)][1:],
+        ".2f",
+    )
+
+
+def long_run() -> None:
+    sample = onward.Callback(lambda _: {"MiB": psutil.Process().memory_info().rss / 2**20}, every=100_000)
+    with tempfile.TemporaryDirectory() as out:
+        history = trainer_for(16, 16, 4).fit(
+            rows(6400, 16), batch_size=16, duration=10**6, out=out, callbacks=[sample], verbose=0
+        )
+    print("MiB after each 100,000 updates:", *(round(row["MiB"]) for row in history if "MiB" in row))
+
+
+if __name__ == "__main__":
+    long_run()
+    commands()
+    modules()
+    logging_and_guard((784, 256, 10), 500)
+    logging_and_guard((784, 1024, 1024, 10), 100)
+    checkpoint()
