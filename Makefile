@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint soak docs
+.PHONY: demo test test-all lint soak bench docs
 
 demo: $(VENV)/has-demo
 	$(BIN)/onward train examples/digits/config.yaml --out runs/digits --fresh
@@ -23,6 +23,9 @@ lint: $(VENV)/has-lint
 
 soak: $(VENV)/has-test
 	$(BIN)/python -m tests.crash.soak --kills 200
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.speed $(if $(DATA),--data-dir $(DATA))
 
 docs: $(VENV)/has-test
 	$(BIN)/python docs/write_settings.py > docs/settings.md

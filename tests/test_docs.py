@@ -50,7 +50,7 @@ def test_every_link_leads_somewhere():
             target = page.parent / file if file else page
             assert target.is_file(), (page, file)
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
-            headings = [title.lower().replace(" ", "-").replace("`", "") for title in titles]
+            headings = [re.sub("[`']", "", title.lower().replace(" ", "-")) for title in titles]
             assert not anchor or anchor in headings, (page, file, anchor)
 
 

@@ -73,8 +73,12 @@ def test_the_update_compiles_once_and_donates_its_state(compilations, tmp_path):
     trainer.save(tmp_path / "saved")
     trainer.restore(tmp_path / "saved")
     trainer.step(BATCHES[4])
-    trainer.fit(blobs(), batch_size=8, duration=9, verbose=0)
+    trainer.fit(blobs(), batch_size=8, duration=9, updates_per_dispatch=1, verbose=0)
     assert compilations.count("jit(_update)") == 1
+    before = jax.tree.leaves(trainer._learner.state["params"])
+    for duration in (19, 70):  # Chunks are a program of their own, whatever their length.
+        trainer.fit(blobs(), batch_size=8, duration=duration, verbose=0)
+    assert compilations.count("jit(_update)") == 2 and all(array.is_deleted() for array in before)
 
 
 def test_rate_and_loss_weight_hold_for_one_step():

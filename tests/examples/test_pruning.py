@@ -8,7 +8,7 @@ from tests.examples import made_up
 @pytest.mark.slow
 def test_the_command_trains_the_family_and_prunes_it(run_example, tmp_path):
     made_up.fashion_mnist(tmp_path / "data/fashion-mnist")
-    runs, table = run_example("pruning", "model.width=32", "optimizer.lr=1e-2")
+    runs, table = run_example("pruning", "model.width=64", "optimizer.lr=1e-2")
     results = {file.stem: json.loads(file.read_text()) for file in runs.glob("*.json")}
     assert len(results) == 7 == table.count("| `")
     for name, rows in results.items():

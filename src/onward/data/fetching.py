@@ -8,6 +8,7 @@ import posixpath
 import re
 import shutil
 import sys
+import urllib.error
 import urllib.request
 from pathlib import Path, PurePosixPath
 
@@ -70,6 +71,8 @@ def _download(name: str, url: str, sha256: str) -> Path:
                 if (found := _checksum(scratch)) != sha256:
                     raise UsageError(f"{shown} has the SHA-256 {found}, and not {sha256}. {repair}")
     except (OSError, http.client.HTTPException) as error:
+        if isinstance(error, urllib.error.HTTPError):
+            error.close()  # It holds the connection.
         raise UsageError(f"{shown} can't be downloaded ({error}). {repair}") from None
     return path
 
