@@ -1,6 +1,7 @@
 """A program and its current state. The trainer, the loop and callbacks all work through this."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -29,6 +30,7 @@ from onward.optim.optimizers import Optimizer
 from onward.trees import Arrays, named_leaves, widened
 
 MAX_STEPS = 2**31 - 1
+_COPYING_THREADS = 4
 
 
 def make_controls(lr: Any = None, loss_weight: Any = 1.0, skips_allowed: int = MAX_STEPS) -> Controls:
@@ -237,10 +239,13 @@ class Learner:
     def snapshot(self) -> dict[str, np.ndarray]:
         """The whole state on the host, safe from later updates.
 
-        On the CPU these are views, and nothing is copied: XLA doesn't reuse a buffer that has one. In a
-        group every process takes part, and the leader alone keeps the result.
+        In a group every process takes part, and the leader alone keeps the result.
         """
         group = self.placement.group
+        if self.placement.platform == "cpu" and self.placement.mesh.size == 1:
+            # A view would cost more: XLA would copy its buffer, on one thread and into small pages.
+            with ThreadPoolExecutor(_COPYING_THREADS) as pool:
+                return dict(zip(arrays := self.arrays(), pool.map(np.array, arrays.values()), strict=True))
         if group.size == 1:
             return jax.device_get(self.arrays())  # type: ignore[no-any-return]
         gathered: dict[str, np.ndarray] = {}

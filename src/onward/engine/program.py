@@ -224,7 +224,8 @@ class Program:
 
 @jax.jit
 def finiteness(tree: Any) -> Any:
-    return jax.tree.map(lambda array: jnp.isfinite(array).all(), tree)
+    # The difference is NaN for what isn't finite, and the CPU sums it quicker than it combines flags.
+    return jax.tree.map(lambda array: (array - array).sum() == 0, tree)
 
 
 def _all(flags: Any) -> jax.Array:
