@@ -18,6 +18,7 @@ from flax import nnx
 
 import onward
 from onward.engine import program
+from onward.loop import Loop
 
 Work = Callable[[], Any]
 
@@ -91,17 +92,13 @@ def logging_and_guard(sizes: tuple[int, ...], steps: int) -> None:
 
 
 def checkpoint() -> None:
-    trainer, data = trainer_for(4096, 4096, 4096), rows(64, 4096)
-    laps = np.reshape(
-        lap_seconds(trainer, data, 1, laps=201, batch_size=8, checkpoint={"every": 25}), (-1, 25)
-    )[1:]
-    usual, size = np.median(laps[:, -8:-1]), sum(array.nbytes for array in trainer._learner.arrays().values())
-    show(
-        f"a checkpoint of {size / 1e6:.0f} MB, ms added to its step",
-        (1000 * (laps[:, -1] - usual)).tolist(),
-        ".0f",
-    )
-    show("and to all steps while it is written", (1000 * (laps - usual).sum(1)).tolist(), ".0f")
+    trainer, save, held = trainer_for(4096, 4096, 4096), Loop.save, []
+    with mock.patch.object(Loop, "save", lambda loop: held.append(1000 * seconds(lambda: save(loop)))):
+        laps = lap_seconds(trainer, rows(64, 4096), 1, laps=201, batch_size=8, checkpoint={"every": 25})
+    periods, size = np.reshape(laps, (-1, 25)), sum(a.nbytes for a in trainer._learner.arrays().values())
+    show(f"a checkpoint of {size / 1e6:.0f} MB, ms that the loop waits", held[:-1], ".0f")
+    lost = 1000 * (periods - np.median(periods[:, -8:])).sum(1)
+    show("ms lost in all, with the writer's use of the cores", lost.tolist(), ".0f")
 
 
 def modules() -> None:

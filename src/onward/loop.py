@@ -64,6 +64,8 @@ class Loop:
         self._dispatcher = Dispatcher(learner, chunking, plan.skips_allowed, plan.settings.log.examples)
         self._check_weights = WeightCheck(learner)
         self._supply = Supply(feed, plan.loading.workers.count, reporter.display)
+        # The session takes one only when the last is written, so all can share their memory.
+        self._snapshot = functools.partial(learner.snapshot, room={})
         self._clock_zero = interrupts.seconds() - progress.seconds
         self._tasks = [
             Task("logging", plan.log_every, self._training_metrics),
@@ -88,7 +90,7 @@ class Loop:
     def save(self) -> None:
         with self._profiler.phase("saving"):
             self._check_weights()
-            self._session.save(self._learner.snapshot, self.progress)
+            self._session.save(self._snapshot, self.progress)
 
     def _train(self, until: int) -> None:
         """Makes updates up to step `until`, or until the clock calls for a checkpoint."""

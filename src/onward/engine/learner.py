@@ -236,16 +236,14 @@ class Learner:
         """The whole state by name. The next update invalidates these arrays."""
         return states.flatten(self.state)
 
-    def snapshot(self) -> dict[str, np.ndarray]:
-        """The whole state on the host, safe from later updates.
+    def snapshot(self, room: dict[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
+        """The whole state on the host, safe from later updates. The CPU keeps reusing a `room` for it.
 
         In a group every process takes part, and the leader alone keeps the result.
         """
         group = self.placement.group
         if self.placement.platform == "cpu" and self.placement.mesh.size == 1:
-            # A view would cost more: XLA would copy its buffer, on one thread and into small pages.
-            with ThreadPoolExecutor(_COPYING_THREADS) as pool:
-                return dict(zip(arrays := self.arrays(), pool.map(np.array, arrays.values()), strict=True))
+            return _copied(self.arrays(), {} if room is None else room)
         if group.size == 1:
             return jax.device_get(self.arrays())  # type: ignore[no-any-return]
         gathered: dict[str, np.ndarray] = {}
@@ -279,6 +277,14 @@ class Learner:
         self.state = self.placement.own(states.unflatten(arrays, like=self.state))
         self.seed = seed
         self._step = None
+
+
+def _copied(arrays: Arrays, room: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Views would cost more: XLA would then copy their buffers itself, on one thread and into new pages."""
+    room |= {name: np.empty(each.shape, each.dtype) for name, each in arrays.items() if name not in room}
+    with ThreadPoolExecutor(_COPYING_THREADS) as pool:
+        list(pool.map(lambda name: np.copyto(room[name], np.asarray(arrays[name])), arrays))
+    return dict(room)
 
 
 def _failing(flags: Arrays) -> list[str]:
