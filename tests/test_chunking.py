@@ -148,3 +148,16 @@ def test_the_loss_is_traced_once():
     trainer = onward.Trainer(Net, lambda m, b: traces.append(1) or classify(m, b), optax.sgd(0.1))
     trainer.fit(blobs(), batch_size=8, duration=9, verbose=0)
     assert len(traces) == 1
+
+
+def test_a_transform_may_reuse_its_arrays(lengths):
+    room = np.empty((8, 4))
+
+    def reusing(batch, rng):
+        room[:] = batch["x"]
+        return batch | {"x": room}
+
+    fresh, reused = line_trainer(), line_trainer()
+    for trainer, transform in [(fresh, lambda batch, rng: batch), (reused, reusing)]:
+        trainer.fit(blobs(), batch_size=8, duration=9, log={"every": 9}, transform=transform, verbose=0)
+    assert max(lengths) == 8 and same_bits(reused.model, fresh.model)

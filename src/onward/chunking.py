@@ -1,7 +1,6 @@
 """How many updates one dispatch may hold. It follows from the devices and the shapes alone."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -35,6 +34,6 @@ class Chunking:
             raise UsageError(f"{problem} Use {max(1, _MOST_BYTES // each):,} or less.", KEY)
         return self._setting or max(2, min(_MOST_UPDATES, _USUAL_BYTES // each))
 
-    def packed(self, batches: Sequence[Any], capacity: int | None = None) -> Any:
-        """What the update takes in place of these batches, which have the same shapes."""
-        return Chunk.of(batches, capacity or self.capacity(batches[0])) if self.is_on else batches[0]
+    def packed(self, batch: Any, capacity: int | None = None) -> Any:
+        """What the update takes in place of this batch. If that is a chunk, more may be added."""
+        return Chunk.empty(batch, capacity or self.capacity(batch)).plus(batch) if self.is_on else batch

@@ -47,6 +47,7 @@ class Dispatcher:
         self._queue: deque[_Dispatch] = deque()
         self._capacities: dict[Any, int] = {}  # By the form of a batch.
         self._form: Any = None
+        self._packed: Any = None  # The gathered batches, as the update takes them.
         self._updates_ahead, self._gathering_since = 1, 0.0
         # The processes of a group must learn of a halt after the same update, so the clock has no say.
         self._is_paced = learner.placement.group.size == 1
@@ -73,9 +74,14 @@ class Dispatcher:
         # A new form goes alone and at once, so that a failure to compile is raised at its own step.
         if is_new := form not in self._capacities:
             self._capacities[form] = self._chunking.capacity(batch.fields)
-        self._form = form
+        self._form, capacity = form, self._capacities[form]
+        self._packed = (
+            self._packed.plus(batch.fields)
+            if self._gathered
+            else self._chunking.packed(batch.fields, capacity)
+        )
         self._gathered.append(batch)
-        is_full = len(self._gathered) >= min(self._capacities[form], self._updates_ahead)
+        is_full = len(self._gathered) >= min(capacity, self._updates_ahead)
         is_overdue = time.monotonic() - self._gathering_since > _SECONDS_TO_GATHER
         if is_new or is_full or is_overdue or self.is_idle:
             self.flush()
@@ -85,7 +91,7 @@ class Dispatcher:
         batches, self._gathered = self._gathered, []
         if not batches:
             return
-        packed = self._chunking.packed([batch.fields for batch in batches], self._capacities[self._form])
+        packed, self._packed = self._packed, None
         identities, paddings = [batch.identity for batch in batches], [batch.padding for batch in batches]
         self._queue.append(
             _Dispatch(

@@ -130,7 +130,7 @@ class Profiler:
                 periodic[name]["seconds"] / periodic[name]["every"] if name in periodic else None
             )
         traced = {
-            shapes: self._learner.trace_update(self._chunking.packed([self._batches[shapes]]))
+            shapes: self._learner.trace_update(self._chunking.packed(self._batches[shapes]))
             for shapes, _ in self._shapes.most_common()
         }
         flops = (

@@ -119,3 +119,31 @@ def test_every_convolution_in_a_loop_has_the_layout_of_the_fast_kernels(options)
     learner = onward.Trainer(Stack(nnx.Rngs(0)), lambda m, b: m(b) ** 2, optax.sgd(0.1), **options)._learner
     program = learner.trace_update(np.ones((8, 5, 5, 2), np.float32)).lower().compile().as_text()
     assert set(re.findall(r"dim_labels=([\w>-]+)", program)) == {"b01f_01io->b01f"}
+
+
+def test_a_convolution_inside_a_shard_map_gets_the_layout_too():
+    mesh, rows = jax.sharding.Mesh(jax.devices()[:2], ("rows",)), jax.P("rows")
+
+    def total(x, kernel):
+        convolve = jax.shard_map(
+            lambda x, k: lax.conv(x, k, (1, 1), "SAME"), mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows
+        )
+        return jnp.sin(convolve(x, kernel)).sum()
+
+    arguments = np.random.default_rng(0).normal(size=(2, 4, 4, 3, 3))
+    gradient = jax.grad(total, (0, 1))
+    np.testing.assert_allclose(*both(gradient, *arguments), atol=1e-3)
+    assert set(re.findall(r"dim_numbers = (.*?)x", lowered(gradient, *arguments))) == {"[b, 0, 1, f]"}
+
+
+def test_a_loss_can_be_debugged_without_jit():
+    def train():
+        trainer = onward.Trainer(
+            np.ones(3), lambda w, x, key: (w * x - jax.random.uniform(key)) ** 2, optax.sgd(0.1)
+        )
+        trainer.fit(np.ones((4, 3)), batch_size=2, duration=2, verbose=0)
+        return trainer.model
+
+    with jax.disable_jit():
+        stepwise = train()
+    np.testing.assert_allclose(stepwise, train(), rtol=1e-5)

@@ -37,6 +37,13 @@ def use_compile_cache() -> None:
         _mend_quietly(folder)
 
 
+def keep_own_names() -> None:
+    """For whoever reads a compiled program. A cached one may name its operations after older code."""
+    import jax
+
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
+
+
 def _drop_oldest(root: Path) -> None:
     held = 0
     with contextlib.suppress(FileNotFoundError):  # Another process is at it.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.config.anchoring import split_reference
+from onward.config.compile_cache import keep_own_names
 from onward.config.data_paths import DataPath
 from onward.config.environments import Chosen
 from onward.config.importing import importing_from, resolve
@@ -44,6 +45,8 @@ class Job:
             ),  # `fit` has these at the top level.
             _own_jax_options(),
         ):
+            if self.config.log.profile:
+                keep_own_names()
             # Always in one order and newly seeded, so that what a module draws is the same in every command.
             for key, reference in references(self.config.resolved()):
                 if not key.startswith(unneeded):

@@ -1,7 +1,7 @@
 """Several updates in one call. Their number is an argument, so one executable serves every length."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,14 +22,17 @@ class Chunk:
     count: Any
 
     @classmethod
-    def of(cls, batches: Sequence[Any], capacity: int) -> "Chunk":
-        def stack(*fields: Any) -> np.ndarray:
-            room = _aligned((capacity, *fields[0].shape), jax.dtypes.canonicalize_dtype(fields[0].dtype))
-            for place, field in enumerate(fields):
-                room[place] = field
-            return room
+    def empty(cls, like: Any, capacity: int) -> "Chunk":
+        def room(field: Any) -> np.ndarray:
+            return _aligned((capacity, *field.shape), jax.dtypes.canonicalize_dtype(field.dtype))
 
-        return cls(jax.tree.map(stack, *batches), np.int32(len(batches)))
+        return cls(jax.tree.map(room, like), np.int32(0))
+
+    def plus(self, batch: Any) -> "Chunk":
+        """Copies the batch into the next place at once, since a transform may reuse its arrays."""
+        for room, field in zip(jax.tree.leaves(self.batches), jax.tree.leaves(batch), strict=True):
+            room[self.count] = field
+        return Chunk(self.batches, self.count + 1)
 
 
 def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from onward.callbacks import Callback
+from onward.config.compile_cache import keep_own_names
 from onward.config.jobs import Job
 from onward.config.training import previewing
 from onward.data.settings import Loading
@@ -24,6 +25,7 @@ def profile(job: Job, steps: int, out: Path) -> Profile:
             f"--out {out} is a run. Choose another folder, or give that run log.profile=100-120."
         )
     with previewing(job) as preview:
+        keep_own_names()
         plan = preview.plan
         last = min(_WARM_UP + steps, plan.total_steps)
         own = {"profile": f"{max(1, last - steps + 1)}-{last}", "mlflow": None, "wandb": None}

@@ -11,57 +11,61 @@ from onward.engine.cpu import layers, threefry
 
 T = TypeVar("T")
 
-# Each takes a primitive's operands and parameters, and returns its result, or None to leave it alone.
-_RULES: dict[str, Callable[..., Any]] = {
-    "conv_general_dilated": layers.channels_last,
+# A rule takes a primitive's operands and parameters, and returns its result, or None to leave it alone.
+Rules = dict[str, Callable[..., Any]]
+
+_LAYOUT: Rules = {"conv_general_dilated": layers.channels_last}
+_RULES: Rules = _LAYOUT | {
     "dot_general": layers.flat_product,
     "select_and_scatter_add": layers.pooling_gradient,
     "random_bits": threefry.bits,
     "random_fold_in": threefry.fold_in,
     "random_split": threefry.split,
 }
-_CLOSED_TO_RULES = ("shard_map", "pallas_call")  # Their arrays have types of their own.
+# Arrays have types of their own in these, which only a transposition is sure to keep.
+_RULES_WITHIN: dict[str, Rules] = {"shard_map": _LAYOUT, "pallas_call": {}}
 
 
 def rewritten(function: Callable[..., T]) -> Callable[..., T]:
     """The same function up to rounding, with the same random draws."""
 
     def run(*arguments: Any) -> T:
+        if jax.config.values["jax_disable_jit"]:
+            return function(*arguments)
         # As one call, so that running the result takes one step and not one for each operation.
         traced, outline = jax.make_jaxpr(jax.jit(function), return_shape=True)(*arguments)
-        results = core.jaxpr_as_fun(_rewrite(traced))(*jax.tree.leaves(arguments))
+        results = core.jaxpr_as_fun(_rewrite(traced, _RULES))(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(outline), results)  # type: ignore[no-any-return]
 
     return run
 
 
-def _rewrite(node: Any) -> Any:
+def _rewrite(node: Any, rules: Rules) -> Any:
     """What has nothing to replace stays the same object, which JAX lowers only once."""
-    if type(node) is tuple:
-        parts = tuple(map(_rewrite, node))
-        return node if _are_same(parts, node) else parts
+    if isinstance(node, tuple):
+        parts = [_rewrite(part, rules) for part in node]
+        return node if _are_same(parts, node) else getattr(node, "_make", tuple)(parts)
     if isinstance(node, core.Jaxpr):
-        equations = list(map(_replacement, node.eqns))
+        equations = [_replacement(equation, rules) for equation in node.eqns]
         return node if _are_same(equations, node.eqns) else node.replace(eqns=equations)
-    if isinstance(node, core.ClosedJaxpr) and (inner := _rewrite(node.jaxpr)) is not node.jaxpr:
+    if isinstance(node, core.ClosedJaxpr) and (inner := _rewrite(node.jaxpr, rules)) is not node.jaxpr:
         return node.replace(jaxpr=inner)
     return node
 
 
-def _replacement(equation: Any) -> Any:
+def _replacement(equation: Any, rules: Rules) -> Any:
     name, params = equation.primitive.name, equation.params
-    if name in _RULES and not any(map(_has_split_type, [*equation.invars, *equation.outvars])):
-        given = {key: value for key, value in params.items() if key != "out_sharding"}
-        with equation.ctx.manager:
-            rule = jax.jit(functools.partial(_RULES[name], **given))
-            traced = jax.make_jaxpr(rule)(*(operand.aval for operand in equation.invars))
-        if traced.out_avals:
-            ends = {"invars": equation.invars, "outvars": equation.outvars}
-            return traced.eqns[0].replace(**ends, source_info=equation.source_info)
-    elif name not in _CLOSED_TO_RULES:
-        inner = {key: _rewrite(value) for key, value in params.items()}
+    if name not in rules or any(map(_has_split_type, [*equation.invars, *equation.outvars])):
+        inner = {key: _rewrite(value, _RULES_WITHIN.get(name, rules)) for key, value in params.items()}
         return equation if _are_same(inner.values(), params.values()) else equation.replace(params=inner)
-    return equation
+    given = {key: value for key, value in params.items() if key != "out_sharding"}
+    with equation.ctx.manager:
+        rule = jax.jit(functools.partial(rules[name], **given))
+        traced = jax.make_jaxpr(rule)(*(operand.aval for operand in equation.invars))
+    if not traced.out_avals:
+        return equation
+    [call] = traced.eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars, source_info=equation.source_info)
 
 
 def _has_split_type(variable: Any) -> bool:

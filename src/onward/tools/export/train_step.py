@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from onward.config.compile_cache import keep_own_names
 from onward.config.training import Preview
 from onward.engine import state as states
 from onward.engine.options import compiler_options
@@ -30,6 +31,7 @@ _BACKENDS = {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu"}
 
 def write_train_step(preview: Preview, platform: str, folder: Path) -> list[str]:
     """Returns what there is to say of it."""
+    keep_own_names()
     learner, notes = learner_of(preview.trainer), []
     placement, own = learner.placement.for_platform(_BACKENDS.get(platform, "gpu")), learner.program
     program = Program(own.objective, own.optimizer, own.horizon, placement)
