@@ -36,7 +36,7 @@ def test_n_steps_asked_are_n_made(duration, steps):
 
 def test_fit_equals_stepping_through_the_same_batches():
     data, managed, own = Examples(blobs()), net_trainer(), net_trainer()
-    history = managed.fit(data, duration=10, log={"every": 4}, **QUIET)
+    history = managed.fit(data, duration=10, log={"every": 4}, updates_per_dispatch=1, **QUIET)
     batches = [
         {name: rows[indices] for name, rows in blobs().items()} for indices in np.reshape(data.reads, (10, 8))
     ]

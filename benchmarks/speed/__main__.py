@@ -22,7 +22,7 @@ from benchmarks.speed.timing import Timing, time_command, time_script
 BARE, ONWARD, START, RESTART = "bare `jax.jit` loop", "`onward train`", "start", "restart"
 EIGEN = "xla_cpu_experimental_ynn_fusion_type=LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
 # Keras stacks the batches of one execution, which buckets of different widths rule out.
-KERAS_CHOICES = {"mlp": (10, 50, 250), "conv": (1, 5), "lstm": (1,), "padded": (1, 3), "gpt": (1, 5, 20)}
+KERAS_CHOICES = {"mlp": (20, 50, 250), "conv": (1, 5), "lstm": (1,), "padded": (1, 5), "gpt": (1, 10)}
 LOSS_TOLERANCE = 0.1  # As a share of the loss of guessing.
 
 Rounds = dict[str, list[Timing]]

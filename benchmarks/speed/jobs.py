@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 Batch = dict[str, np.ndarray]
-LAPS, RATE, DROPOUT = 4, 5e-4, 0.2
+LAPS, RATE, DROPOUT = 3, 5e-4, 0.2
 
 
 @dataclass(frozen=True)

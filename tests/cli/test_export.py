@@ -54,7 +54,7 @@ def load(file):
 
 
 def test_a_fresh_process_with_jax_alone_makes_the_same_update_and_the_same_predictions(project, onward_cli):
-    onward_cli("train", project, "duration=1", "ema=0.5", "--out", "run")
+    onward_cli("train", project, "duration=1", "ema=0.5", "updates_per_dispatch=1", "--out", "run")
     onward_cli("export", project, "ema=0.5", "--what", "train-step", "--out", "step")
     np.save("inputs.npy", blobs(6, 5)["x"])
     onward_cli("predict", "run", "inputs.npy", "eval.ema=true", "--out", "expected.npy")

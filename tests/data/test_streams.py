@@ -72,7 +72,9 @@ def test_a_stream_resumes_exactly_though_it_was_read_ahead(make, tmp_path, capsy
 
 def test_it_trains_on_the_examples_in_order_and_evaluates_all_of_them():
     managed, own = line_trainer(), line_trainer()
-    history = managed.fit(Stateful(), batch_size=20, duration=3, eval={"val": Stateful()}, verbose=0)
+    history = managed.fit(
+        Stateful(), batch_size=20, duration=3, eval={"val": Stateful()}, updates_per_dispatch=1, verbose=0
+    )
     for rows in np.arange(60).reshape(3, 20) % 30:
         own.step({name: column[rows] for name, column in blobs(30).items()})
     assert same_bits(managed.model, own.model)
