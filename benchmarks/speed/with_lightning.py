@@ -68,10 +68,13 @@ class Task(lightning.LightningModule):
         super().__init__()
         self.job, self.net = job, {"mlp": mlp, "conv": conv, "lstm": BiLSTM, "gpt": GPT}[job.model]()
         for name, weight in self.net.named_parameters():  # As Flax starts them, so that the losses compare.
-            if weight.ndim > 1:
+            if "weight_hh" in name:
+                for gate in weight.detach().chunk(4):
+                    nn.init.orthogonal_(gate)
+            elif weight.ndim > 1:
                 nn.init.normal_(weight, std=0.02 if job.model == "gpt" else weight[0].numel() ** -0.5)
             elif "bias" in name:
-                nn.init.zeros_(weight)
+                nn.init.zeros_(weight).requires_grad_("bias_hh" not in name)  # Flax's LSTM has one bias.
 
     def training_step(self, batch: dict[str, Tensor]) -> Tensor:
         logits = self.net(*(batch[name] for name in ("x", "x_mask") if name in batch))
