@@ -225,7 +225,7 @@ class Program:
 @jax.jit
 def finiteness(tree: Any) -> Any:
     # The difference is NaN for what isn't finite, and the CPU sums it quicker than it combines flags.
-    return jax.tree.map(lambda array: (array - array).sum() == 0, tree)
+    return jax.tree.map(lambda array: jnp.isfinite((array - array).sum()), tree)
 
 
 def _all(flags: Any) -> jax.Array:
