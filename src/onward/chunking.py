@@ -19,8 +19,7 @@ class Chunking:
     def __init__(self, learner: Learner, setting: int | None) -> None:
         self._learner, self._setting, placement = learner, setting, learner.placement
         # An accelerator works through its queue while the host goes on, and a GPU's loop waits for the host.
-        is_usual = placement.platform == "cpu" and placement.mesh.size == 1
-        self.is_on = is_usual if setting is None else setting > 1
+        self.is_on = placement.is_one_cpu if setting is None else setting > 1
         if self.is_on and placement.group.size > 1:
             raise UsageError("several processes dispatch one update at a time. Remove the setting.", KEY)
 

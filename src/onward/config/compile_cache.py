@@ -23,9 +23,8 @@ def use_compile_cache() -> None:
         or not jax.config.values["jax_enable_compilation_cache"]
     ):
         return
-    with contextlib.suppress(
-        OSError, RuntimeError
-    ):  # Without a home to write to, it only starts more slowly.
+    # Without a home to write to, it only starts more slowly.
+    with contextlib.suppress(OSError, RuntimeError):
         root = cache_folder().absolute() / "compiled"
         root.mkdir(0o700, parents=True, exist_ok=True)
         _drop_oldest(root)

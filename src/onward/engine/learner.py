@@ -242,7 +242,7 @@ class Learner:
         In a group every process takes part, and the leader alone keeps the result.
         """
         group = self.placement.group
-        if self.placement.platform == "cpu" and self.placement.mesh.size == 1:
+        if self.placement.is_one_cpu:
             return _copied(self.arrays(), {} if room is None else room)
         if group.size == 1:
             return jax.device_get(self.arrays())  # type: ignore[no-any-return]

@@ -46,6 +46,10 @@ class Placement:
         other.platform = platform
         return other
 
+    @property
+    def is_one_cpu(self) -> bool:
+        return bool(self.platform == "cpu" and self.mesh.size == 1)
+
     def describe(self) -> str:
         text = f"{self.mesh.size} x {self.mesh.devices.flat[0].device_kind}"
         text += f" in {self.group.size} processes" if self.group.size > 1 else ""

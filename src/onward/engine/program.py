@@ -61,9 +61,8 @@ class Program:
         whole = placement.whole
         self._propose = rewritten(self._proposal) if placement.platform == "cpu" else self._proposal
         self.update = self._jit(self._update, donate_argnums=0, out_shardings=(None, whole))
-        self.one_update = jax.jit(
-            placement.within(self._one_update)
-        )  # Traced once, however often it is used.
+        # Traced once, however often it is used.
+        self.one_update = jax.jit(placement.within(self._one_update))
         self.diagnose = self._jit(self._diagnose, out_shardings=whole)
         self.gradients = self._jit(self._gradients)
         self.distribution = self._jit(distribution, out_shardings=whole)
