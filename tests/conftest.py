@@ -13,7 +13,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from onward.cli.app import app
 from onward.cli.failures import report
-from tests.support import write_project
+from tests.support import STARTED, write_project
 
 # A trainer keeps to the default device unless a test asks for more. Processes that tests start have one.
 jax.config.update("jax_num_cpu_devices", 8)
@@ -27,6 +27,16 @@ def _shared_executables(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("executables")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     compilation_cache.reset_cache()  # Collecting the tests has compiled already, without one.
+
+
+@pytest.fixture(autouse=True)
+def _no_process_outlives_its_test():
+    """One that a failed test leaves behind would go on training, and fail a later test when collected."""
+    earlier = len(STARTED)
+    yield
+    while len(STARTED) > earlier:
+        with STARTED.pop() as process:
+            process.kill()
 
 
 @pytest.fixture

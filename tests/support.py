@@ -19,6 +19,7 @@ import onward
 
 ROOT = Path(__file__).parent.parent
 ONWARD = [sys.executable, "-m", "onward"]
+STARTED = []
 
 
 class Net(nnx.Module):
@@ -151,7 +152,8 @@ def flip_a_byte(checkpoint):
 def start(*command, **options):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": environment}
-    return subprocess.Popen([str(part) for part in command], text=True, **pipes | options)
+    STARTED.append(subprocess.Popen([str(part) for part in command], text=True, **pipes | options))
+    return STARTED[-1]
 
 
 def finish(process, code=0):

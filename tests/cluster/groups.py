@@ -29,7 +29,8 @@ def members(folder, process=None, count=2):
     """Their processes, once they have saved a checkpoint and called back."""
     files = [folder / f"pid-{index}" for index in range(count)]
     wait_for(lambda: all(file.exists() and file.read_text() for file in files), process)
-    wait_for(lambda: list(folder.glob("**/checkpoints/[0-9]*")), process)
+    # Not `**`, which would walk into a checkpoint while it is being renamed.
+    wait_for(lambda: list(folder.glob("run/checkpoints/[0-9]*")), process)
     found = [psutil.Process(int(file.read_text())) for file in files]
     for file in files:
         file.unlink()
