@@ -70,15 +70,16 @@ def test_a_pooling_gradient_is_the_same_even_among_ties(seed):
         np.testing.assert_array_equal(*both(gradient(*how), x))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(18))
 def test_a_convolution_in_any_layout_has_the_same_gradients(seed):
     rng = np.random.default_rng(seed)
-    space, groups = "HWD"[: seed % 3 + 1], int(rng.choice([1, 2, 4]))
+    space, groups = "HWD"[: seed % 3 + 1], [1, 2, 4][seed // 3 % 3]
+    examples, outputs = [(3, 8), (9, 4)][seed // 9]
     layout = tuple("".join(rng.permutation([*axes, *space])) for axes in ("NC", "IO", "NC"))
-    x = rng.normal(size=[{"N": 3, "C": 4}.get(axis, 7) for axis in layout[0]])
-    kernel = rng.normal(size=[{"I": 4 // groups, "O": 8}.get(axis, 2) for axis in layout[1]])
+    x = rng.normal(size=[{"N": examples, "C": 4}.get(axis, 7) for axis in layout[0]])
+    kernel = rng.normal(size=[{"I": 4 // groups, "O": outputs}.get(axis, 2) for axis in layout[1]])
     strides, spread, dilation = rng.integers(1, 3, (3, len(space))).tolist()
-    padding = rng.integers(0, 3, (len(space), 2)).tolist()
+    padding = rng.integers(-1, 3, (len(space), 2)).tolist()
 
     def total(x, kernel):
         return jnp.sin(
@@ -87,6 +88,20 @@ def test_a_convolution_in_any_layout_has_the_same_gradients(seed):
 
     for ours, theirs in zip(*both(jax.grad(total, (0, 1)), x, kernel), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_depthwise_convolution_and_its_gradients_need_none_of_xlas(dtype):
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.integers(-1, 2, shape).astype(dtype) for shape in [(4, 6, 9, 9), (6, 1, 3, 3)])
+
+    def total(x, kernel):
+        return (lax.conv_general_dilated(x, kernel, (2, 2), "SAME", feature_group_count=6) ** 2).sum()
+
+    gradient = jax.grad(total, (0, 1))
+    assert "stablehlo.convolution" not in lowered(gradient, x, kernel)
+    for ours, theirs in zip(*both(gradient, x, kernel), strict=True):
+        assert ours.dtype == dtype and np.array_equal(ours, theirs)  # Small whole numbers are exact.
 
 
 @pytest.mark.parametrize(

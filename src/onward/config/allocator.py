@@ -1,9 +1,13 @@
-"""Has glibc keep freed memory. XLA allocates scratch space at each call, and would fault in every page."""
+"""Tunes glibc, since XLA allocates scratch space at each call, and would fault in every page."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import platform
+import re
+import sys
+from pathlib import Path
 from typing import Any
 
 # By the variable with which a user overrides it: the number in malloc.h, and the value.
@@ -12,10 +16,26 @@ SETTINGS = {
     "MALLOC_TRIM_THRESHOLD_": (-1, 2**30),
     "MALLOC_TOP_PAD_": (-2, 2**26),  # Or a thread's heap, of this size, is unmapped when it empties.
 }
+HUGE_PAGES = "glibc.malloc.hugetlb=1"
+_TUNABLES, _AT_SECURE = "GLIBC_TUNABLES", 23
+
+
+def restart_with_huge_pages() -> None:
+    """For scratch space that is too large to be kept. glibc reads this setting only as a process starts."""
+    tunables, system = os.environ.get(_TUNABLES, ""), Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    # Under a debugger or in a notebook, a restart would begin that program again.
+    is_own_process = sys.orig_argv[1:] in (sys.argv, ["-m", "onward", *sys.argv[1:]])
+    # A privileged process loses the variable, and would restart for ever.
+    if not is_own_process or "glibc.malloc" in tunables or not _glibc() or _glibc().getauxval(_AT_SECURE):
+        return
+    with contextlib.suppress(OSError):
+        if "[madvise]" in system.read_text():  # Otherwise every program gets them, or none does.
+            variables = os.environ | {_TUNABLES: ":".join(filter(None, [tunables, HUGE_PAGES]))}
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
 
 
 def keep_freed_memory() -> None:
-    if _glibc() and "glibc.malloc" not in os.environ.get("GLIBC_TUNABLES", ""):
+    if _glibc() and not re.search(r"glibc\.malloc\.(?!hugetlb)", os.environ.get(_TUNABLES, "")):
         for variable in SETTINGS.keys() - os.environ.keys():
             _glibc().mallopt(*SETTINGS[variable])
 

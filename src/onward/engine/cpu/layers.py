@@ -1,4 +1,4 @@
-"""Rules for the gradients of dense, convolution and pooling layers."""
+"""Rules for the gradients of dense and pooling layers."""
 
 import itertools
 import math
@@ -11,26 +11,6 @@ import numpy as np
 from jax import lax
 
 _LARGEST_WINDOW = 27  # The program grows with it.
-
-
-def channels_last(
-    inputs: jax.Array, kernel: jax.Array, *, dimension_numbers: Any, **params: Any
-) -> jax.Array | None:
-    """The fast kernels take no other layout, and XLA converts to it only outside loops and branches."""
-    last = inputs.ndim - 1
-    data = (0, last, *range(1, last))
-    usual = lax.ConvDimensionNumbers(data, (last, last - 1, *range(last - 1)), data)
-    if dimension_numbers == usual:
-        return None
-    (batch, channel, *space), (outer, inner, *taps), result = dimension_numbers
-    convolved: jax.Array = lax.conv_general_dilated_p.bind(
-        inputs.transpose(batch, *space, channel),
-        kernel.transpose(*taps, inner, outer),
-        dimension_numbers=usual,
-        out_sharding=None,
-        **params,
-    )
-    return convolved.transpose(np.argsort([result[0], *result[2:], result[1]]).tolist())
 
 
 def flat_product(

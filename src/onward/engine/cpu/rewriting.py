@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 import jax
 from jax.extend import core
 
-from onward.engine.cpu import layers, threefry
+from onward.engine.cpu import convolutions, layers, threefry
 
 T = TypeVar("T")
 
 # A rule takes a primitive's operands and parameters, and returns its result, or None to leave it alone.
 Rules = dict[str, Callable[..., Any]]
 
-_LAYOUT: Rules = {"conv_general_dilated": layers.channels_last}
-_RULES: Rules = _LAYOUT | {
+_RULES: Rules = {
+    "conv_general_dilated": convolutions.convolution,
     "dot_general": layers.flat_product,
     "select_and_scatter_add": layers.pooling_gradient,
     "random_bits": threefry.bits,
@@ -23,7 +23,10 @@ _RULES: Rules = _LAYOUT | {
     "random_split": threefry.split,
 }
 # Arrays have types of their own in these, which only a transposition is sure to keep.
-_RULES_WITHIN: dict[str, Rules] = {"shard_map": _LAYOUT, "pallas_call": {}}
+_RULES_WITHIN: dict[str, Rules] = {
+    "shard_map": {"conv_general_dilated": convolutions.channels_last},
+    "pallas_call": {},
+}
 
 
 def rewritten(function: Callable[..., T]) -> Callable[..., T]:
