@@ -10,6 +10,7 @@ import pytest
 
 import onward
 from onward import dispatch
+from onward.data.feed import Feed
 from onward.engine.chunks import Chunk
 from onward.engine.learner import Learner
 from tests.support import (
@@ -50,12 +51,17 @@ def with_everything(model, batch):
 
 
 def test_chunks_of_any_length_give_the_same_bits_and_logs(tmp_path, monkeypatch, lengths, compilations):
-    data = blobs(80)
+    data, read = blobs(80) | {"id": np.arange(80) * 3}, Feed.batch
     data["x"][17] = np.nan
 
     def train(name, chance, **options):
         rng = np.random.default_rng(0)
+
+        def some(most):
+            return min(most, int(rng.geometric(chance))) if chance else most
+
         monkeypatch.setattr(dispatch.Dispatcher, "is_idle", property(lambda _: rng.random() < chance))
+        monkeypatch.setattr(Feed, "batch", lambda feed, step, most=1: read(feed, step, some(most)))
         trainer = onward.Trainer(Net, with_everything, onward.optimizer("adam", 0.01, schedule="cosine"))
         log = {"every": 20, "examples": True, "histograms": 40, "images": 40}
         out = tmp_path / name

@@ -33,6 +33,6 @@ class Chunking:
             raise UsageError(f"{problem} Use {max(1, _MOST_BYTES // each):,} or less.", KEY)
         return self._setting or max(2, min(_MOST_UPDATES, _USUAL_BYTES // each))
 
-    def packed(self, batch: Any, capacity: int | None = None) -> Any:
-        """What the update takes in place of this batch. If that is a chunk, more may be added."""
-        return Chunk.empty(batch, capacity or self.capacity(batch)).plus(batch) if self.is_on else batch
+    def packed(self, batch: Any) -> Any:
+        """What the update takes in place of this batch alone."""
+        return Chunk.empty(batch, self.capacity(batch)).plus(batch) if self.is_on else batch

@@ -9,6 +9,7 @@ import numpy as np
 
 from onward.chunking import Chunking
 from onward.data.pipeline import Batch
+from onward.engine.chunks import Chunk
 from onward.engine.learner import Learner
 from onward.engine.report import APPLIED, HALTED, SKIPPED, Report
 from onward.pictures import Images
@@ -23,8 +24,8 @@ _SECONDS_TO_GATHER = 0.005  # Where batches come slowly, the device could run dr
 
 class _Dispatch(NamedTuple):
     report: Report
-    identities: list[Any]
-    paddings: list[tuple[int, int]]
+    identities: list[Any]  # For each update, if examples are logged.
+    paddings: list[tuple[int, int]]  # For each update.
 
     @property
     def is_done(self) -> bool:
@@ -43,11 +44,12 @@ class Dispatcher:
         self._learner, self._chunking = learner, chunking
         self._controls = learner.controls(skips_allowed=skips_allowed)
         self._keeps_examples = keeps_examples
-        self._gathered: list[Batch] = []
         self._queue: deque[_Dispatch] = deque()
         self._capacities: dict[Any, int] = {}  # By the form of a batch.
         self._form: Any = None
-        self._packed: Any = None  # The gathered batches, as the update takes them.
+        self._gathered: Any = None  # As the update takes them.
+        self._identities: list[Any] = []
+        self._paddings: list[tuple[int, int]] = []
         self._updates_ahead, self._gathering_since = 1, 0.0
         # The processes of a group must learn of a halt after the same update, so the clock has no say.
         self._is_paced = learner.placement.group.size == 1
@@ -66,37 +68,41 @@ class Dispatcher:
         """Whether the device has run out of work."""
         return not self._queue or self._queue[-1].is_done
 
+    @property
+    def room(self) -> int:
+        """How many more batches like the last can go with those that have gathered."""
+        return min(self._capacities.get(self._form, 1), self._updates_ahead) - len(self._paddings)
+
     def submit(self, batch: Batch) -> None:
-        fields, structure = jax.tree.flatten(batch.fields)
+        first = batch.part(0).fields
+        fields, structure = jax.tree.flatten(first)
         form = structure, *((field.shape, field.dtype) for field in fields)
         if form != self._form:
             self.flush()
         # A new form goes alone and at once, so that a failure to compile is raised at its own step.
         if is_new := form not in self._capacities:
-            self._capacities[form] = self._chunking.capacity(batch.fields)
-        self._form, capacity = form, self._capacities[form]
-        self._packed = (
-            self._packed.plus(batch.fields)
-            if self._gathered
-            else self._chunking.packed(batch.fields, capacity)
-        )
-        self._gathered.append(batch)
-        is_full = len(self._gathered) >= min(capacity, self._updates_ahead)
+            self._capacities[form] = self._chunking.capacity(first)
+        self._form = form
+        if self._chunking.is_on:
+            chunk = self._gathered or Chunk.empty(first, self._capacities[form])
+            self._gathered = chunk.plus(batch.fields, batch.steps)
+        else:
+            self._gathered = first
+        self._paddings += [batch.padding] * batch.steps
+        if self._keeps_examples:
+            self._identities += [batch.part(place).identity for place in range(batch.steps)]
         is_overdue = time.monotonic() - self._gathering_since > _SECONDS_TO_GATHER
-        if is_new or is_full or is_overdue or self.is_idle:
+        if is_new or self.room <= 0 or is_overdue or self.is_idle:
             self.flush()
 
     def flush(self) -> None:
         """Dispatches what has gathered, after which the learner's state is that of the latest batch."""
-        batches, self._gathered = self._gathered, []
-        if not batches:
+        if not self._paddings:
             return
-        packed, self._packed = self._packed, None
-        identities, paddings = [batch.identity for batch in batches], [batch.padding for batch in batches]
+        gathered, about = self._gathered, (self._identities, self._paddings)
+        self._gathered, self._identities, self._paddings = None, [], []
         self._queue.append(
-            _Dispatch(
-                self._learner.update(packed, self._controls, self._learner.context), identities, paddings
-            )
+            _Dispatch(self._learner.update(gathered, self._controls, self._learner.context), *about)
         )
         while self._is_too_far_ahead() or (self._is_paced and self._queue and self._queue[0].is_done):
             self._read(self._queue.popleft())

@@ -102,11 +102,13 @@ class Loop:
         )
         dispatcher.begin(progress)
         layers: dict[str, Detail] = {}
+        step, looks_inside = first, self._plan.is_due(self._plan.histograms_every, until)
         try:
-            for step in range(first, until):
-                batch = self._interrupts.abandonable(self._supply.batch, step, dispatcher)
-                self._profiler.saw(batch.fields, self._supply.last_wait)
-                if self._plan.is_due(self._plan.histograms_every, step + 1):
+            while step < until:
+                most = until - step - looks_inside  # Histograms need the last batch by itself.
+                batch = self._interrupts.abandonable(self._supply.batch, step, most, dispatcher)
+                self._profiler.saw(batch, self._supply.last_wait)
+                if (step := step + batch.steps) == until and looks_inside:
                     dispatcher.flush()
                     with self._profiler.phase("evaluation"):
                         layers = detailing.of_layers(self._learner, batch.fields)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from onward.chunking import Chunking
+from onward.data.pipeline import Batch
 from onward.engine.flops import count_flops
 from onward.engine.learner import Learner
 from onward.plan import Plan
@@ -62,11 +63,12 @@ class Profiler:
             yield
         self._phases[name].append((began, time.time()))
 
-    def saw(self, batch: Any, waited: float) -> None:
+    def saw(self, batch: Batch, waited: float) -> None:
         if self._first is not None:
-            shapes = tuple(leaf.shape for leaf in jax.tree.leaves(batch))
-            self._shapes[shapes] += 1
-            self._batches.setdefault(shapes, batch)
+            fields = batch.part(0).fields
+            shapes = tuple(leaf.shape for leaf in jax.tree.leaves(fields))
+            self._shapes[shapes] += batch.steps
+            self._batches.setdefault(shapes, fields)
             self._waited += waited
 
     def _start(self, step: int) -> None:

@@ -43,7 +43,7 @@ def rehearse(
     """Nothing compiled here is compiled again. Other buckets are compiled as they come."""
     batch, began = feed.batch(learner.step), time.monotonic()
     capacity = chunking.capacity(batch.fields)
-    (lowered := learner.trace_update(chunking.packed(batch.fields, capacity)).lower()).compile()
+    (lowered := learner.trace_update(chunking.packed(batch.fields)).lower()).compile()
     rehearsal = Rehearsal(lowered, time.monotonic() - began, capacity)
     report = rehearsal.report
     tallies = report["tallies"]

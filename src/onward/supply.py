@@ -25,9 +25,9 @@ class Supply:
         self._batches, self._has_hinted, self.last_wait = 0, False, 0.0
         self._window, self._total = _Waiting(), _Waiting()  # Since the last log row, and in all.
 
-    def batch(self, step: int, dispatcher: Dispatcher) -> Batch:
+    def batch(self, step: int, most: int, dispatcher: Dispatcher) -> Batch:
         began = time.monotonic()
-        batch = self._feed.batch(step)
+        batch = self._feed.batch(step, min(most, dispatcher.room))
         # Reading costs nothing while the device still has updates to make.
         waited = time.monotonic() - began if dispatcher.is_idle else 0.0
         self._batches, self.last_wait = self._batches + 1, waited

@@ -116,10 +116,13 @@ class Feed:
             if workers.kind == "process":
                 _check_agreement(self._first[1], self._prefetcher.get(step))
 
-    def batch(self, step: int) -> Batch:
-        """The batch that follows `step` earlier ones."""
+    def batch(self, step: int, most: int = 1) -> Batch:
+        """The batch that follows `step` earlier ones. Plain arrays give `most` batches at the cost of few."""
         if self._first and self._first[0] == step:
             batch = self._first[1]
+        elif most > 1 and self.pipeline.only_gathers and not (self._prefetcher or self._share):
+            indices = np.concatenate([self._order.indices(step + ahead) for ahead in range(most)])
+            batch = self.pipeline(Request(indices, step))._replace(steps=most)
         else:
             batch = self._prefetcher.get(step) if self._prefetcher else self.pipeline(self._request(step))
         return self._share.joined(batch) if self._share else batch

@@ -31,6 +31,16 @@ class Batch(NamedTuple):
     identity: dict[str, np.ndarray]  # Each example's `index`, and its `id` if the data has one.
     padding: tuple[int, int]  # Positions that are padding, and all positions.
     longest: Mapping[str, int] = {}  # In each ragged field.
+    steps: int = 1  # The batches of several steps may come as one, row after row.
+
+    def part(self, place: int) -> "Batch":
+        """The batch of one of the steps."""
+        if self.steps == 1:
+            return self
+        size = len(self.identity["index"]) // self.steps
+        rows = slice(place * size, (place + 1) * size)
+        identity = {name: each[rows] for name, each in self.identity.items()}
+        return Batch(jax.tree.map(lambda field: field[rows], self.fields), identity, self.padding)
 
 
 class Stage:

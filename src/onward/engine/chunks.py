@@ -28,11 +28,11 @@ class Chunk:
 
         return cls(jax.tree.map(room, like), np.int32(0))
 
-    def plus(self, batch: Any) -> "Chunk":
-        """Copies the batch into the next place at once, since a transform may reuse its arrays."""
+    def plus(self, batch: Any, steps: int = 1) -> "Chunk":
+        """Copies the batch into the next places at once, since a transform may reuse its arrays."""
         for room, field in zip(jax.tree.leaves(self.batches), jax.tree.leaves(batch), strict=True):
-            room[self.count] = field
-        return Chunk(self.batches, self.count + 1)
+            room[self.count : self.count + steps] = np.reshape(field, (steps, *room.shape[1:]))
+        return Chunk(self.batches, self.count + steps)
 
 
 def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
