@@ -70,11 +70,11 @@ def test_chunks_of_any_length_give_the_same_bits_and_logs(tmp_path, monkeypatch,
 
     single, rows, examples = train("single", 1)
     assert set(lengths) == {1} and rows[-1]["skipped_steps"] == 4
-    for name, chance in {"mixed": 0.3, "long": 0}.items():
+    for name, chance in {"mixed": 0.5, "longer": 0.3, "long": 0}.items():
         trainer, *written = train(name, chance)
         assert same_bits(trainer.model, single.model) and written == [rows, examples]
     assert max(lengths) == 19 and len(set(lengths)) > 5
-    assert compilations.count("jit(_update)") == 3
+    assert compilations.count("jit(_update)") == 4
     _, plain, _ = train("plain", 0, updates_per_dispatch=1)
     assert plain == [pytest.approx(row, rel=1e-3) for row in rows]
 

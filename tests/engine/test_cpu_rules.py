@@ -115,6 +115,22 @@ def test_a_product_is_the_same(formula):
     np.testing.assert_allclose(ours, np.einsum(formula, *pair), atol=1e-4)
 
 
+@pytest.mark.parametrize("shape", [(5,), (2**15,), (181, 187), (3, 3, 64, 65)])
+def test_the_guard_sees_every_element_of_a_gradient(shape):
+    values = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    trainer = onward.Trainer(np.zeros(shape), lambda w, batch: (w * batch[0]).sum(), optax.sgd(1.0))
+    [row] = trainer.fit(values[None], batch_size=1, duration=1, verbose=0)
+    assert row["grad_norm"] == pytest.approx(np.linalg.norm(values.astype(float).ravel()), rel=1e-5)
+
+    # At zero, the loss is finite whatever the gradient is.
+    trainer = onward.Trainer(np.zeros(shape), lambda w, batch: jnp.sqrt(w + batch[0]).sum(), optax.sgd(1.0))
+    for place in (0, values.size // 2, values.size - 1):
+        batch = np.ones((1, *shape), np.float32)
+        batch.flat[place] = 0
+        trainer.step(batch)
+    assert trainer.steps_skipped == 3 and not np.any(trainer.model)
+
+
 class Stack(nnx.Module):
     def __init__(self, rngs):
         self.first = nnx.Conv(2, 4, (3, 3), rngs=rngs)

@@ -11,6 +11,7 @@ import optax
 from onward.duration import Horizon
 from onward.engine.chunks import Chunk, work_through
 from onward.engine.contract import Context, UserFunction
+from onward.engine.cpu.norms import folded_squared_norm
 from onward.engine.cpu.rewriting import rewritten
 from onward.engine.distributions import distribution
 from onward.engine.gradients import Measurement, differentiate
@@ -156,7 +157,8 @@ class Program:
             scheduled = self.optimizer.schedule.rate(counters["step"], self.horizon, count_rows(batch))
             lr = scalars["the learning rate"] = jnp.where(jnp.isnan(lr), scheduled, lr)
         # One pass gives the norm and shows what isn't finite, and is quicker than `isfinite` alone.
-        squares = {name: squared_norm(gradient) for name, gradient in gradients.items()}
+        sum_squares = folded_squared_norm if self.placement.is_one_cpu else squared_norm
+        squares = {name: sum_squares(gradient) for name, gradient in gradients.items()}
         finite = finiteness({"scalars": scalars, "gradients": squares})
         finite["buffers"] = {  # One may be infinite on purpose, as a running minimum is at first.
             name: (jnp.isfinite(measured.buffers[name]) | ~jnp.isfinite(old)).all()
