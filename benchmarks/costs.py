@@ -80,7 +80,7 @@ def logging_and_guard(sizes: tuple[int, ...], steps: int) -> None:
     data, usual, without = rows(6400, sizes[0]), trainer_for(*sizes), trainer_for(*sizes)
     with (
         mock.patch.object(program, "_only_if", lambda _, change, state, __: change(state)),
-        mock.patch.object(program, "squared_norm", lambda _: np.float32(0)),
+        mock.patch.object(program, "folded_squared_norm", lambda _: np.float32(0)),
     ):
         lap_seconds(without, data, steps, batch_size=64)  # It keeps the program that it compiles here.
     ratios = [

@@ -59,14 +59,13 @@ def resident(field):
 
 def measure(kind, variant):
     import onward
-    from onward.engine.learner import make_controls
     from onward.inference import learner_of
 
     model, batch = build(kind)
     sgd = onward.optimizer("sgd", 1e-4)
     trainer = onward.Trainer(model, lambda model, batch: model(batch["x"]) ** 2, sgd, **VARIANTS[variant])
     learner = learner_of(trainer)
-    compiled = learner.program.update.lower(learner.state, batch, None, make_controls()).compile()
+    compiled = learner.trace_update(batch).lower().compile()
     before = resident("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak, which compiling has raised.
     loss = float(trainer.step(batch)["loss"])

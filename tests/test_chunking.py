@@ -142,6 +142,7 @@ def test_the_choice_follows_the_sizes_and_is_recorded(tmp_path):
     large = blobs(8) | {"unused": np.zeros((8, 100_000), np.uint8)}
     assert chosen("small", line_trainer(), blobs()) == 64
     assert chosen("large batch", line_trainer(), large) == 10
+    assert chosen("huge batch", line_trainer(), blobs(8) | {"unused": np.zeros((8, 2**19), np.uint8)}) == 1
     assert chosen("large report", line_trainer(with_a_table), blobs()) == 4
     assert chosen("devices", line_trainer(devices=2), blobs()) == 1
     assert chosen("set", line_trainer(), blobs(), updates_per_dispatch=200) == 200

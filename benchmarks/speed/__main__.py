@@ -4,7 +4,6 @@ import argparse
 import functools
 import math
 import random
-import statistics
 import sys
 import tempfile
 import time
@@ -17,15 +16,12 @@ import jax.numpy as jnp
 
 from benchmarks.speed import jobs
 from benchmarks.speed.preparing import prepare
+from benchmarks.speed.tables import BARE, ONWARD, RESTART, START, Rounds, print_aims, print_table
 from benchmarks.speed.timing import Timing, time_command, time_script
 
-BARE, ONWARD, START, RESTART = "bare `jax.jit` loop", "`onward train`", "start", "restart"
-EIGEN = "xla_cpu_experimental_ynn_fusion_type=LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
 # Keras stacks the batches of one execution, which buckets of different widths rule out.
 KERAS_CHOICES = {"mlp": (20, 50, 250), "conv": (1, 5), "lstm": (1,), "padded": (1, 5), "gpt": (1, 10)}
 LOSS_TOLERANCE = 0.1  # As a share of the loss of guessing.
-
-Rounds = dict[str, list[Timing]]
 
 
 def tools_for(job: str, folder: Path) -> dict[str, Callable[[], Timing]]:
@@ -42,8 +38,6 @@ def tools_for(job: str, folder: Path) -> dict[str, Callable[[], Timing]]:
     tools[ONWARD] = functools.partial(time_command, job, folder)
     if job == "padded":
         return tools
-    if job == "conv":
-        tools[f"{ONWARD}, Eigen"] = functools.partial(time_command, job, folder, f"compiler_options.{EIGEN}")
     tools |= {f"`Trainer.{style}`": script("with_onward", style) for style in ("fit", "step")}
     tools["Flax's tutorial loop"] = script("with_jax", "tutorial")
     return tools | {f"{name}, tuned": script(*how, tuned=True) for name, how in peers.items()}
@@ -60,6 +54,7 @@ def measure(names: Sequence[str], rounds: int, folder: Path) -> dict[str, Rounds
             home = tempfile.mkdtemp(dir=folder)
             for steps, name in enumerate((START, RESTART), start=1) if job != "padded" else ():
                 timings[job][name].append(time_command(job, folder, f"duration={steps}", home=home))
+                print(f"round {number + 1}, {job}, {name}: {timings[job][name][-1]}", file=sys.stderr)
     return {job: {name: timings[job][name] for name in [*tools[job], START, RESTART]} for job in names}
 
 
@@ -72,48 +67,10 @@ def matrix_product_rate() -> float:
     return 2 * 2048**3 / min(seconds)
 
 
-def spread(values: Sequence[float], form: str) -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
-
-
-def print_table(job: jobs.Job, rounds: Rounds, rate: float, folder: Path) -> None:
-    points = jobs.load(job, folder, "train")["x_mask"].sum(1).mean() if job.widths else 1
-    flops = 6 * job.multiply_adds * points  # The backward pass has twice the forward's products.
-    starts, restarts = rounds.pop(START), rounds.pop(RESTART)
-    speeds = {
-        name: [job.batch_size / (t.seconds_per_update or math.nan) for t in each]
-        for name, each in rounds.items()
-    }
-    print(f"\n| {job.title} | examples/s | Onward over it | of the peak | first update | MiB | loss |")
-    print("| --- " * 7 + "|")
-    for name, timings in rounds.items():
-        speed, ratios = (
-            statistics.median(speeds[name]),
-            [a / b for a, b in zip(speeds[ONWARD], speeds[name], strict=True)],
-        )
-        # A callback first reports after a lap, so these starts come from runs of one update.
-        begun = {ONWARD: [starts, restarts]}.get(
-            name, [timings] * (not name.startswith((ONWARD, "`Trainer.fit")))
-        )
-        first = ", again ".join(
-            f"{statistics.median(t.seconds_to_start for t in each):.1f} s" for each in begun if each
-        )
-        cells = [
-            name,
-            spread(speeds[name], ",.0f"),
-            spread(ratios, ".2f") if name != ONWARD else "",
-            f"{speed * flops / rate:.0%}",
-            first,
-            f"{statistics.median(each.mebibytes for each in timings):.0f}",
-            f"{timings[0].loss:.2f}",
-        ]
-        print(f"| {' | '.join(cells)} |")
-
-
 def check_losses(job: jobs.Job, rounds: Rounds) -> None:
     allowed, usual = LOSS_TOLERANCE * math.log(256 if job.model == "gpt" else 10), rounds[BARE][0].loss
-    for name, timings in rounds.items():
-        if not all(each.loss and usual and abs(each.loss - usual) < allowed for each in timings):
+    for name in rounds.keys() - {START, RESTART}:
+        if not all(each.loss and usual and abs(each.loss - usual) < allowed for each in rounds[name]):
             raise SystemExit(f"{job.title}: {name} ends with another loss than the bare loop's {usual}.")
 
 
@@ -131,6 +88,7 @@ def main() -> None:
         results = measure(options.jobs, options.rounds, folder)
         rate = max(rate, matrix_product_rate())
         print(f"The peak is {rate / 1e9:.0f} GFLOP/s, on {jax.devices()[0].device_kind}.")
+        print_aims(results)
         for name, rounds in results.items():
             print_table(jobs.JOBS[name], rounds, rate, folder)
         for name, rounds in results.items():

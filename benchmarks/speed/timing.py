@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from benchmarks.speed.jobs import JOBS
 from benchmarks.speed.with_onward import write_config
-from onward.config.allocator import SETTINGS
+from onward.config.allocator import HUGE_PAGES, SETTINGS
 
 # What `onward` sets in its own process, in the form that any program takes.
-MALLOC = {variable: str(value) for variable, (_, value) in SETTINGS.items()}
+MALLOC = {variable: str(value) for variable, (_, value) in SETTINGS.items()} | {"GLIBC_TUNABLES": HUGE_PAGES}
 _OFFLINE = {"KERAS_BACKEND": "jax", "TPU_SKIP_MDS_QUERY": "1"}
 
 

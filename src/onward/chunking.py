@@ -31,8 +31,9 @@ class Chunking:
         if self._setting and self._setting * each > _MOST_BYTES:
             problem = f"{self._setting:,} batches would take over {_MOST_BYTES >> 30} GiB at once."
             raise UsageError(f"{problem} Use {max(1, _MOST_BYTES // each):,} or less.", KEY)
-        return self._setting or max(2, min(_MOST_UPDATES, _USUAL_BYTES // each))
+        return self._setting or max(1, min(_MOST_UPDATES, _USUAL_BYTES // each))
 
     def packed(self, batch: Any) -> Any:
         """What the update takes in place of this batch alone."""
-        return Chunk.empty(batch, self.capacity(batch)).plus(batch) if self.is_on else batch
+        capacity = self.capacity(batch)
+        return Chunk.empty(batch, capacity).plus(batch) if capacity > 1 else batch

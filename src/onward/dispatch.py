@@ -82,9 +82,9 @@ class Dispatcher:
         # A new form goes alone and at once, so that a failure to compile is raised at its own step.
         if is_new := form not in self._capacities:
             self._capacities[form] = self._chunking.capacity(first)
-        self._form = form
-        if self._chunking.is_on:
-            chunk = self._gathered or Chunk.empty(first, self._capacities[form])
+        self._form, capacity = form, self._capacities[form]
+        if capacity > 1:
+            chunk = self._gathered or Chunk.empty(first, capacity)
             self._gathered = chunk.plus(batch.fields, batch.steps)
         else:
             self._gathered = first
@@ -125,11 +125,8 @@ class Dispatcher:
         progress, report = self._progress, dispatch.report
 
         def by_update(array: jax.Array) -> np.ndarray:
-            return (
-                np.asarray(array)[: len(dispatch.paddings)]
-                if self._chunking.is_on
-                else np.asarray(array)[None]
-            )
+            rows = np.asarray(array)
+            return rows[: len(dispatch.paddings)] if report["outcome"].ndim else rows[None]
 
         outcomes = by_update(report["outcome"])
         made, first = int(np.count_nonzero(outcomes != HALTED)), progress.step + 1
