@@ -1,5 +1,6 @@
 """Each rule against JAX's own operation, on seeded random shapes."""
 
+import functools
 import re
 
 import jax
@@ -12,6 +13,7 @@ from jax import lax
 
 import onward
 from onward.engine.cpu.rewriting import rewritten
+from tests.support import assert_close
 
 
 def both(function, *arguments):
@@ -113,6 +115,49 @@ def test_a_product_is_the_same(formula):
     pair = [rng.normal(size=[sizes[axis] for axis in each]) for each in formula.split("->")[0].split(",")]
     ours, _ = both(lambda *pair: jnp.einsum(formula, *pair), *pair)
     np.testing.assert_allclose(ours, np.einsum(formula, *pair), atol=1e-4)
+
+
+def products_in_loops(function, *arguments):
+    program = jax.jit(function).lower(*arguments).compile().as_text()
+    return len(re.findall(r" dot\(.*while/body", program))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_recurrent_layer_has_the_same_gradients_from_fewer_products(seed):
+    rng = np.random.default_rng(seed)
+    kind, (batch, steps) = [nnx.OptimizedLSTMCell, nnx.LSTMCell][seed % 2], rng.integers(2, 7, 2)
+    layer = nnx.RNN(kind(9, 16, rngs=nnx.Rngs(seed)), reverse=seed >= 3, unroll=1 + (seed == 2))
+    graph, weights, rest = nnx.split(layer, nnx.Param, ...)
+
+    def total(weights, x):
+        return jnp.sin(nnx.merge(graph, weights, rest, copy=True)(x)).sum()
+
+    gradient, x = jax.grad(total, (0, 1)), rng.normal(size=(batch, steps + 2, 9))
+    assert_close(*both(gradient, weights, x))
+    assert products_in_loops(rewritten(gradient), weights, x) < products_in_loops(gradient, weights, x)
+
+
+@pytest.mark.parametrize("case", ["used twice", "recomputed", "twice over", "by example", "large batch"])
+def test_other_loops_have_the_same_gradients(case):
+    def step(weight, h, x):
+        h = jnp.tanh(h @ weight + x) * jnp.sin(h) * jnp.cos(x)
+        return (jnp.tanh(h @ weight.T) if case == "used twice" else h), h
+
+    def total(weight, xs):
+        body = functools.partial(jax.checkpoint(step) if case == "recomputed" else step, weight)
+        return (lax.scan(body, xs[0], xs)[1] ** 2).sum()
+
+    gradient = jax.grad(total, (0, 1))
+    function = {
+        "twice over": jax.grad(lambda *both: (gradient(*both)[0] ** 2).sum(), (0, 1)),
+        "by example": jax.vmap(gradient, (None, 1)),
+    }.get(case, gradient)
+    rng = np.random.default_rng(0)
+    arguments = rng.normal(size=(8, 8)) / 3, rng.normal(size=(5, 64 if case == "large batch" else 2, 8))
+    for ours, theirs in zip(*both(function, *arguments), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    if case == "large batch":
+        assert products_in_loops(rewritten(function), *arguments) == products_in_loops(function, *arguments)
 
 
 @pytest.mark.parametrize("shape", [(5,), (2**15,), (181, 187), (3, 3, 64, 65)])

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend import core
 
-from onward.engine.cpu import convolutions, layers, threefry
+from onward.engine.cpu import convolutions, layers, scans, threefry
 
 T = TypeVar("T")
 
@@ -18,6 +18,7 @@ _RULES: Rules = {
     "conv_general_dilated": convolutions.convolution,
     "dot_general": layers.flat_product,
     "select_and_scatter_add": layers.pooling_gradient,
+    "scan": scans.products_afterwards,
     "random_bits": threefry.bits,
     "random_fold_in": threefry.fold_in,
     "random_split": threefry.split,
@@ -57,10 +58,16 @@ def _rewrite(node: Any, rules: Rules) -> Any:
 
 
 def _replacement(equation: Any, rules: Rules) -> Any:
-    name, params = equation.primitive.name, equation.params
-    if name not in rules or any(map(_has_split_type, [*equation.invars, *equation.outvars])):
-        inner = {key: _rewrite(value, _RULES_WITHIN.get(name, rules)) for key, value in params.items()}
-        return equation if _are_same(inner.values(), params.values()) else equation.replace(params=inner)
+    name = equation.primitive.name
+    params = {key: _rewrite(value, _RULES_WITHIN.get(name, rules)) for key, value in equation.params.items()}
+    if not _are_same(params.values(), equation.params.values()):
+        equation = equation.replace(params=params)
+    if (
+        name not in rules
+        or equation.effects
+        or any(map(_has_split_type, [*equation.invars, *equation.outvars]))
+    ):
+        return equation
     given = {key: value for key, value in params.items() if key != "out_sharding"}
     with equation.ctx.manager:
         rule = jax.jit(functools.partial(rules[name], **given))
