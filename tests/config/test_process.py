@@ -2,7 +2,9 @@
 
 import os
 import platform
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -46,7 +48,7 @@ import sys, threading, numpy, psutil
 from onward.config.allocator import keep_freed_memory
 keep_freed_memory()
 before = psutil.Process().memory_info().rss
-thread = threading.Thread(target=numpy.ones, args=(48 * 2**20, "u1"))
+thread = threading.Thread(target=numpy.ones, args=(24 * 2**20, "u1"))
 thread.start()
 thread.join()
 print((psutil.Process().memory_info().rss - before) >> 20)
@@ -55,7 +57,33 @@ print((psutil.Process().memory_info().rss - before) >> 20)
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The settings are glibc's.")
 def test_a_threads_freed_memory_is_kept_unless_the_user_says_otherwise(monkeypatch):
-    assert int(finish(start(sys.executable, "-c", HELD))[0]) >= 45
-    monkeypatch.setenv("MALLOC_MMAP_MAX_", "65536")
-    monkeypatch.setenv("MALLOC_TOP_PAD_", "0")
+    assert int(finish(start(sys.executable, "-c", HELD))[0]) >= 22
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     assert int(finish(start(sys.executable, "-c", HELD))[0]) < 10
+
+
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+SEEN = """
+import os, sys
+print(os.getpid(), os.environ.get("GLIBC_TUNABLES"), sys.stdin.read(), flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" or not HUGE_PAGES.exists() or "[madvise]" not in HUGE_PAGES.read_text(),
+    reason="Here, nobody needs to ask for huge pages.",
+)
+def test_training_asks_for_huge_pages_but_never_restarts_another_program(project, monkeypatch):
+    def seen(*command):
+        process = start(*command, "train", project / "config.yaml", stdin=subprocess.PIPE)
+        pid, tunables, piped = process.communicate("piped", timeout=240)[0].split()
+        assert (int(pid), piped) == (process.pid, "piped")
+        return tunables
+
+    (project / "helpers.py").write_text(SEEN)
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.pthread.rseq=0")
+    assert seen(*ONWARD) == "glibc.pthread.rseq=0:glibc.malloc.hugetlb=1"
+    assert seen(sys.executable, "-m", "cProfile", "-m", "onward") == "glibc.pthread.rseq=0"
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=0")
+    assert seen(*ONWARD) == "glibc.malloc.hugetlb=0"

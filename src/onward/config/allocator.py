@@ -12,9 +12,8 @@ from typing import Any
 
 # By the variable with which a user overrides it: the number in malloc.h, and the value.
 SETTINGS = {
-    "MALLOC_MMAP_MAX_": (-4, 0),
+    "MALLOC_MMAP_THRESHOLD_": (-3, 2**25),  # Larger blocks go back, or every thread would keep one.
     "MALLOC_TRIM_THRESHOLD_": (-1, 2**30),
-    "MALLOC_TOP_PAD_": (-2, 2**26),  # Or a thread's heap, of this size, is unmapped when it empties.
 }
 HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _TUNABLES, _AT_SECURE = "GLIBC_TUNABLES", 23
