@@ -157,6 +157,26 @@ def test_the_loss_is_traced_once():
     assert len(traces) == 1
 
 
+def test_plain_arrays_give_the_batches_that_come_one_by_one_even_if_a_callback_changes_them(lengths):
+    def train(kind):
+        data, trainer = blobs(), line_trainer()
+
+        def halve(_):
+            data["x"] /= 2
+
+        rows = trainer.fit(
+            kind(data),
+            batch_size=8,
+            duration=27,
+            log={"every": 6},
+            callbacks=[onward.Callback(halve, every=9)],
+            verbose=0,
+        )
+        return [row["train/loss"] for row in rows]
+
+    assert train(dict) == train(Examples)
+
+
 def test_a_transform_may_reuse_its_arrays(lengths):
     room = np.empty((8, 4))
 

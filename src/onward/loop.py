@@ -118,6 +118,8 @@ class Loop:
                 self._reporter.refresh(progress, dispatcher)
                 if dispatcher.halted or self._plan.clock_rings(progress.seconds, self._now()):
                     break
+            else:
+                self._look_ahead(until)
         finally:
             dispatcher.finish()
             progress.stream = self._feed.consumed(progress.step)
@@ -134,6 +136,13 @@ class Loop:
         if dispatcher.halted:
             self._check_weights()
             raise explain_divergence(self._learner, self._feed, self._plan.skips_allowed)
+
+    def _look_ahead(self, step: int) -> None:
+        """While the device is still busy. Not past a callback, which might change the data."""
+        plan = self._plan
+        if not any(plan.is_due(call.every, step) for call in plan.calls):
+            self._dispatcher.flush()
+            self._feed.look_ahead(step, min(plan.next_stop(step) - step, self._dispatcher.room))
 
     def _settle(self) -> None:
         """Does what is due at this step. It works on a copy, so that all of it counts or none does."""

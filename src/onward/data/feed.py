@@ -37,6 +37,7 @@ class Feed:
         self._cursor = source.cursor(loading.batch_size, seed) if isinstance(source, Stream) else None
         self._order = ShuffledOrder(source.size or loading.batch_size, loading.batch_size, seed)
         self._first: tuple[int, Batch] | None = None  # Compiling looks at a batch before training uses it.
+        self._ahead: tuple[int, Batch] | None = None
         self._prefetcher: Prefetcher | None = None
         self._share: Share | None = None
         self.pipeline = Pipeline(source, seed, self._stages)
@@ -118,14 +119,29 @@ class Feed:
 
     def batch(self, step: int, most: int = 1) -> Batch:
         """The batch that follows `step` earlier ones. Plain arrays give `most` batches at the cost of few."""
+        ahead, self._ahead = self._ahead, None
         if self._first and self._first[0] == step:
             batch = self._first[1]
-        elif most > 1 and self.pipeline.only_gathers and not (self._prefetcher or self._share):
-            indices = np.concatenate([self._order.indices(step + ahead) for ahead in range(most)])
-            batch = self.pipeline(Request(indices, step))._replace(steps=most)
+        elif ahead and ahead[0] == step and ahead[1].steps <= most:
+            batch = ahead[1]
+        elif most > 1 and self._can_join:
+            batch = self._joined(step, most)
         else:
             batch = self._prefetcher.get(step) if self._prefetcher else self.pipeline(self._request(step))
         return self._share.joined(batch) if self._share else batch
+
+    def look_ahead(self, step: int, most: int) -> None:
+        """Prepares what `batch` will be asked for next, where that is quick and runs no user code."""
+        if most > 1 and self._can_join:
+            self._ahead = step, self._joined(step, most)
+
+    @property
+    def _can_join(self) -> bool:
+        return self.pipeline.only_gathers and not (self._prefetcher or self._share)
+
+    def _joined(self, step: int, steps: int) -> Batch:
+        indices = np.concatenate([self._order.indices(each) for each in range(step, step + steps)])
+        return self.pipeline(Request(indices, step))._replace(steps=steps)
 
     def queue_fill(self) -> float | None:
         return self._prefetcher.fill if self._prefetcher else None
