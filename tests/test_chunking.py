@@ -177,6 +177,20 @@ def test_plain_arrays_give_the_batches_that_come_one_by_one_even_if_a_callback_c
     assert train(dict) == train(Examples)
 
 
+def test_a_batch_is_safe_from_a_transform_that_reuses_its_arrays(monkeypatch):
+    room, handed, update = np.empty((8, 4)), [], Learner.update
+    monkeypatch.setattr(Learner, "update", lambda *call: handed.append(call[1]["x"]) or update(*call))
+
+    def reusing(batch, rng):
+        room[:] = batch["x"]
+        return batch | {"x": room}
+
+    line_trainer().fit(
+        blobs(), batch_size=8, duration=3, transform=reusing, updates_per_dispatch=1, verbose=0
+    )
+    assert len({each.tobytes() for each in handed}) == 3
+
+
 def test_a_transform_may_reuse_its_arrays(lengths):
     room = np.empty((8, 4))
 

@@ -1,6 +1,17 @@
-"""`python -m onward`."""
+"""`onward`, and `python -m onward`."""
 
-from onward.cli.app import main
+import sys
+
+from onward.config.allocator import restart_with_huge_pages
+
+
+def main() -> None:
+    if sys.argv[1:2] in (["train"], ["resume"], ["profile"], ["sweep"]):
+        restart_with_huge_pages()  # Before the imports that it would repeat.
+    from onward.cli import app
+
+    app.main()
+
 
 if __name__ == "__main__":
     main()

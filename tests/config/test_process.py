@@ -84,6 +84,8 @@ def test_training_asks_for_huge_pages_but_never_restarts_another_program(project
     (project / "helpers.py").write_text(SEEN)
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.pthread.rseq=0")
     assert seen(*ONWARD) == "glibc.pthread.rseq=0:glibc.malloc.hugetlb=1"
+    (project / "launch.py").write_text("from onward.__main__ import main; main()")
+    assert seen(sys.executable, project / "launch.py") == "glibc.pthread.rseq=0"
     assert seen(sys.executable, "-m", "cProfile", "-m", "onward") == "glibc.pthread.rseq=0"
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=0")
     assert seen(*ONWARD) == "glibc.malloc.hugetlb=0"

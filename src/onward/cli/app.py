@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 from typing import Annotated
 
 import typer
@@ -23,7 +22,7 @@ from onward.cli import (
     sweep,
     train,
 )
-from onward.config.allocator import keep_freed_memory, restart_with_huge_pages
+from onward.config.allocator import keep_freed_memory
 from onward.version import __version__
 
 app = typer.Typer(
@@ -46,7 +45,6 @@ app.command("profile")(profile.profile)
 app.command("export")(export.export)
 app.command("report")(report.report)
 app.command("sweep")(sweep.sweep)
-_TRAINING = {"train", "resume", "profile", "sweep"}
 
 
 def _print_version(asked: bool) -> None:
@@ -65,8 +63,6 @@ def _root(
 
 
 def main() -> None:
-    if _TRAINING.intersection(sys.argv[1:2]):
-        restart_with_huge_pages()
     keep_freed_memory()
     gc.set_threshold(10_000)  # Importing and tracing make little garbage, and many objects to look through.
     signals.watch()

@@ -22,10 +22,15 @@ _TUNABLES, _AT_SECURE = "GLIBC_TUNABLES", 23
 def restart_with_huge_pages() -> None:
     """For scratch space that is too large to be kept. glibc reads this setting only as a process starts."""
     tunables, system = os.environ.get(_TUNABLES, ""), Path("/sys/kernel/mm/transparent_hugepage/enabled")
-    # Under a debugger or in a notebook, a restart would begin that program again.
-    is_own_process = sys.orig_argv[1:] in (sys.argv, ["-m", "onward", *sys.argv[1:]])
+    # Under a debugger, or called by another program, a restart would begin that program again.
+    ways = [["-m", "onward", *sys.argv[1:]]] + [sys.argv] * (Path(sys.argv[0]).name == "onward")
     # A privileged process loses the variable, and would restart for ever.
-    if not is_own_process or "glibc.malloc" in tunables or not _glibc() or _glibc().getauxval(_AT_SECURE):
+    if (
+        sys.orig_argv[1:] not in ways
+        or "glibc.malloc" in tunables
+        or not _glibc()
+        or _glibc().getauxval(_AT_SECURE)
+    ):
         return
     with contextlib.suppress(OSError):
         if "[madvise]" in system.read_text():  # Otherwise every program gets them, or none does.

@@ -110,7 +110,8 @@ class Pipeline:
         for stage in self.stages:
             if stage.takes_batch:
                 fields = stage(fields, [self.seed, request.epoch or 0, request.number], indices, source)
-                fields = jax.tree.map(np.asarray, plain(fields), is_leaf=is_list)
+                # Copied, since it may fill the same arrays again while these still wait for the device.
+                fields = jax.tree.map(lambda rows: np.asarray(rows).copy(), plain(fields), is_leaf=is_list)
                 if any(rows.shape[:1] != indices.shape for rows in jax.tree.leaves(fields)):
                     raise UsageError(
                         f"it must return {len(indices)} rows in every field, as it got.", stage.role

@@ -29,7 +29,7 @@ class Chunk:
         return cls(jax.tree.map(room, like), np.int32(0))
 
     def plus(self, batch: Any, steps: int = 1) -> "Chunk":
-        """Copies the batch into the next places at once, since a transform may reuse its arrays."""
+        """Copies the batch, or those of several steps, into the next places."""
         for room, field in zip(jax.tree.leaves(self.batches), jax.tree.leaves(batch), strict=True):
             room[self.count : self.count + steps] = np.reshape(field, (steps, *room.shape[1:]))
         return Chunk(self.batches, self.count + steps)

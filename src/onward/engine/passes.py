@@ -43,7 +43,7 @@ def predict(
     return joined(map(jax.device_get, _one_behind(checked(*numbered) for numbered in enumerate(batches))))
 
 
-def predictor_of(program: Program, function: Callable[..., Any] | None) -> Callable[..., Any]:
+def predictor_of(program: Program, function: Callable[..., Any] | None) -> Any:
     # A ready loss knows how to call the model.
     return program.predictor(function or getattr(program.objective.loss.function, "outputs", _call_on_x))
 

@@ -80,7 +80,7 @@ def _replacement(equation: Any, rules: Rules) -> Any:
 
 def _has_split_type(variable: Any) -> bool:
     """Only under explicit sharding, where a rule would have to say how its own steps are split."""
-    return any(variable.aval.sharding.spec)
+    return hasattr(variable.aval, "sharding") and any(variable.aval.sharding.spec)
 
 
 def _are_same(new: Any, old: Any) -> bool:

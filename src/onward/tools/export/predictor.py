@@ -33,6 +33,7 @@ def write_predictor(
         raise UsageError(f"The weights take {taken}, and an artifact holds {limit}. Export --what weights.")
     function = building.build_function(config.predict, "predict") if config.predict else None
     predictor, state = predictor_of(learner.program, function), learner.seen_as(config.eval.ema)
+    predictor = jax.jit(predictor.__wrapped__)  # Only the outermost function may have compiler options.
     state = {**state, "optimizer": {}}
 
     def predict_with(as_batch: Callable[[Arrays], Any], fields: Arrays) -> Any:

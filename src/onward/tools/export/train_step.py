@@ -39,10 +39,12 @@ def write_train_step(preview: Preview, platform: str, folder: Path) -> list[str]
     fixed = {"controls": learner.controls(), "context": learner.context}
     batch_layout, fixed_layout = Layout.of(batch), Layout.of(fixed)
     live = fixed_layout.name(fixed)
+    # Not `program.update`, since only the outermost function may have compiler options.
+    update = jax.jit(program.one_update, out_shardings=(None, placement.whole))
 
     def train_step(state: Arrays, batch: Arrays, constants: Arrays) -> tuple[Arrays, Arrays]:
         given = fixed_layout.fill({name: from_raw(array, live[name]) for name, array in constants.items()})
-        new, report = program.update(
+        new, report = update(
             states.unflatten(state, like=learner.state),
             batch_layout.fill(batch),
             given["context"],
