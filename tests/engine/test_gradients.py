@@ -42,7 +42,8 @@ def test_the_program_does_not_grow_with_the_microbatches():
     def count(layer, operation, microbatches):
         trainer = onward.Trainer(layer, lambda m, b: m(b) ** 2, optax.sgd(0.1), microbatches=microbatches)
         learner = trainer._learner
-        lowered = learner.program.update.lower(learner.state, np.ones((8, 5, 2)), None, make_controls())
+        batch = np.ones((4 * microbatches, 5, 2))
+        lowered = learner.program.update.lower(learner.state, batch, None, make_controls())
         return lowered.compile().as_text().count(f" {operation}(")
 
     linear, conv = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Conv(2, 2, 3, rngs=nnx.Rngs(0))
