@@ -45,7 +45,7 @@ def test_a_live_run_traces_its_range_and_ends_with_the_same_bits(tmp_path):
     events = events_of(summary["trace"])
     # One call may make several updates, but each update takes each product once.
     operations = [each["name"] for each in events if each.get("args", {}).get("hlo_module") == "jit__update"]
-    products = {operations.count(name) for name in operations if name.startswith("dot")}
+    products = {operations.count(name) for name in operations if name.startswith(("dot", "ynn"))}
     assert summary["steps"] == [3, 7] and products == {5}
     assert {"onward training", "onward logging", "onward saving"} <= {each.get("name") for each in events}
     assert summary["flops_per_update"] == 2 * 8 * (2 * 4 * 8 + 3 * 8 * 3)
