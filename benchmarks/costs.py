@@ -18,7 +18,7 @@ from flax import nnx
 
 import onward
 from onward.engine import program
-from onward.loop import Loop
+from onward.train.loop import Loop
 
 Work = Callable[[], Any]
 

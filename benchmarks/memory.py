@@ -59,7 +59,7 @@ def resident(field):
 
 def measure(kind, variant):
     import onward
-    from onward.inference import learner_of
+    from onward.train.inference import learner_of
 
     model, batch = build(kind)
     sgd = onward.optimizer("sgd", 1e-4)

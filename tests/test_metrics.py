@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import onward
-from onward.totals import Totals
+from onward.metrics import Totals
 from tests.support import Examples
 
 SIZE = 23

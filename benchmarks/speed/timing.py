@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from benchmarks.speed.jobs import JOBS
 from benchmarks.speed.with_onward import write_config
-from onward.config.allocator import HUGE_PAGES, SETTINGS
+from onward.cpu.allocator import HUGE_PAGES, SETTINGS
 
 # What `onward` sets in its own process, in the form that any program takes.
 MALLOC = {variable: str(value) for variable, (_, value) in SETTINGS.items()} | {"GLIBC_TUNABLES": HUGE_PAGES}

@@ -9,18 +9,18 @@ from onward.version import __version__
 if TYPE_CHECKING:
     from onward import losses
     from onward.adapters.linen import linen
-    from onward.callbacks import Callback, RunView
-    from onward.data.feed import data_spec
-    from onward.data.fetching import fetch_data
-    from onward.data.opening import load_data
+    from onward.data.fetch import fetch_data
+    from onward.data.load import load_data
+    from onward.data.loader import data_spec
     from onward.data.readers.numpy_files import save_data
-    from onward.data.splitting import split_data
+    from onward.data.split import split_data
     from onward.metrics import mean, statistic
     from onward.optim.optimizers import optimizer
-    from onward.pictures import images
-    from onward.plan import EvalSet
     from onward.runs.weights import load_weights
+    from onward.train.callbacks import Callback, RunView
+    from onward.train.plan import EvalSet
     from onward.trainer import Trainer
+    from onward.utils.images import images
 
 __all__ = [
     "Callback",
@@ -48,16 +48,16 @@ __all__ = [
 
 # Imported on first use, so that `onward --help` and `onward status` never wait for JAX.
 _HOMES = {
-    "Callback": "onward.callbacks",
-    "EvalSet": "onward.plan",
-    "RunView": "onward.callbacks",
+    "Callback": "onward.train.callbacks",
+    "EvalSet": "onward.train.plan",
+    "RunView": "onward.train.callbacks",
     "Trainer": "onward.trainer",
-    "data_spec": "onward.data.feed",
-    "fetch_data": "onward.data.fetching",
-    "load_data": "onward.data.opening",
+    "data_spec": "onward.data.loader",
+    "fetch_data": "onward.data.fetch",
+    "load_data": "onward.data.load",
     "save_data": "onward.data.readers.numpy_files",
-    "split_data": "onward.data.splitting",
-    "images": "onward.pictures",
+    "split_data": "onward.data.split",
+    "images": "onward.utils.images",
     "linen": "onward.adapters.linen",
     "statistic": "onward.metrics",
     "load_weights": "onward.runs.weights",

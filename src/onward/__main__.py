@@ -2,7 +2,7 @@
 
 import sys
 
-from onward.config.allocator import restart_with_huge_pages
+from onward.cpu.allocator import restart_with_huge_pages
 
 
 def main() -> None:

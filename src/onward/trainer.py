@@ -8,27 +8,27 @@ from typing import Any, Literal
 import jax
 import optax
 
-from onward.callbacks import Callback, RunView
-from onward.data.collating import split_ids
+from onward.data.collate import split_ids
 from onward.data.intake import Intake
 from onward.data.settings import Loading
 from onward.engine.learner import Learner
 from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError, brief
-from onward.fit_settings import FitSettings
-from onward.fitting import Fitting
-from onward.inference import Inference, beside
+from onward.logs.display import make_display
 from onward.metrics import Statistic
 from onward.optim.optimizers import Optimizer, as_optimizer
 from onward.optim.schedules import check_rate
 from onward.optim.settings import Pruning
 from onward.optim.sparsity import choose_kernels, prune
-from onward.plan import Plan
 from onward.runs.destination import Destination
-from onward.runs.display import make_display
 from onward.runs.memory import MemorySession
-from onward.saving import restore, save
-from onward.warm_start.matching import LoadReport, match_weights
+from onward.train.callbacks import Callback, RunView
+from onward.train.fitting import Fitting
+from onward.train.inference import Inference, beside
+from onward.train.plan import Plan
+from onward.train.saving import restore, save
+from onward.train.settings import FitSettings
+from onward.warm_start.match import LoadReport, match_weights
 from onward.warm_start.settings import WarmStart
 from onward.warm_start.sources import reading_of
 

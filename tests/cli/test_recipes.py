@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from sklearn.metrics import confusion_matrix
 
 import onward
-from onward.config.reading import read_config
+from onward.config.loader import read_config
 from tests.support import Net, blobs, contents, fingerprint_of, logged, near
 
 RECIPE = """\

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onward.tools.report.gathering import thinned
+from onward.tools.report.runs import thinned
 from tests.support import blobs, line_trainer, logged, regress
 
 NASTY = "<img src=x onerror=\"document.title='ran'\"> <b>&amp; %{x} <!--<script>"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from orbax.checkpoint import v1
 
-from onward.config import using
+from onward.config import trained
 from onward.tools import watch
 from tests.support import ONWARD, contents, finish, flip_a_byte, logged, start
 
@@ -52,7 +52,7 @@ def test_it_passes_over_what_is_deleted_or_damaged_and_repeats_nothing(
     project, onward_cli, tmp_path, monkeypatch
 ):
     onward_cli("train", project, "checkpoint.keep=9", "duration=25", "--out", "run")
-    run, metrics = tmp_path / "run", using.Evaluator.metrics
+    run, metrics = tmp_path / "run", trained.Evaluator.metrics
     before = contents(run)
 
     def with_retention(evaluator):
@@ -65,7 +65,7 @@ def test_it_passes_over_what_is_deleted_or_damaged_and_repeats_nothing(
         return load(path, *arguments)
 
     monkeypatch.setattr(v1, "load", load)
-    monkeypatch.setattr(using.Evaluator, "metrics", with_retention)
+    monkeypatch.setattr(trained.Evaluator, "metrics", with_retention)
     flip_a_byte(run / "checkpoints/15")
     result = onward_cli("eval", run, "--watch", "--json")
     assert [row["step"] for row in rows(result.out)] == [5, 20, 25]
@@ -105,7 +105,7 @@ def test_a_watcher_that_retention_outruns_takes_the_newest_and_keeps_its_patienc
     project, onward_cli, monkeypatch
 ):
     onward_cli("train", project, "checkpoint.keep=9", "duration=25", "--out", "run")
-    now, status_at, build = [0], watch.status_at, using.building.build_trainer
+    now, status_at, build = [0], watch.status_at, trained.objects.build_trainer
 
     def slowly(*arguments):
         shutil.rmtree(min(Path("run/checkpoints").iterdir(), key=lambda path: int(path.name)))
@@ -115,7 +115,7 @@ def test_a_watcher_that_retention_outruns_takes_the_newest_and_keeps_its_patienc
     def sleep(seconds):
         now[0] += seconds
 
-    monkeypatch.setattr(using.building, "build_trainer", slowly)
+    monkeypatch.setattr(trained.objects, "build_trainer", slowly)
     monkeypatch.setattr(watch, "time", type("Clock", (), {"monotonic": lambda: now[0], "sleep": sleep}))
     monkeypatch.setattr(watch, "status_at", lambda place: status_at(place) | {"state": state})
     state, steps = "running", []

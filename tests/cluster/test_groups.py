@@ -145,7 +145,7 @@ def test_hosts_without_a_shared_disk_join_by_address_share_a_clock_and_go_on_in_
 PROGRAM = """
 import json, sys
 import jax, numpy as np, onward
-from onward.cluster.joining import _keep_to_loopback
+from onward.cluster.join import _keep_to_loopback
 from tests.support import Net, blobs, classify
 
 index = int(sys.argv[2])

@@ -5,11 +5,11 @@ import socket
 
 import pytest
 
-from onward.cluster import joining
-from onward.cluster.joining import Seat, find_seat, own_gpus
-from onward.cluster.layout import Layout
+from onward.cluster import join
+from onward.cluster.join import Seat, find_seat, own_gpus
+from onward.cluster.layout import ProcessLayout
 from onward.errors import UsageError
-from onward.group import is_lost_peer
+from onward.utils.distributed import is_lost_peer
 
 SLURM = {
     "SLURM_JOB_ID": "7",
@@ -25,25 +25,28 @@ SLURM = {
 
 
 def test_a_task_of_a_slurm_step_finds_its_seat_and_each_start_its_own_port():
-    seat = find_seat(Layout(), SLURM)
+    seat = find_seat(ProcessLayout(), SLURM)
     assert (seat.coordinator.partition(":")[0], seat.size, seat.index, seat.on_host) == (
         "rack2-gpu07",
         7,
         5,
         (1, 2),
     )
-    assert find_seat(Layout(), SLURM | {"SLURM_PROCID": "0"}).coordinator == seat.coordinator
-    assert find_seat(Layout(), SLURM | {"SLURM_RESTART_COUNT": "1"}).coordinator != seat.coordinator
-    assert find_seat(Layout(), SLURM | {"SLURM_GPUS_PER_TASK": "4"}).on_host == (0, 1)
+    assert find_seat(ProcessLayout(), SLURM | {"SLURM_PROCID": "0"}).coordinator == seat.coordinator
+    assert find_seat(ProcessLayout(), SLURM | {"SLURM_RESTART_COUNT": "1"}).coordinator != seat.coordinator
+    assert find_seat(ProcessLayout(), SLURM | {"SLURM_GPUS_PER_TASK": "4"}).on_host == (0, 1)
 
 
 @pytest.mark.parametrize(
     ("layout", "environ"),
     [
-        (Layout(), {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0", "JAX_PLATFORMS": "cpu"}),
-        (Layout(), SLURM | {"SLURM_PTY_PORT": "1"}),
-        (Layout(processes=1), SLURM),
-        (Layout(), {"SKYPILOT_NODE_IPS": "first", "JAX_PLATFORMS": "cpu"}),
+        (
+            ProcessLayout(),
+            {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0", "JAX_PLATFORMS": "cpu"},
+        ),
+        (ProcessLayout(), SLURM | {"SLURM_PTY_PORT": "1"}),
+        (ProcessLayout(processes=1), SLURM),
+        (ProcessLayout(), {"SKYPILOT_NODE_IPS": "first", "JAX_PLATFORMS": "cpu"}),
     ],
 )
 def test_a_batch_script_a_shell_and_a_single_node_stay_alone(layout, environ):
@@ -52,12 +55,12 @@ def test_a_batch_script_a_shell_and_a_single_node_stay_alone(layout, environ):
 
 def test_skypilots_nodes_meet_at_the_first_and_a_tpu_is_left_to_jax(monkeypatch):
     nodes = {"SKYPILOT_NODE_IPS": "first\nsecond", "SKYPILOT_NODE_RANK": "1"}
-    seat = find_seat(Layout(), nodes | {"JAX_PLATFORMS": "cpu"})
+    seat = find_seat(ProcessLayout(), nodes | {"JAX_PLATFORMS": "cpu"})
     assert (seat.coordinator.partition(":")[0], seat.size, seat.index) == ("first", 2, 1)
-    monkeypatch.setattr(joining.glob, "glob", lambda pattern: ["/dev/accel0"])
-    monkeypatch.setattr(joining.importlib.util, "find_spec", lambda name: name == "libtpu")
-    assert find_seat(Layout(), nodes) == Seat()
-    assert find_seat(Layout(), {"JAX_PLATFORMS": "cpu"}) is None
+    monkeypatch.setattr(join.glob, "glob", lambda pattern: ["/dev/accel0"])
+    monkeypatch.setattr(join.importlib.util, "find_spec", lambda name: name == "libtpu")
+    assert find_seat(ProcessLayout(), nodes) == Seat()
+    assert find_seat(ProcessLayout(), {"JAX_PLATFORMS": "cpu"}) is None
 
 
 @pytest.mark.parametrize(
@@ -72,7 +75,7 @@ def test_skypilots_nodes_meet_at_the_first_and_a_tpu_is_left_to_jax(monkeypatch)
     ],
 )
 def test_processes_on_one_host_divide_its_gpus(on_host, devices, visible, own):
-    assert own_gpus(Seat(on_host=on_host), Layout(devices), {"CUDA_VISIBLE_DEVICES": visible}) == own
+    assert own_gpus(Seat(on_host=on_host), ProcessLayout(devices), {"CUDA_VISIBLE_DEVICES": visible}) == own
 
 
 @pytest.mark.parametrize(
@@ -108,7 +111,7 @@ def test_a_gpus_memory_is_taken_as_needed_up_to_the_cap(project, onward_cli, mon
 def test_tasks_that_would_each_start_a_group_are_refused():
     with pytest.raises(UsageError, match="has started 2 tasks"):
         find_seat(
-            Layout(processes=2),
+            ProcessLayout(processes=2),
             {"SKYPILOT_NODE_IPS": "a b", "SKYPILOT_NODE_RANK": "0", "JAX_PLATFORMS": "cpu"},
         )
 

@@ -45,7 +45,7 @@ def test_the_entries_used_longest_ago_make_room(tmp_path, monkeypatch):
 
 HELD = """
 import sys, threading, numpy, psutil
-from onward.config.allocator import keep_freed_memory
+from onward.cpu.allocator import keep_freed_memory
 keep_freed_memory()
 before = psutil.Process().memory_info().rss
 thread = threading.Thread(target=numpy.ones, args=(24 * 2**20, "u1"))

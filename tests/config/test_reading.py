@@ -7,7 +7,7 @@ from ruamel.yaml import YAML
 
 from onward import UsageError
 from onward.config.document import MAX_BYTES, dump_yaml, parse_yaml
-from onward.config.reading import read_config
+from onward.config.loader import read_config
 from tests.support import CONFIG
 
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import onward
-from onward.data.processes import pack
+from onward.data.workers import pack
 from tests.support import Examples, blobs, finish, line_trainer, same_bits, start, wait_for
 
 THREADS = {"count": 2, "kind": "thread"}

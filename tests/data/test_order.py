@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 import onward
-from onward.data.hashing import scramble
-from onward.data.order import BucketedOrder, ShuffledOrder
+from onward.data.sampler import BucketedOrder, ShuffledOrder, scramble
 
 
 def epoch(order, number):

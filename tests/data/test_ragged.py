@@ -7,7 +7,7 @@ from flax import nnx
 
 import onward
 from onward.data.buckets import Padding, best_widths
-from onward.data.order import BucketedOrder
+from onward.data.sampler import BucketedOrder
 from tests.support import Examples, logged, near, same_bits
 
 

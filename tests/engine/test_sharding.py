@@ -12,8 +12,8 @@ from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import onward
+from onward.engine.mesh import Splits
 from onward.engine.settings import Sharding
-from onward.engine.splits import Splits
 from tests.adapters.models import BUILDERS
 from tests.support import Examples, Net, blobs, classify, line_trainer, near, weights_of, without_perf
 

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import onward
-from onward.ranking import least
+from onward.utils.ranking import least
 from tests.support import blobs, near, weights_of
 
 RNG = np.random.default_rng(0)

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import onward
-from onward.runs.checkpoint import read_checkpoint, write_checkpoint
+from onward.checkpoint.format import read_checkpoint, write_checkpoint
 from tests.support import blobs, fingerprint_of, finish, line_trainer, logged, record_of, saved_steps, start
 
 EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.fsync"}

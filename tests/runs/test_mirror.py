@@ -9,9 +9,9 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import onward
-from onward.runs import mirror as mirror_module
-from onward.runs import uploading
-from onward.runs.locating import status_at
+from onward.runs.locate import status_at
+from onward.runs.mirror import index as mirror_module
+from onward.runs.mirror import uploader
 from tests.support import (
     blobs,
     contents,
@@ -31,7 +31,7 @@ def url(tmp_path):
 
 @pytest.fixture(autouse=True)
 def _quick_retries_and_no_thread_left(monkeypatch):
-    monkeypatch.setattr(uploading, "_FIRST_PAUSE", 0.02)
+    monkeypatch.setattr(uploader, "_FIRST_PAUSE", 0.02)
     yield
     wait_for(lambda: not any(thread.name == "onward-mirror" for thread in threading.enumerate()))
 
@@ -267,7 +267,7 @@ def test_a_damaged_checkpoint_in_the_mirror_is_passed_over(tmp_path, url, capsys
 
 
 def test_a_silent_mirror_shows_its_run_as_killed(tmp_path, url, monkeypatch):
-    monkeypatch.setattr(uploading, "SECONDS_BETWEEN_SIGNS_OF_LIFE", 0.05)
+    monkeypatch.setattr(uploader, "SECONDS_BETWEEN_SIGNS_OF_LIFE", 0.05)
 
     def look(run):
         def written():

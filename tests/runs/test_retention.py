@@ -5,7 +5,7 @@ import time
 import pytest
 
 import onward
-from onward.runs.checkpoint import write_checkpoint
+from onward.checkpoint.format import write_checkpoint
 from onward.runs.folder import RunFolder
 from tests.support import blobs, line_trainer, record_of, same_bits, saved_steps
 

@@ -9,7 +9,8 @@ import threading
 import pytest
 
 import onward
-from onward.runs.trackers import relay, settings
+from onward.logs.backends import relay
+from onward.logs.backends import tracker as settings
 from tests.support import ROOT, blobs, fingerprint_of, finish, line_trainer, logged, start, wait_for
 
 

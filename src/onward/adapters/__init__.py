@@ -10,8 +10,8 @@ import jax
 from onward.adapters import pytree
 from onward.adapters.base import Adapted
 from onward.errors import UsageError
-from onward.signatures import named_parameters
-from onward.trees import named_leaves
+from onward.utils.signatures import named_parameters
+from onward.utils.trees import named_leaves
 
 _LIBRARIES = {"keras": "keras", "flax.linen": "linen", "flax.nnx": "nnx", "equinox": "equinox"}
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onward.trees import Arrays, Kernel, Layout
+from onward.utils.trees import Arrays, Kernel, TreeLayout
 
 HAND_STATE = "state/"  # Starts the names of the buffers that a loss passes by hand.
 
@@ -76,9 +76,9 @@ class Adapter(ABC):
         """Whether the model can't run without buffers that are passed by hand."""
         return False
 
-    def state_layout(self, state: Any) -> Layout:
+    def state_layout(self, state: Any) -> TreeLayout:
         """Names the buffers that the loss passes by hand."""
-        return Layout.of(state, HAND_STATE)
+        return TreeLayout.of(state, HAND_STATE)
 
 
 class Adapted(NamedTuple):

@@ -11,8 +11,8 @@ from onward.adapters import pytree
 from onward.adapters.base import Adapted, Anatomy, Mode, cast_real, wrap_calls
 from onward.adapters.kernels import find_kernels, find_matrices, leaf_name
 from onward.errors import UsageError
-from onward.patterns import parent_of
-from onward.trees import Arrays, Kernel, Layout, named_leaves, named_nodes, widened
+from onward.utils.patterns import parent_of
+from onward.utils.trees import Arrays, Kernel, TreeLayout, named_leaves, named_nodes, widened
 
 _NORMS = eqx.nn.LayerNorm | eqx.nn.RMSNorm | eqx.nn.GroupNorm | eqx.nn.BatchNorm
 
@@ -38,7 +38,7 @@ class EquinoxAdapter(pytree.PytreeAdapter):
     def is_stateful(self) -> bool:
         return bool(self.state_paths)
 
-    def state_layout(self, state: Any) -> Layout:
+    def state_layout(self, state: Any) -> TreeLayout:
         """Under their layers' paths, so that patterns and warm starts find them with the layers' weights."""
         if not isinstance(state, eqx.nn.State):
             return super().state_layout(state)
@@ -46,7 +46,7 @@ class EquinoxAdapter(pytree.PytreeAdapter):
         if any(marker not in self.state_paths for marker in markers):
             raise UsageError("it belongs to another model. Take both from one make_with_state call.", "state")
         by_path = ({self.state_paths[marker]: value} for marker, value in zip(markers, values, strict=True))
-        return Layout(
+        return TreeLayout(
             jax.tree.structure(state), tuple(name for part in by_path for name in named_leaves(part))
         )
 
@@ -110,7 +110,7 @@ def adapt(model: Any) -> Adapted:
     indices = {node.marker: path for path, node in modules.items() if isinstance(node, eqx.nn.StateIndex)}
     # Every call sets the mode anew, so models that differ in it alone are the same.
     constants = tuple((name, True if leaf_name(name) == "inference" else leaf) for name, leaf in constants)
-    return Adapted(EquinoxAdapter(Layout.of(model), constants, indices), params, buffers, anatomy)
+    return Adapted(EquinoxAdapter(TreeLayout.of(model), constants, indices), params, buffers, anatomy)
 
 
 def forward(model: Any, inputs: Any, padding: Arrays, key: jax.Array, training: bool, state: Any) -> Any:

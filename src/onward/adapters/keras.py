@@ -16,9 +16,9 @@ from onward.adapters.base import Adapted, Adapter, Anatomy, Mode, key_for
 from onward.adapters.keras_copy import replicate
 from onward.adapters.kernels import find_kernels, find_matrices
 from onward.errors import UsageError
-from onward.patterns import parent_of
-from onward.signatures import named_parameters
-from onward.trees import Arrays, Kernel
+from onward.utils.patterns import parent_of
+from onward.utils.signatures import named_parameters
+from onward.utils.trees import Arrays, Kernel
 
 # A model and its copies share a token, so that passing a newer copy as context doesn't compile again.
 _LINEAGES: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()

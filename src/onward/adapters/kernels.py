@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from onward.trees import Arrays, Kernel
+from onward.utils.trees import Arrays, Kernel
 
 
 def leaf_name(name: str) -> str:

@@ -12,9 +12,9 @@ from flax import linen as nn
 from onward.adapters.base import Adapted, Adapter, Anatomy, Mode, key_for
 from onward.adapters.kernels import find_kernels, find_matrices
 from onward.errors import UsageError, brief
-from onward.patterns import modules_of, parent_of
-from onward.signatures import named_parameters
-from onward.trees import Arrays, Layout, is_floating, named_leaves
+from onward.utils.patterns import modules_of, parent_of
+from onward.utils.signatures import named_parameters
+from onward.utils.trees import Arrays, TreeLayout, is_floating, named_leaves
 
 _PER_CALL = ("losses", "intermediates")
 _SWITCHES: dict[Any, str] = {
@@ -67,7 +67,7 @@ def linen(module: nn.Module, init: Callable[..., Any]) -> Unbound:
 @dataclass(frozen=True)
 class LinenAdapter(Adapter):
     module: nn.Module
-    layout: Layout  # Of the variables.
+    layout: TreeLayout  # Of the variables.
     paths: tuple[str, ...]  # Each one's full path, with its collection.
 
     def assemble(self, arrays: Arrays, key: jax.Array, mode: Mode) -> Any:
@@ -151,7 +151,7 @@ def adapt(model: nn.Module) -> Adapted:
         sections=tuple(modules_of(short.values())),
         batch_norms=tuple(parent_of(short[path]) for path in means),
     )
-    layout = Layout(jax.tree.structure(variables), tuple(names.values()))
+    layout = TreeLayout(jax.tree.structure(variables), tuple(names.values()))
     return Adapted(LinenAdapter(module, layout, tuple(names)), params, buffers, anatomy)
 
 

@@ -11,16 +11,16 @@ from flax import nnx
 
 from onward.adapters.base import Adapted, Adapter, Anatomy, Mode, declared_penalties, key_for, wrap_calls
 from onward.adapters.kernels import find_kernels, find_matrices
-from onward.patterns import parent_of
-from onward.trees import Arrays, Kernel, Layout, is_floating, named_leaves, path_name
+from onward.utils.patterns import parent_of
+from onward.utils.trees import Arrays, Kernel, TreeLayout, is_floating, named_leaves, path_name
 
 
 @dataclass(frozen=True)
 class NnxAdapter(Adapter):
     training_graph: Any
     evaluation_graph: Any
-    layout: Layout
-    params_layout: Layout  # Nested dicts, as from `nnx.to_pure_dict`.
+    layout: TreeLayout
+    params_layout: TreeLayout  # Nested dicts, as from `nnx.to_pure_dict`.
     # Random streams are not state: every call seeds them anew, so only their shapes are kept.
     stream_keys: tuple[tuple[str, tuple[int, ...]], ...]
     stream_counts: tuple[tuple[str, tuple[int, ...]], ...]
@@ -115,8 +115,8 @@ def adapt(model: Any) -> Adapted:
     adapter = NnxAdapter(
         training_graph,
         evaluation_graph,
-        Layout.of(state),
-        Layout.of(nnx.to_pure_dict(kinds[2])),
+        TreeLayout.of(state),
+        TreeLayout.of(nnx.to_pure_dict(kinds[2])),
         stream_keys=tuple((name, key.shape) for name, key in keys.items()),
         stream_counts=tuple((name, count.shape) for name, count in counts.items()),
     )

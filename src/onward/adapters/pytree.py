@@ -9,15 +9,15 @@ import numpy as np
 
 from onward.adapters.base import Adapted, Adapter, Anatomy, Mode, declared_penalties
 from onward.adapters.kernels import find_kernels, find_matrices
-from onward.signatures import named_parameters
-from onward.trees import Arrays, Layout, is_floating, named_leaves, named_nodes
+from onward.utils.signatures import named_parameters
+from onward.utils.trees import Arrays, TreeLayout, is_floating, named_leaves, named_nodes
 
 ARRAY = jax.Array | np.ndarray | np.generic
 
 
 @dataclass(frozen=True)
 class PytreeAdapter(Adapter):
-    layout: Layout
+    layout: TreeLayout
     constants: tuple[tuple[str, Any], ...]  # Python integers, text, functions
 
     def assemble(self, arrays: Arrays, key: jax.Array, mode: Mode) -> Any:
@@ -45,7 +45,7 @@ def sort_leaves(model: Any, kinds: Any) -> tuple[Arrays, Arrays, tuple[tuple[str
 def adapt(model: Any) -> Adapted:
     params, buffers, constants = sort_leaves(model, ARRAY | float)
     matrices = find_matrices(params)
-    adapter = PytreeAdapter(Layout.of(model), constants)
+    adapter = PytreeAdapter(TreeLayout.of(model), constants)
     return Adapted(adapter, params, buffers, Anatomy(matrices, find_kernels(matrices, params)))
 
 

@@ -22,7 +22,7 @@ from onward.cli import (
     sweep,
     train,
 )
-from onward.config.allocator import keep_freed_memory
+from onward.cpu.allocator import keep_freed_memory
 from onward.version import __version__
 
 app = typer.Typer(

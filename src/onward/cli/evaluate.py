@@ -9,8 +9,8 @@ import typer
 
 from onward.cli.options import Checkpoint, DataDir, Devices, Json, Overrides, Run, data_override
 from onward.errors import UsageError
-from onward.runs.formatting import format_facts, format_metrics, printable
-from onward.runs.logs import to_json
+from onward.logs.formatting import format_facts, format_metrics, printable
+from onward.logs.jsonl import to_json
 
 
 def evaluate(
@@ -46,10 +46,10 @@ def evaluate(
     if watch:
         _watch(run, overrides, chosen, log, patience or "30 seconds", json)
         return
-    from onward.config import using
+    from onward.config import trained
 
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no part of the result.
-        metrics = using.evaluate(run, overrides, checkpoint, chosen, per_example)
+        metrics = trained.evaluate(run, overrides, checkpoint, chosen, per_example)
     print(to_json(metrics) if json else printable(format_facts({k: _shown(v) for k, v in metrics.items()})))
 
 

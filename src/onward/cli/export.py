@@ -10,7 +10,7 @@ import typer
 
 from onward.cli.options import Checkpoint, DataDir, Devices, Overrides, data_override
 from onward.errors import UsageError, suggest
-from onward.runs.formatting import printable
+from onward.logs.formatting import printable
 
 _KINDS, _PLATFORMS = ("train-step", "predict", "weights"), ("cpu", "cuda", "tpu")
 
@@ -46,12 +46,12 @@ def export(
             f"{'--devices' if devices else '--platform'} has no effect on --what {what}. Remove it."
         )
 
-    from onward.tools.export import exporting, subjects
+    from onward.tools.export import subjects, write
 
     subject = subjects.Subject(
         place, [*(overrides or []), *data_override(data_dir)], checkpoint, read_devices(devices)
     )
     platforms = [platform] if platform else _PLATFORMS if what == "predict" else []
     with contextlib.redirect_stdout(sys.stderr):
-        notes = exporting.export(subject, what, platforms, Path(os.path.abspath(out.expanduser())), overwrite)
+        notes = write.export(subject, what, platforms, Path(os.path.abspath(out.expanduser())), overwrite)
     print(printable("\n".join([f"Wrote {out}.", *notes])), file=sys.stderr)

@@ -3,9 +3,9 @@
 import sys
 import traceback
 
-from onward.config.importing import is_users
+from onward.config.imports import is_users
 from onward.errors import OnwardError
-from onward.runs.formatting import printable
+from onward.logs.formatting import printable
 
 
 def report(error: Exception, where: str = "") -> int:

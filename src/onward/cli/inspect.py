@@ -10,8 +10,8 @@ import typer
 
 from onward.cli.options import ConfigAndOverrides, DataDir, Devices, Json, data_override
 from onward.errors import listing
-from onward.runs.formatting import format_amount, format_facts, format_table, format_value, printable
-from onward.runs.logs import to_json
+from onward.logs.formatting import format_amount, format_facts, format_table, format_value, printable
+from onward.logs.jsonl import to_json
 
 _BARS = "▁▂▃▄▅▆▇█"
 _VERDICTS = {
@@ -36,10 +36,10 @@ def inspect(
 
     job, _ = job_from_arguments([*arguments, *data_override(data_dir)], read_devices(devices))
 
-    from onward.tools import inspecting
+    from onward.tools import inspect as tool
 
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no part of the result.
-        found = inspecting.inspect(job, pictures)
+        found = tool.inspect(job, pictures)
     print(to_json(found) if json else printable("\n\n".join(_sections(found))))
 
 

@@ -20,8 +20,8 @@ def predict(
     devices: Devices = None,
 ) -> None:
     """Write one prediction for each example, in input order."""
-    from onward.config import using
+    from onward.config import trained
     from onward.config.runtime import read_devices
 
-    rows = using.predict(run, overrides or [], checkpoint, read_devices(devices), inputs, out)
+    rows = trained.predict(run, overrides or [], checkpoint, read_devices(devices), inputs, out)
     print(f"Wrote {rows:,} predictions to {out}.", file=sys.stderr)

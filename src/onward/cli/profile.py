@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from onward.cli.options import ConfigAndOverrides, DataDir, Devices, Json, data_override
-from onward.runs.formatting import printable
-from onward.runs.logs import to_json
+from onward.logs.formatting import printable
+from onward.logs.jsonl import to_json
 
 
 def profile(

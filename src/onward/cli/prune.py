@@ -9,8 +9,8 @@ import typer
 
 from onward.cli.options import Checkpoint, Json, Overrides, Run
 from onward.errors import UsageError, listing
-from onward.runs.formatting import format_table, printable
-from onward.runs.logs import to_json
+from onward.logs.formatting import format_table, printable
+from onward.logs.jsonl import to_json
 
 
 def prune(

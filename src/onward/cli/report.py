@@ -8,9 +8,9 @@ import typer
 
 from onward.cli.options import Runs
 from onward.errors import OnwardError, UsageError
-from onward.files import write_atomically, writing
-from onward.runs.finding import find_runs, short_names
-from onward.runs.formatting import printable
+from onward.logs.formatting import printable
+from onward.runs.locate import find_runs, short_names
+from onward.utils.files import write_atomically, writing
 
 
 def report(
@@ -20,7 +20,8 @@ def report(
     ] = Path("report.html"),
 ) -> None:
     """Write one page that compares runs, and works offline."""
-    from onward.tools.report import gathering, page
+    from onward.tools.report import page
+    from onward.tools.report.runs import Run
 
     out, found, runs = out.expanduser(), find_runs(places), []
     with writing(out):
@@ -28,7 +29,7 @@ def report(
             raise UsageError(f"--out {out} exists, and is no report of Onward's. Choose another name.")
     for place, name in zip(found, short_names(found), strict=True):
         try:
-            runs.append(gathering.Run.read(place, name))
+            runs.append(Run.read(place, name))
         except (OnwardError, OSError) as error:
             if place in places and isinstance(error, OnwardError):
                 raise

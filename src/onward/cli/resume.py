@@ -10,7 +10,7 @@ from onward.cli.options import AcceptChanges, Overrides, Quiet, Verbose, switche
 from onward.errors import UsageError
 from onward.runs.destination import Destination, Fork
 from onward.runs.folder import RunFolder
-from onward.runs.locating import is_mirror
+from onward.runs.locate import is_mirror
 
 
 def resume(
@@ -32,13 +32,13 @@ def resume(
     verbose: Verbose = False,
 ) -> None:
     """Go on with a run's stored config, or fork a new run from one of its checkpoints."""
-    from onward.cli import running
-    from onward.cluster.layout import Layout
+    from onward.cli import launch
+    from onward.cluster.layout import ProcessLayout
     from onward.config.jobs import job_from_run
     from onward.config.runtime import read_devices
 
     level, folder, fork = verbosity(quiet, verbose), RunFolder(run), None
-    layout = Layout(read_devices(devices), processes, coordinator, process_id, restarts or 0)
+    layout = ProcessLayout(read_devices(devices), processes, coordinator, process_id, restarts or 0)
     if is_mirror(run):
         raise UsageError(
             f"{run} is a mirror. Repeat the `onward train` command, which fetches it and goes on."
@@ -62,5 +62,5 @@ def resume(
     command += [f"--{name}={value}" for name, value in {"from": start, "out": out}.items() if value]
     training = job, Destination(RunFolder(out or run).path, fork=fork)
     raise typer.Exit(
-        running.run([training], layout, command, None, accept_changes=accept_changes, verbose=level)
+        launch.run([training], layout, command, None, accept_changes=accept_changes, verbose=level)
     )

@@ -4,10 +4,9 @@ from typing import Any
 
 from onward.cli.options import Json, Runs
 from onward.errors import OnwardError, listing
-from onward.runs.finding import find_runs, is_run, short_names
-from onward.runs.formatting import format_facts, format_metrics, format_table, format_value, printable
-from onward.runs.locating import status_at
-from onward.runs.logs import to_json
+from onward.logs.formatting import format_facts, format_metrics, format_table, format_value, printable
+from onward.logs.jsonl import to_json
+from onward.runs.locate import find_runs, is_run, short_names, status_at
 
 
 def status(places: Runs, json: Json = False) -> None:

@@ -11,9 +11,9 @@ import typer
 
 from onward.cli import options
 from onward.cli.options import AcceptChanges, ConfigAndOverrides, DataDir, Devices, Json, Quiet, Verbose
+from onward.logs.formatting import format_table, printable
+from onward.logs.jsonl import to_json
 from onward.runs.destination import Destination
-from onward.runs.formatting import format_table, printable
-from onward.runs.logs import to_json
 
 
 def sweep(
@@ -36,15 +36,15 @@ def sweep(
     verbose: Verbose = False,
 ) -> None:
     """Train every combination of some values, such as optimizer.lr=1e-3,3e-3 seed=0,1,2, and rank them."""
-    from onward.cli import running
-    from onward.cluster.layout import Layout
+    from onward.cli import launch
+    from onward.cluster.layout import ProcessLayout
     from onward.config.jobs import job_from_file, one_config, run_name
     from onward.config.runtime import read_devices
     from onward.errors import Interrupted, UsageError
-    from onward.runs.finding import is_run
+    from onward.runs.locate import is_run
     from onward.tools import sweep as tool
 
-    level, layout = options.verbosity(quiet, verbose), Layout(read_devices(devices), processes=1)
+    level, layout = options.verbosity(quiet, verbose), ProcessLayout(read_devices(devices), processes=1)
     config, overrides = one_config([*arguments, *options.data_override(data_dir)])
     parent = (out or Path("runs", f"{run_name(config)}-sweep")).expanduser()
     if is_run(str(parent)):
@@ -62,9 +62,7 @@ def sweep(
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no part of the result.
-            running.run(
-                trainings, layout, [], None, fresh=fresh, accept_changes=accept_changes, verbose=level
-            )
+            launch.run(trainings, layout, [], None, fresh=fresh, accept_changes=accept_changes, verbose=level)
     except Interrupted:
         print(
             f"To go on with the whole sweep, repeat its command{' without --fresh' * fresh}.", file=sys.stderr

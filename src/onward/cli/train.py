@@ -12,7 +12,7 @@ from onward.errors import UsageError
 from onward.runs.destination import Destination
 
 if TYPE_CHECKING:
-    from onward.cli.running import Training
+    from onward.cli.launch import Training
     from onward.config.environments import Chosen
 
 
@@ -53,11 +53,11 @@ def train(
     verbose: Verbose = False,
 ) -> None:
     """Train each config in turn, or go on where its run stopped."""
-    from onward.cli import running
-    from onward.cluster.layout import Layout
+    from onward.cli import launch
+    from onward.cluster.layout import ProcessLayout
     from onward.config.environments import Environment, choose_environment
     from onward.config.jobs import job_from_file
-    from onward.config.reading import split_arguments
+    from onward.config.loader import split_arguments
     from onward.config.runtime import read_devices
 
     level = verbosity(quiet, verbose)
@@ -69,7 +69,7 @@ def train(
     overrides += ([] if seed is None else [f"seed={seed}"]) + options.data_override(data_dir)
     environment = None if env is None else choose_environment(env, configs[0])
     usual = environment.settings if environment else Environment()
-    layout = Layout(
+    layout = ProcessLayout(
         read_devices(devices) or usual.devices,
         processes or usual.processes,
         coordinator,
@@ -94,7 +94,7 @@ def train(
         print(shlex.join(["onward", *command, *layout.flags()]))
         return
     how = {"fresh": fresh, "accept_changes": accept_changes, "verbose": level}
-    raise typer.Exit(running.run(trainings, layout, command, environment, **how))
+    raise typer.Exit(launch.run(trainings, layout, command, environment, **how))
 
 
 def _submit(
@@ -105,8 +105,8 @@ def _submit(
     dry_run: bool,
 ) -> None:
     """One job for each config. All are made before the first is submitted."""
-    from onward.cli.running import new_launch
-    from onward.cluster.launching import Order
+    from onward.cli.launch import new_launch
+    from onward.cluster.launcher import Order
     from onward.cluster.submitting import prepare
 
     submissions = []

@@ -11,7 +11,7 @@ MAX_LOCAL_PROCESSES = 256
 
 
 @dataclass(frozen=True)
-class Layout:
+class ProcessLayout:
     devices: Devices = None  # Of each process.
     processes: int | None = None
     coordinator: str | None = None

@@ -13,14 +13,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from onward.config.importing import is_users
+from onward.config.imports import is_users
 from onward.duration import Span
-from onward.group import Group, whole, world
+from onward.utils.distributed import ProcessGroup, whole, world
 
 _SECONDS_TO_SPEAK = 2.0
 
 
-def open_group(stall_timeout: Span) -> Group:
+def open_group(stall_timeout: Span) -> ProcessGroup:
     with _stdout_muted():  # The CPU's collectives announce their connections there.
         group = world()
         # They also give up on a process that is 30 seconds late, but only at the first meeting.
@@ -32,7 +32,7 @@ def open_group(stall_timeout: Span) -> Group:
     return group
 
 
-def _watch(group: Group, limit: Span) -> None:
+def _watch(group: ProcessGroup, limit: Span) -> None:
     """The main thread may be waiting inside XLA, where nothing can interrupt it."""
     assert limit.seconds is not None
     while group.silence() < limit.seconds:

@@ -12,11 +12,11 @@ from typing import Any
 
 from pydantic import Field
 
-from onward.cluster.launching import Launcher, Order, Submission, check_installed, hand_over
-from onward.cluster.supervising import LAUNCH
+from onward.cluster.launcher import Launcher, Order, Submission, check_installed, hand_over
+from onward.cluster.supervisor import LAUNCH
 from onward.config.document import dump_yaml
 from onward.errors import UsageError
-from onward.runs.display import Display
+from onward.logs.display import Display
 from onward.settings import describe
 
 _HOME = "~/.onward"

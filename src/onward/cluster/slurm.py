@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import Field
 
-from onward.cluster.launching import Launcher, Order, Submission, check_installed, hand_over
-from onward.cluster.supervising import LAUNCH
+from onward.cluster.launcher import Launcher, Order, Submission, check_installed, hand_over
+from onward.cluster.supervisor import LAUNCH
 from onward.duration import Span, Time
 from onward.errors import UsageError
-from onward.files import DISK_REPAIR, check_storable
 from onward.settings import Whole, describe
+from onward.utils.files import DISK_REPAIR, check_storable
 
 _RESERVED = ("signal", "requeue", "no-requeue", "wrap", "array", "chdir", "open-mode")
 _LONGEST_WARNING = 65535

@@ -1,6 +1,6 @@
 """Turns an environment's `launcher` block into a job for its scheduler."""
 
-from onward.cluster.launching import Launcher, Order, Submission
+from onward.cluster.launcher import Launcher, Order, Submission
 from onward.cluster.skypilot import SkyPilot
 from onward.cluster.slurm import Slurm
 from onward.config.environments import Chosen

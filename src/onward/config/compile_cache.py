@@ -7,8 +7,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from onward.files import cache_folder
 from onward.runs.environment import describe_processor
+from onward.utils.files import cache_folder
 
 _MOST_BYTES = 2**30
 _TROUBLE = re.compile(r"Error (reading|writing) persistent compilation cache entry for '([\w.<>-]+)'")

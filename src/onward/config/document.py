@@ -14,7 +14,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.representer import SafeRepresenter
 
 from onward.errors import UsageError, suggest
-from onward.texts import decode
+from onward.utils.files import decode
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32

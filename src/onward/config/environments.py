@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field
 
-from onward.config.anchoring import absolute
 from onward.config.document import read_document
-from onward.config.reading import Draft
+from onward.config.loader import Draft
+from onward.config.paths import absolute
 from onward.config.runtime import MAX_DEVICES
 from onward.errors import UsageError, suggest
 from onward.settings import Count, Settings, Whole, describe

@@ -8,22 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onward.config.anchoring import split_reference
 from onward.config.compile_cache import keep_own_names
-from onward.config.data_paths import DataPath
 from onward.config.environments import Chosen
-from onward.config.importing import importing_from, resolve
-from onward.config.reading import Draft, read_config, split_arguments
+from onward.config.imports import importing_from, resolve
+from onward.config.loader import Draft, read_config, split_arguments
+from onward.config.paths import DataPath, split_reference
 from onward.config.runtime import Devices, prepare
 from onward.config.schema import Config
 from onward.config.sources import Sources, find_sources
 from onward.config.values import map_texts, references
-from onward.data.seeding import seed_globals
 from onward.data.settings import Loading
 from onward.errors import UsageError, listing
-from onward.runs.display import Display
+from onward.logs.display import Display
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
+from onward.utils.seeding import seed_globals
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import contextlib
 import os
 import re
 
-from onward.config.allocator import give_back_after_compiling
 from onward.config.compile_cache import use_compile_cache
+from onward.cpu.allocator import give_back_after_compiling
 from onward.errors import UsageError
 
 Devices = int | list[int] | None

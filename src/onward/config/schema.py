@@ -9,9 +9,9 @@ from onward.data.settings import FileOptions, Loading, Split
 from onward.duration import Span, Time
 from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError, suggest
-from onward.fit_settings import CallbackSettings, EvalSettings, FitSettings
 from onward.optim.settings import OptimizerSettings
 from onward.settings import Settings, describe
+from onward.train.settings import CallbackSettings, EvalSettings, FitSettings
 from onward.warm_start.settings import WarmStart
 
 # Shown in this order, before the rest.

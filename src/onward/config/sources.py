@@ -10,8 +10,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-from onward.config.anchoring import split_reference
-from onward.config.importing import is_users
+from onward.config.imports import is_users
+from onward.config.paths import split_reference
 from onward.config.values import references
 
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from onward.data.buckets import Padding
-from onward.data.collating import UnexpectedlyRagged
-from onward.data.opening import open_source
+from onward.data.collate import UnexpectedlyRagged
+from onward.data.distributed import Devices, Share
+from onward.data.lengths import known_lengths, lengths_of, measure
+from onward.data.load import open_source
 from onward.data.pipeline import Batch, Pipeline, Request, Stage
-from onward.data.sharing import Devices, Share
 from onward.data.sources import Encoding, Source
 from onward.data.spec import Spec, explaining_differences, spec_of
 from onward.data.streams import Stream
-from onward.data.surveying import known_lengths, lengths_of, measure
 
 
 def quietly(label: str, done: int, total: int) -> None:

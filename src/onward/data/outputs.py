@@ -10,7 +10,7 @@ import numpy as np
 
 from onward.data.sources import ID, Encoding
 from onward.errors import UsageError, listing
-from onward.trees import named_leaves
+from onward.utils.trees import named_leaves
 
 SUFFIXES = (".npy", ".npz", ".csv")
 

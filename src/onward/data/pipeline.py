@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from onward.data.buckets import Padding
-from onward.data.collating import collate, for_device, ids_in, pad
-from onward.data.order import Indices
-from onward.data.seeding import borrowed_globals
+from onward.data.collate import collate, for_device, ids_in, pad
+from onward.data.sampler import Indices
 from onward.data.sources import Source, is_list, plain
 from onward.errors import UsageError, listing
-from onward.signatures import function_name, named_parameters, requested
+from onward.utils.seeding import borrowed_globals
+from onward.utils.signatures import function_name, named_parameters, requested
 
 
 class Request(NamedTuple):

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from onward.duration import Span, Time
 from onward.errors import UsageError
-from onward.patterns import Patterns
 from onward.settings import Count, Settings, Whole, as_list, as_whole, describe
+from onward.utils.patterns import Patterns
 
 MAX_BUCKETS = 256
 

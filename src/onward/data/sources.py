@@ -10,11 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from onward.data.order import Indices
-from onward.data.ragged import Ragged
-from onward.data.tuples import by_field
+from onward.data.fields import Ragged, by_field
+from onward.data.sampler import Indices
 from onward.errors import UsageError, brief, listing, suggest
-from onward.trees import KeyPath, named_leaves, path_name
+from onward.utils.trees import KeyPath, named_leaves, path_name
 
 ID = "id"
 

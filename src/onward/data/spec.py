@@ -10,7 +10,7 @@ import numpy as np
 
 from onward.data.sources import Source
 from onward.errors import UsageError, listing
-from onward.trees import named_leaves
+from onward.utils.trees import named_leaves
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from onward.data import stream_states
-from onward.data.seeding import borrowed_globals
 from onward.data.sources import Source
 from onward.errors import UsageError
+from onward.utils.seeding import borrowed_globals
 
 Position = dict[str, Any]  # After a batch: the `examples` and `passes` so far, and any `state`.
 Working = Callable[[str, int, int], None]  # Shows what is being done, and how much of it is.

@@ -10,8 +10,8 @@ from onward.adapters.base import HAND_STATE, Anatomy, Mode
 from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError
 from onward.optim.sparsity import choose_kernels
-from onward.patterns import is_within, parent_of, select
-from onward.trees import Kernel
+from onward.utils.patterns import is_within, parent_of, select
+from onward.utils.trees import Kernel
 
 
 @dataclass(frozen=True)

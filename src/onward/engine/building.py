@@ -8,9 +8,9 @@ from flax import nnx
 
 from onward.adapters import library_of, pytree
 from onward.adapters.linen import Unbound
-from onward.data.seeding import borrowed_globals
-from onward.engine.keys import Purpose, derive_key
-from onward.signatures import requested
+from onward.engine.state import Purpose, derive_key
+from onward.utils.seeding import borrowed_globals
+from onward.utils.signatures import requested
 
 _ROLES = ("model", "state", "context")
 

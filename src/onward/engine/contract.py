@@ -16,8 +16,8 @@ from onward.engine.precision import lower_batch
 from onward.engine.settings import Precision
 from onward.engine.state import State, averaged
 from onward.errors import UsageError, brief
-from onward.signatures import function_name, requested
-from onward.trees import Arrays, Layout
+from onward.utils.signatures import function_name, requested
+from onward.utils.trees import Arrays, TreeLayout
 
 _OFFERED = ("key", "step", "training", "ema", "context", "state")
 _REPAIRS = {"ema": "ema=0.999", "context": "context=...", "state": "state=..."}
@@ -79,7 +79,7 @@ class Caller:
     """Calls the user's functions on a native model, inside a trace."""
 
     adapter: Adapter
-    hand_state: Layout | None
+    hand_state: TreeLayout | None
     mode: Mode  # Of an update.
     precision: Precision
     target: str  # The batch's field that keeps its precision by default.
@@ -162,7 +162,7 @@ class Caller:
         hand_state = self._name_state(parts[2], self.hand_state) if self.hand_state else {}
         return {"loss": parts[0], **parts[1]}, hand_state
 
-    def _name_state(self, state: Any, layout: Layout) -> Arrays:
+    def _name_state(self, state: Any, layout: TreeLayout) -> Arrays:
         returned = self.adapter.state_layout(state)
         if returned.names != layout.names:
             problem = f"it was given {list(layout.names)} but returned {list(returned.names)}."

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from onward.engine.building import is_builder
-from onward.engine.placement import Placement
+from onward.engine.sharding import Placement
 from onward.errors import UsageError
-from onward.trees import is_key
+from onward.utils.trees import is_key
 
 T = TypeVar("T")
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
-from onward.engine.placement import Placement
-from onward.engine.reach import noting_reach
+from onward.engine.sharding import Placement
 from onward.errors import UsageError, sizes_near
 from onward.metrics import Tallies, ratio
-from onward.pictures import Images
-from onward.trees import Arrays, count_rows, named_leaves
+from onward.utils.images import Images
+from onward.utils.trees import Arrays, count_rows, named_leaves
 
 WEIGHING = "weighing_microbatches"
 
@@ -95,3 +95,21 @@ def _split(batch: Any, parts: int) -> Any:
         return leaf.reshape(parts, len(leaf) // parts, *leaf.shape[1:])
 
     return jax.tree.map(split, batch)
+
+
+def noting_reach(params: Arrays, reached: set[str]) -> Arrays:
+    """`params` as they are. Tracing the backward pass adds to `reached`, and nothing to the program."""
+
+    @jax.custom_vjp
+    def identity(params: Arrays) -> Arrays:
+        return params
+
+    def forward(params: Any) -> tuple[Arrays, None]:
+        return {name: primal.value for name, primal in params.items()}, None
+
+    def backward(_: None, gradients: Any) -> tuple[Any]:
+        reached.update(name for name, each in gradients.items() if not isinstance(each, SymbolicZero))
+        return (gradients,)
+
+    identity.defvjp(forward, backward, symbolic_zeros=True)
+    return identity(params)

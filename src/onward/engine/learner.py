@@ -8,26 +8,24 @@ import jax
 import numpy as np
 
 from onward.adapters.base import HAND_STATE, Mode
+from onward.cpu.chunks import Chunk
 from onward.duration import Horizon
 from onward.engine import state as states
 from onward.engine.building import build, build_with_state, split_state
-from onward.engine.chunks import Chunk
 from onward.engine.contract import Context, UserFunction
 from onward.engine.creating import create
-from onward.engine.keys import Purpose, derive_key
 from onward.engine.objective import Objective
 from onward.engine.options import check_options
-from onward.engine.placement import Placement
 from onward.engine.precision import SCALE_COUNTERS
 from onward.engine.program import Controls, Program, finiteness
-from onward.engine.report import Report
 from onward.engine.settings import TrainerSettings
 from onward.engine.setup import check_trainable, take_apart
-from onward.engine.state import MODEL, MODEL_GROUPS, State, model_arrays
+from onward.engine.sharding import Placement
+from onward.engine.state import MODEL, MODEL_GROUPS, Purpose, Report, State, derive_key, model_arrays
 from onward.errors import UsageError, listing
-from onward.group import whole
 from onward.optim.optimizers import Optimizer
-from onward.trees import Arrays, named_leaves, widened
+from onward.utils.distributed import whole
+from onward.utils.trees import Arrays, named_leaves, widened
 
 MAX_STEPS = 2**31 - 1
 _COPYING_THREADS = 4

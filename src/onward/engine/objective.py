@@ -13,8 +13,8 @@ from onward.engine.settings import TrainerSettings
 from onward.engine.state import State
 from onward.errors import UsageError
 from onward.metrics import Mean, Statistic, as_mean
-from onward.pictures import Images
-from onward.trees import Arrays, count_rows, squared_norm, widened
+from onward.utils.images import Images
+from onward.utils.trees import Arrays, count_rows, squared_norm, widened
 
 BARE_LOSS = "loss_without_penalties"
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from onward.adapters.base import cast_real
 from onward.engine.settings import Precision
-from onward.patterns import matches, select
-from onward.trees import Arrays, named_leaves, path_name
+from onward.utils.patterns import matches, select
+from onward.utils.trees import Arrays, named_leaves, path_name
 
 # In float16 small gradients vanish, so the loss is scaled up by as much as doesn't overflow.
 SCALE_COUNTERS = {"loss_scale": np.float32(2**15), "steps_at_scale": np.int32(0)}

@@ -8,25 +8,31 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from onward.cpu.chunks import Chunk, work_through
+from onward.cpu.norms import folded_squared_norm
+from onward.cpu.rewrite import rewritten
 from onward.duration import Horizon
-from onward.engine.chunks import Chunk, work_through
 from onward.engine.contract import Context, UserFunction
-from onward.engine.cpu.norms import folded_squared_norm
-from onward.engine.cpu.rewriting import rewritten
-from onward.engine.distributions import distribution
 from onward.engine.gradients import Measurement, differentiate
-from onward.engine.keys import Purpose, derive_key
+from onward.engine.histograms import distribution
 from onward.engine.objective import Objective
 from onward.engine.options import compiler_options
-from onward.engine.placement import Placement
 from onward.engine.precision import next_scale
-from onward.engine.report import APPLIED, HALTED, OVERFLOWED, SKIPPED, Report
-from onward.engine.state import State
+from onward.engine.sharding import Placement
+from onward.engine.state import APPLIED, HALTED, OVERFLOWED, SKIPPED, Purpose, Report, State, derive_key
 from onward.metrics import Statistic, ratio
 from onward.optim.clipping import clipped
 from onward.optim.optimizers import Optimizer, run_update
 from onward.optim.sparsity import drop_masks
-from onward.trees import Arrays, Layout, count_rows, is_floating, named_leaves, squared_norm, widened
+from onward.utils.trees import (
+    Arrays,
+    TreeLayout,
+    count_rows,
+    is_floating,
+    named_leaves,
+    squared_norm,
+    widened,
+)
 
 
 class Controls(TypedDict):
@@ -182,7 +188,7 @@ class Program:
         gradients = {name: g.conj() * weight.astype(g.dtype) for name, g in proposal.gradients.items()}
         if self.optimizer.recipe.clip:
             gradients = clipped(gradients, self.optimizer.recipe.clip)
-        moments = Layout.of(jax.eval_shape(self._init_optimizer, params)).fill(state["optimizer"])
+        moments = TreeLayout.of(jax.eval_shape(self._init_optimizer, params)).fill(state["optimizer"])
         loss = ratio(proposal.measured.tallies["loss"])
         updates, moments = run_update(
             self._at_rate(proposal.lr), nest(gradients), moments, nest(params), loss

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from onward.errors import UsageError, suggest
 from onward.optim.settings import TargetedDropout
-from onward.patterns import Patterns
 from onward.settings import Count, Settings, Whole, as_list, describe
+from onward.utils.patterns import Patterns
 
 DATA, FSDP = "data", "fsdp"  # The mesh's axes that divide a batch. The second divides the state too.
 

@@ -10,7 +10,7 @@ from onward.engine.contract import Caller, UserFunction
 from onward.engine.objective import Objective
 from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError, brief, listing
-from onward.trees import Arrays
+from onward.utils.trees import Arrays
 
 
 def take_apart(

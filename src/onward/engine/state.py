@@ -1,11 +1,16 @@
 """The one state that an update carries, and its form on the host and on disk."""
 
 from collections.abc import Mapping
+from enum import IntEnum
 from typing import Any, TypedDict
 
+import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from onward.trees import Arrays, as_raw, from_raw
+from onward.metrics import Tallies
+from onward.utils.images import Images
+from onward.utils.trees import Arrays, as_raw, from_raw
 
 MODEL = "model/"
 MODEL_GROUPS = ("params", "frozen", "buffers")
@@ -63,3 +68,30 @@ def unflatten(saved: Mapping[str, Any], like: State) -> State:
         for group, arrays in _groups(like).items()
     }
     return restored  # type: ignore[no-any-return]
+
+
+APPLIED, SKIPPED, HALTED, OVERFLOWED = range(4)
+
+
+class Report(TypedDict):
+    metrics: Arrays
+    tallies: Tallies
+    examples: Arrays
+    images: dict[str, Images]
+    unreached: dict[str, None]  # The weights that get no gradient. Only its keys count, so it costs nothing.
+    lr: jax.Array
+    grad_norm: jax.Array
+    outcome: jax.Array
+
+
+class Purpose(IntEnum):
+    """The numbers are part of every saved run: changing one changes its draws."""
+
+    BUILD = 0
+    TRAIN = 1
+    EVALUATE = 2
+    TARGETED_DROPOUT = 3
+
+
+def derive_key(seed: ArrayLike, purpose: Purpose, index: ArrayLike = 0) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), int(purpose)), index)

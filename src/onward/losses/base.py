@@ -11,8 +11,8 @@ from onward import adapters
 from onward.errors import UsageError, brief, listing, suggest
 from onward.metrics import Mean, mean
 from onward.settings import Settings, as_list, describe, explained
-from onward.signatures import function_name, requested
-from onward.trees import widened
+from onward.utils.signatures import function_name, requested
+from onward.utils.trees import widened
 
 Metric = Callable[..., Any]
 _METRIC_PARAMETERS = ("outputs", "targets"), ("mask",)  # What one takes, and what it may ask for.

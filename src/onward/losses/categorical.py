@@ -13,8 +13,8 @@ from onward.errors import UsageError
 from onward.losses import class_metrics
 from onward.losses.base import Comparison, Metric, ReadyLoss
 from onward.metrics import mean, spread_over
-from onward.ranking import least, share_of
 from onward.settings import Whole
+from onward.utils.ranking import least, share_of
 
 
 class _CrossEntropy(ReadyLoss):

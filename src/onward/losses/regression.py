@@ -11,7 +11,7 @@ from pydantic import Field
 from onward.errors import UsageError
 from onward.losses.base import Comparison, Metric, ReadyLoss
 from onward.metrics import Statistic, mean, spread_over, statistic
-from onward.trees import widened
+from onward.utils.trees import widened
 
 
 def _mse(outputs: jax.Array, targets: jax.Array) -> jax.Array:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from onward.optim.settings import Clip
-from onward.trees import Arrays, squared_norm
+from onward.utils.trees import Arrays, squared_norm
 
 
 def clipped(gradients: Arrays, clip: Clip) -> Arrays:

@@ -11,10 +11,10 @@ import optax
 
 from onward.errors import UsageError, brief, suggest
 from onward.optim.schedules import Rate, Schedule
-from onward.optim.settings import Group, OptimizerSettings, Recipe
-from onward.patterns import select
-from onward.signatures import checked_arguments, function_name, named_parameters, requested
-from onward.trees import path_name
+from onward.optim.settings import OptimizerSettings, ParamGroup, Recipe
+from onward.utils.patterns import select
+from onward.utils.signatures import checked_arguments, function_name, named_parameters, requested
+from onward.utils.trees import path_name
 
 Factory = Callable[..., optax.GradientTransformation]
 
@@ -57,7 +57,7 @@ class Optimizer:
         if not self.recipe.groups:
             return lambda rate: self._build(rate, self.weight_decay, mask)
 
-        labels, groups = _label(self.recipe.groups, names), [Group(), *self.recipe.groups.values()]
+        labels, groups = _label(self.recipe.groups, names), [ParamGroup(), *self.recipe.groups.values()]
         for label, (pattern, group) in enumerate(self.recipe.groups.items(), start=1):
             if group.weight_decay and not any(labels.get(name) == label for name in decaying):
                 problem = (
@@ -65,7 +65,7 @@ class Optimizer:
                 )
                 raise UsageError(problem, "optimizer.groups")
 
-        def build(rate: Any, group: Group) -> optax.GradientTransformation:
+        def build(rate: Any, group: ParamGroup) -> optax.GradientTransformation:
             decay = self.weight_decay if group.weight_decay is None else group.weight_decay
             return self._build(rate * group.lr_factor, decay, mask)
 
@@ -186,7 +186,7 @@ def _find(name: object) -> Factory:
     return known[str(name).lower()]
 
 
-def _label(groups: Mapping[str, Group], names: Collection[str]) -> dict[str, int]:
+def _label(groups: Mapping[str, ParamGroup], names: Collection[str]) -> dict[str, int]:
     """The number of each weight's group, from 1."""
     labels: dict[str, int] = {}
     for label, pattern in enumerate(groups, start=1):

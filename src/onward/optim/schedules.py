@@ -13,7 +13,7 @@ from onward.duration import Horizon, Span
 from onward.errors import UsageError, brief
 from onward.optim.settings import ScheduleSettings
 from onward.settings import describe
-from onward.signatures import requested
+from onward.utils.signatures import requested
 
 Rate = float | Mapping[int, float] | Callable[[jax.Array], Any]
 

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from onward.duration import Period, PeriodOrZero
 from onward.errors import UsageError, listing
-from onward.patterns import Patterns
 from onward.settings import Count, Settings, as_list
+from onward.utils.patterns import Patterns
 
 # The keys that belong to one kind of schedule. Those in neither table go with every kind.
 _REQUIRED = {"exponential": ("factor", "every"), "step": ("at",)}
@@ -96,7 +96,7 @@ class Clip(Settings):
         return {"global_norm": value} if isinstance(value, int | float) else value
 
 
-class Group(Settings):
+class ParamGroup(Settings):
     lr_factor: float = Field(1.0, ge=0)
     weight_decay: float | None = Field(None, ge=0)
 
@@ -106,7 +106,7 @@ class Recipe(Settings):
 
     schedule: ScheduleSettings | None = None
     clip: Clip | None = None
-    groups: dict[str, Group] | None = Field(
+    groups: dict[str, ParamGroup] | None = Field(
         None, description="By pattern: `{encoder: {lr_factor: 0.1, weight_decay: 0}}`. The first match wins."
     )
     no_decay: Patterns | None = Field(

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from onward.duration import Horizon, Span
 from onward.errors import UsageError
 from onward.optim.settings import Kernels, TargetedDropout
-from onward.patterns import select
-from onward.ranking import least, share_of
-from onward.trees import Arrays, Kernel
+from onward.utils.patterns import select
+from onward.utils.ranking import least, share_of
+from onward.utils.trees import Arrays, Kernel
 
 
 def choose_kernels(choice: Kernels, kernels: Mapping[str, Kernel], key: str) -> dict[str, Kernel]:

@@ -1,1 +1,1 @@
-"""The run folder: its record, checkpoints and logs. Knows no model, and imports no JAX."""
+"""A run: its folder, its record, its lock and its mirror. It knows nothing about models."""

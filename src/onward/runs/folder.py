@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from onward.checkpoint.manifest import Manifest
 from onward.errors import CheckpointError, UsageError, listing
-from onward.files import check_storable, is_scratch
 from onward.runs.lock import LOCK_NAME, in_use, is_locked
-from onward.runs.manifest import Manifest
 from onward.runs.record import Record
+from onward.utils.files import check_storable, is_scratch
 
 IGNORABLE = {LOCK_NAME, ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 

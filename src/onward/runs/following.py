@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from onward.group import Group
-from onward.runs.details import Details
+from onward.checkpoint.progress import Progress
+from onward.logs.details import Details
+from onward.logs.jsonl import Row
+from onward.logs.settings import LogSettings
 from onward.runs.folder import RunFolder
-from onward.runs.log_settings import LogSettings
-from onward.runs.logs import Row
 from onward.runs.memory import MemorySession
-from onward.runs.progress import Progress
 from onward.runs.record import RunState
-from onward.runs.resuming import Resumption
+from onward.runs.resume import Resumption
 from onward.runs.session import Session
+from onward.utils.distributed import ProcessGroup
 
 
 class SharedSession:
     """Every process has one, and makes the same calls. Only the leader's `Session` is ever opened."""
 
-    def __init__(self, session: Session, group: Group) -> None:
+    def __init__(self, session: Session, group: ProcessGroup) -> None:
         self._session, self._group, self.record = session, group, session.record
         # Callbacks run in every process. What they write is kept once.
         self._scratch = None if group.is_leader else tempfile.TemporaryDirectory(prefix="onward-")

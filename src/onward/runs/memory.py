@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from onward.runs.logs import Row, merge_by_step
-from onward.runs.progress import Progress
+from onward.checkpoint.progress import Progress
+from onward.logs.jsonl import Row, merge_by_step
 from onward.runs.record import RunState
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from onward.errors import CheckpointError, UsageError
-from onward.files import write_atomically
+from onward.utils.files import write_atomically
 from onward.version import __version__
 
 FORMAT = 2

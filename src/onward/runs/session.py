@@ -9,8 +9,25 @@ from typing import Any
 
 import numpy as np
 
+from onward.checkpoint.format import write_checkpoint
+from onward.checkpoint.progress import Progress
+from onward.checkpoint.retention import CheckpointSettings, expendable
 from onward.errors import CheckpointError, UsageError
-from onward.files import (
+from onward.logs.details import Details
+from onward.logs.display import Display
+from onward.logs.jsonl import Row, merge_by_step, read_rows
+from onward.logs.logger import Writers
+from onward.logs.settings import LogSettings
+from onward.runs import resume
+from onward.runs.background import BackgroundWork
+from onward.runs.changes import compare
+from onward.runs.destination import Destination
+from onward.runs.folder import RunFolder
+from onward.runs.lock import LOCK_NAME, Lock, in_use
+from onward.runs.mirror.sync import MirrorSync
+from onward.runs.record import RECORD_NAME, Record, RunState, timestamp
+from onward.runs.resume import Resumption
+from onward.utils.files import (
     DISK_REPAIR,
     appearing,
     discard,
@@ -20,23 +37,6 @@ from onward.files import (
     sync_tree,
     write_atomically,
 )
-from onward.runs import resuming
-from onward.runs.background import BackgroundWork
-from onward.runs.changes import compare
-from onward.runs.checkpoint import write_checkpoint
-from onward.runs.destination import Destination
-from onward.runs.details import Details
-from onward.runs.display import Display
-from onward.runs.folder import RunFolder
-from onward.runs.lock import LOCK_NAME, Lock, in_use
-from onward.runs.log_settings import LogSettings
-from onward.runs.logs import Row, merge_by_step, read_rows
-from onward.runs.mirroring import Mirroring
-from onward.runs.progress import Progress
-from onward.runs.record import RECORD_NAME, Record, RunState, timestamp
-from onward.runs.resuming import Resumption
-from onward.runs.retention import CheckpointSettings, expendable
-from onward.runs.writers import Writers
 
 
 class Session:
@@ -58,7 +58,7 @@ class Session:
         self._saved: tuple[int, bool] | None = None
         self._writers = Writers(self.folder)
         self._saving = BackgroundWork()
-        self._mirroring: Mirroring | None = None
+        self._mirroring: MirrorSync | None = None
 
     @property
     def revision(self) -> int:
@@ -79,32 +79,32 @@ class Session:
                 self._lock = Lock(named.path)
             old = Record.read(named.path)
             if old and is_retired(old.id):
-                resuming.check_deletable(self._destination)
+                resume.check_deletable(self._destination)
                 self._fresh, old = True, None
             if self._is_behind_mirror(old, is_retired):
                 old = self._fetch(accept_changes)
-            if old and fork and not resuming.is_fork_of(old, fork):
+            if old and fork and not resume.is_fork_of(old, fork):
                 raise UsageError(f"{named.path} already holds another run. Fork into a new folder.")
             if old:
-                self._resumption = resuming.resume_own(named, old, self.record, accept_changes)
+                self._resumption = resume.resume_own(named, old, self.record, accept_changes)
                 self.record.starts, self.record.id = old.starts, old.id or self.record.id
             elif fork:
-                self._resumption = resuming.resume_fork(fork, self.record)
+                self._resumption = resume.resume_fork(fork, self.record)
         if self._resumption:
             self._inherit(self._resumption, deliberate=accept_changes or fork is not None)
         return self._resumption
 
     def _is_behind_mirror(self, own: Record | None, is_retired: Callable[[str | None], bool]) -> bool:
         if url := self._settings.mirror:
-            self._mirroring = Mirroring(url, self._settings.mirror_wait, self.folder, self._display)
+            self._mirroring = MirrorSync(url, self._settings.mirror_wait, self.folder, self._display)
         return self._mirroring is not None and self._mirroring.look(own, self.record, is_retired)
 
     def _fetch(self, accept_changes: bool) -> Record:
         assert self._mirroring is not None
         if not accept_changes:  # Before anything in the folder is replaced.
             changes = compare(self._mirroring.held_record(), self.record)
-            repair = resuming.ways_out(self.record, can_accept=True, is_mirrored=True)
-            resuming.refuse_harmful(changes, f"The run at {self._mirroring.mirror.url}", repair)
+            repair = resume.ways_out(self.record, can_accept=True, is_mirrored=True)
+            resume.refuse_harmful(changes, f"The run at {self._mirroring.mirror.url}", repair)
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = self._lock or Lock(self.path)
         if self._fresh:
@@ -179,7 +179,7 @@ class Session:
             shutil.copyfile(log, fork.path / log.name)
         for logs in filter(Path.exists, (parent.tensorboard, parent.examples)):
             shutil.copytree(logs, fork.path / logs.name)
-        self.record.forked_from = {**resuming.describe_fork(self._destination.fork), "step": progress.step}
+        self.record.forked_from = {**resume.describe_fork(self._destination.fork), "step": progress.step}
         self.record.write(fork.path)
         sync_tree(fork.path)
 

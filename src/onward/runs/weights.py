@@ -4,9 +4,9 @@ import os
 
 import numpy as np
 
+from onward.checkpoint.format import MODEL, read_checkpoint
 from onward.errors import UsageError
-from onward.runs.checkpoint import MODEL, read_checkpoint
-from onward.runs.locating import checkpoint_at
+from onward.runs.locate import checkpoint_at
 
 _EMA = "ema/"
 

@@ -5,15 +5,15 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from onward.callbacks import Callback
 from onward.config.compile_cache import keep_own_names
+from onward.config.experiment import previewing
 from onward.config.jobs import Job
-from onward.config.training import previewing
 from onward.data.settings import Loading
 from onward.errors import OnwardError, UsageError
-from onward.files import writing
+from onward.logs.profiles import SUMMARY_NAME, Profile, newest_trace
 from onward.runs.folder import RunFolder
-from onward.runs.profiles import SUMMARY_NAME, Profile, newest_trace
+from onward.train.callbacks import Callback
+from onward.utils.files import writing
 
 _WARM_UP = 5  # The first updates are slow: memory is touched for the first time, and workers start.
 

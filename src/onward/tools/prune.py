@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from onward.config import using
+from onward.checkpoint.safetensors_files import write_safetensors
+from onward.config import trained
 from onward.errors import UsageError
-from onward.files import writing
-from onward.inference import learner_of
+from onward.metrics import only_numbers
 from onward.optim.settings import Kernels
-from onward.runs.tensor_files import write_safetensors
 from onward.runs.weights import load_weights
-from onward.totals import only_numbers
+from onward.train.inference import learner_of
+from onward.utils.files import writing
 
 
 def prune(
@@ -30,7 +30,7 @@ def prune(
 
     What `choices` leaves open is as in the run's targeted dropout.
     """
-    with using.evaluating(run, overrides, which) as evaluator:
+    with trained.evaluating(run, overrides, which) as evaluator:
         config, trainer = evaluator.config, evaluator.trainer
         trained_for = (config.targeted_dropout or Kernels()).model_dump(include=set(Kernels.model_fields))
         kernels: dict[str, Any] = (

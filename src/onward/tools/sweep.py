@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onward.checkpoint.scores import Watched
 from onward.config.schema import Config
 from onward.errors import UsageError, suggest
+from onward.logs.jsonl import read_rows
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
-from onward.runs.logs import read_rows
 from onward.runs.record import Record
-from onward.runs.scores import Watched
 
 MAX_TRIALS = 1000
 _LONGEST_NAME = 120

@@ -8,18 +8,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from onward.config import using
+from onward.config import trained
 from onward.config.runtime import Devices
 from onward.errors import CheckpointError, UsageError
-from onward.files import writing
-from onward.runs.display import Display
+from onward.logs.display import Display
+from onward.logs.jsonl import MetricsFile, Row, read_rows
+from onward.metrics import only_numbers
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
-from onward.runs.locating import NoRun, is_mirror, status_at
-from onward.runs.logs import MetricsFile, Row, read_rows
+from onward.runs.locate import NoRun, is_mirror, status_at
+from onward.runs.mirror.store import Unreachable
 from onward.runs.record import Record
-from onward.runs.store import Unreachable
-from onward.totals import only_numbers
+from onward.utils.files import writing
 
 LOG_NAME = "evaluations.jsonl"
 _SECONDS_BETWEEN_LOOKS = {False: 0.2, True: 5.0}  # At a folder, and at a mirror.
@@ -31,7 +31,7 @@ class Watcher:
         if log:
             _check_log(log)
         self._open = contextlib.ExitStack()
-        self._evaluator: using.Evaluator | None = None
+        self._evaluator: trained.Evaluator | None = None
         self._start: tuple[str | None, int] = (None, 0)
         self._has_missed = False
         self._warn, self._said = Display(verbose=0).warn, ""
@@ -105,7 +105,7 @@ class Watcher:
             ):  # What the user's code prints is no part of the result.
                 if self._evaluator is None:
                     which = "latest" if self._has_missed else str(step)
-                    opening = using.evaluating(self._place, self._overrides, which, self._devices)
+                    opening = trained.evaluating(self._place, self._overrides, which, self._devices)
                     self._evaluator = self._open.enter_context(opening)
                     if self._has_missed:
                         self._evaluator.trainer.restore(self._place, step)

@@ -8,8 +8,8 @@ import pydantic
 from pydantic import Field
 
 from onward.errors import UsageError
-from onward.patterns import Patterns
 from onward.settings import Settings, describe
+from onward.utils.patterns import Patterns
 
 
 class WarmStart(Settings):

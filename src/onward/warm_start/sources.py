@@ -8,13 +8,13 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from onward.checkpoint.manifest import Manifest
+from onward.checkpoint.safetensors_files import read_safetensors
 from onward.errors import UsageError, listing, suggest
-from onward.extras import require
 from onward.runs.folder import find_checkpoint
-from onward.runs.manifest import Manifest
-from onward.runs.tensor_files import read_safetensors
 from onward.runs.weights import load_weights
-from onward.trees import named_leaves
+from onward.utils.extras import require
+from onward.utils.trees import named_leaves
 from onward.warm_start.settings import WarmStart
 
 _KEY = "warm_start.source"

@@ -11,7 +11,7 @@ from onward.data.readers.cells import Column, decimal_marks, is_number, tidy
 from onward.data.readers.compression import read_whole
 from onward.data.settings import FileOptions
 from onward.errors import UsageError
-from onward.texts import decode
+from onward.utils.files import decode
 
 DELIMITERS = ",;\t|"
 _ROWS_SAMPLED = 200

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from onward.data.order import Indices
 from onward.data.readers.pixels import read_mask, read_picture, resized_mask
+from onward.data.sampler import Indices
 from onward.data.settings import FileOptions
 from onward.data.sources import ID, Encoding, Lengths, Source
 from onward.errors import UsageError, listing, suggest

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from onward.data.fields import Ragged
 from onward.data.outputs import write_outputs
-from onward.data.ragged import Ragged
 from onward.data.sources import ArraySource, Source, is_text
 from onward.errors import UsageError
-from onward.files import appearing
+from onward.utils.files import appearing
 
 _VALUES, _LENGTHS = ".values", ".lengths"
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onward.errors import UsageError
-from onward.extras import require
+from onward.utils.extras import require
 
 
 @contextlib.contextmanager

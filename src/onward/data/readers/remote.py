@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import UsageError
-from onward.extras import require
-from onward.files import appearing, cache_folder, write_atomically
+from onward.utils.extras import require
+from onward.utils.files import appearing, cache_folder, write_atomically
 
 _VERSIONS = (
     "size",

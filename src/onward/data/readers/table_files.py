@@ -14,7 +14,7 @@ from onward.data.readers.tables import Table
 from onward.data.settings import FileOptions
 from onward.data.sources import ArraySource, Source
 from onward.errors import UsageError, listing
-from onward.extras import require
+from onward.utils.extras import require
 
 
 def read(kind: str, files: list[Path], options: FileOptions, key: str, label: str) -> Source:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onward.data.order import Indices
 from onward.data.readers.cells import Column
+from onward.data.sampler import Indices
 from onward.data.settings import FileOptions
 from onward.data.sources import ID, ArraySource, Encoding, Source
 from onward.errors import listing, suggest

@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from onward.data.order import Indices
 from onward.data.readers.compression import is_gzipped
 from onward.data.readers.pixels import read_picture
+from onward.data.sampler import Indices
 from onward.data.settings import FileOptions
 from onward.data.sources import Encoding, Lengths, Source
 from onward.errors import UsageError, suggest
-from onward.extras import require
+from onward.utils.extras import require
 
 _HEADER = struct.Struct("<QI")
 _PICTURES = (b"\x89PNG", b"\xff\xd8\xff")

@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from onward.config import building
+from onward.config import objects
 from onward.config.jobs import Job
+from onward.data.fields import named_tuple
 from onward.data.spec import Spec
-from onward.data.tuples import named_tuple
-from onward.engine.passes import predictor_of
+from onward.engine.evaluation import predictor_of
 from onward.errors import UsageError, listing
-from onward.inference import intake_of, learner_of
-from onward.runs.formatting import format_amount
+from onward.logs.formatting import format_amount
+from onward.train.inference import intake_of, learner_of
 from onward.trainer import Trainer
-from onward.trees import Arrays, named_leaves
+from onward.utils.trees import Arrays, named_leaves
 
 MAX_BYTES = 2_000_000_000  # The artifact's own format ends at 2 GiB.
 
@@ -31,7 +31,7 @@ def write_predictor(
     if (size := sum(array.nbytes for array in learner.weights().values())) > MAX_BYTES:
         taken, limit = format_amount(size, "B"), format_amount(MAX_BYTES, "B")
         raise UsageError(f"The weights take {taken}, and an artifact holds {limit}. Export --what weights.")
-    function = building.build_function(config.predict, "predict") if config.predict else None
+    function = objects.build_function(config.predict, "predict") if config.predict else None
     predictor, state = predictor_of(learner.program, function), learner.seen_as(config.eval.ema)
     predictor = jax.jit(predictor.__wrapped__)  # Only the outermost function may have compiler options.
     state = {**state, "optimizer": {}}

@@ -9,17 +9,17 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from onward.config import using
+from onward.config import trained
+from onward.config.experiment import Preview, previewing, stored_spec
 from onward.config.jobs import Job, job_from_arguments, job_from_run
 from onward.config.runtime import Devices
-from onward.config.training import Preview, previewing, stored_spec
 from onward.data.spec import Spec
 from onward.errors import UsageError
-from onward.inference import learner_of
 from onward.runs.folder import RunFolder, is_checkpoint
-from onward.runs.locating import is_mirror, run_at
+from onward.runs.locate import is_mirror, run_at
 from onward.runs.record import Record
 from onward.runs.weights import load_weights
+from onward.train.inference import learner_of
 from onward.trainer import Trainer
 
 
@@ -50,7 +50,7 @@ class Subject:
             with previewing(self._job(self.devices)) as preview:
                 yield preview
             return
-        with using.opened(self.place, self.overrides, self.checkpoint, self.devices) as found:
+        with trained.opened(self.place, self.overrides, self.checkpoint, self.devices) as found:
             job = dataclasses.replace(
                 found.job, config=found.job.config.model_copy(update={"warm_start": None})
             )
@@ -63,13 +63,13 @@ class Subject:
         """On one device. A run needs none of its data for this."""
         if self.is_run:
             with (
-                using.opened(self.place, self.overrides, self.checkpoint, 1) as found,
-                found.job.active(using.NOT_FOR_PREDICTING),
+                trained.opened(self.place, self.overrides, self.checkpoint, 1) as found,
+                found.job.active(trained.NOT_FOR_PREDICTING),
             ):
                 yield found.job, found.trainer(), stored_spec(found.run.path)
             return
         with (job := self._job(1)).active():
-            job = using.fitted_to_devices(job)
+            job = trained.fitted_to_devices(job)
         with previewing(job) as preview:
             yield job, preview.trainer, preview.feed.spec()
 

@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from onward.checkpoint.safetensors_files import write_safetensors
 from onward.config.compile_cache import keep_own_names
-from onward.config.training import Preview
+from onward.config.experiment import Preview
 from onward.engine import state as states
 from onward.engine.options import compiler_options
 from onward.engine.program import Program
-from onward.engine.report import APPLIED
-from onward.inference import learner_of
-from onward.runs.logs import to_json
-from onward.runs.tensor_files import write_safetensors
-from onward.trees import Arrays, Layout, as_raw, from_raw
+from onward.engine.state import APPLIED
+from onward.logs.jsonl import to_json
+from onward.train.inference import learner_of
+from onward.utils.trees import Arrays, TreeLayout, as_raw, from_raw
 from onward.version import __version__
 
 FORMAT = 1
@@ -37,7 +37,7 @@ def write_train_step(preview: Preview, platform: str, folder: Path) -> list[str]
     program = Program(own.objective, own.optimizer, own.horizon, placement)
     batch = jax.tree.map(jax.numpy.asarray, placement.batch(preview.feed.batch(0).fields))
     fixed = {"controls": learner.controls(), "context": learner.context}
-    batch_layout, fixed_layout = Layout.of(batch), Layout.of(fixed)
+    batch_layout, fixed_layout = TreeLayout.of(batch), TreeLayout.of(fixed)
     live = fixed_layout.name(fixed)
     # Not `program.update`, since only the outermost function may have compiler options.
     update = jax.jit(program.one_update, out_shardings=(None, placement.whole))

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from onward.extras import require
-from onward.runs.formatting import format_seconds, format_value
-from onward.runs.logs import to_json
-from onward.tools.report.gathering import SPEED, Run, differing_settings, scored_metrics, thinned
+from onward.logs.formatting import format_seconds, format_value
+from onward.logs.jsonl import to_json
+from onward.tools.report.runs import SPEED, Run, differing_settings, scored_metrics, thinned
+from onward.utils.extras import require
 from onward.version import __version__
 
 MARK = '<!doctype html>\n<meta name="generator" content="Onward'

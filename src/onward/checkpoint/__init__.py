@@ -1,0 +1,1 @@
+"""Saves and restores a trainer's state. It knows nothing about runs."""

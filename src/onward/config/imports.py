@@ -1,0 +1,99 @@
+"""Imports the code that a config names."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+import sysconfig
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from onward.config.paths import split_reference
+from onward.errors import UsageError, suggest
+
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/", "<")
+
+
+@contextlib.contextmanager
+def importing_from(folders: Sequence[Path]) -> Iterator[None]:
+    """Makes `folders` importable, and then forgets their modules: the next config has its own `model.py`."""
+    path, modules, no_bytecode = list(sys.path), set(sys.modules), sys.dont_write_bytecode
+    sys.path[:0] = map(str, folders)
+    sys.dont_write_bytecode = True  # Reading a run's copy of its sources must not change the run.
+    try:
+        yield
+    finally:
+        added = set(sys.modules) - modules
+        own = {name for name in added if "." not in name and _comes_from(sys.modules[name], folders)}
+        for name in added:
+            if name.partition(".")[0] in own:
+                del sys.modules[name]
+        sys.path[:], sys.dont_write_bytecode = path, no_bytecode
+
+
+def _comes_from(module: ModuleType, folders: Sequence[Path]) -> bool:
+    spec = getattr(module, "__spec__", None)
+    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    return any(place and is_users(place) and set(Path(place).parents) & set(folders) for place in places)
+
+
+def is_users(filename: str) -> bool:
+    """Whether a source file is neither Python's, nor Onward's, nor an installed package's."""
+    installed = {"site-packages", "dist-packages"} & set(Path(filename).parts)
+    return not installed and not filename.startswith(_LIBRARY_FOLDERS)
+
+
+def resolve(reference: str, key: str) -> Any:
+    """The object that `file.py:name` or `package.module:name` stands for."""
+    home, name = split_reference(reference)
+    if not home or not name:
+        raise UsageError(f"{reference!r} doesn't name code. Write file.py:name or package.module:name.", key)
+    module = _import_file(home, key) if isinstance(home, Path) else _import_module(home, key)
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        defined = [n for n, value in vars(module).items() if n[0] != "_" and not inspect.ismodule(value)]
+        raise UsageError(f"{home} has nothing named {name!r}. {suggest(name, defined)}", key) from None
+
+
+def _import_module(name: str, key: str) -> ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"{name!r} is neither a module's name nor a .py file. Write file.py:name.", key)
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # The user's own import failed.
+        raise UsageError(
+            f"there is no module {name!r}. Install it, or name a file: file.py:name.", key
+        ) from None
+
+
+def _import_file(file: Path, key: str) -> ModuleType:
+    if not file.is_file():
+        near = [other.name for other in file.parent.glob("*.py")]
+        raise UsageError(
+            f"{file} doesn't exist. {suggest(file.name, near) if near else 'Correct the path.'}", key
+        )
+    # Under its own name where that is free, so that `import model` in a neighbour finds the same module.
+    name = file.stem
+    if not name.isidentifier() or not _is_home_of(name, file):
+        name = f"onward_user_{zlib.crc32(bytes(file)):08x}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file, submodule_search_locations=None)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def _is_home_of(name: str, file: Path) -> bool:
+    with contextlib.suppress(ValueError):
+        spec = importlib.util.find_spec(name)
+        return spec is not None and spec.origin == str(file)
+    return False

@@ -1,0 +1,82 @@
+"""A published data file: found in the user's folder, or else downloaded once and checked."""
+
+import fcntl
+import hashlib
+import http.client
+import os
+import posixpath
+import re
+import shutil
+import sys
+import urllib.error
+import urllib.request
+from pathlib import Path, PurePosixPath
+
+from onward.data.readers import remote
+from onward.errors import UsageError, brief
+from onward.utils.files import appearing, cache_folder
+
+_PATIENCE = 60  # Seconds of silence from a server.
+
+
+def fetch_data(name: str, data_dir: str | os.PathLike[str] | None, *, url: str, sha256: str) -> Path:
+    """The local path of one file of a public data set.
+
+    Args:
+        name: Such as `shakespeare/input.txt`. In `data_dir` it may also lack its folders.
+        data_dir: A folder or URL that holds the file, which is then taken as it is. With `None`, the file
+            is downloaded into Onward's cache, once.
+        url: Where to download it, by HTTP or HTTPS.
+        sha256: The checksum that the download must have.
+    """
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", str(sha256)):
+        raise UsageError(f"expected 64 hex digits, as sha256sum prints, but got {brief(sha256)}.", "sha256")
+    if not str(url).startswith(("http://", "https://")):
+        raise UsageError(f"expected an HTTP or HTTPS address, but got {brief(url)}.", "url")
+    if data_dir is None:
+        return _download(PurePosixPath(name).name, url, sha256.lower())
+    return _find(name, os.fspath(data_dir), url)
+
+
+def _find(name: str, folder: str, url: str) -> Path:
+    places = [posixpath.join(folder, each) for each in dict.fromkeys([name, PurePosixPath(name).name])]
+    cause = ""
+    for place in places:
+        try:
+            path = remote.cached(place, "", []) if "://" in folder else Path(place).expanduser()
+        except UsageError as error:
+            cause = f" {error}"
+        else:
+            if path.is_file():
+                return path
+    repair = f"Save {remote.shown(url)} there, or leave out --data-dir to have it downloaded."
+    raise UsageError(f"Found no {' or '.join(places)}.{cause} {repair}")
+
+
+def _download(name: str, url: str, sha256: str) -> Path:
+    path, shown = cache_folder() / sha256 / name, remote.shown(url)
+    repair = f"Get {name} another way, and give its folder as --data-dir."
+    if path.is_file() and _checksum(path) == sha256:
+        return path
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.parent.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Runs that start together would share one scratch file.
+            if path.is_file() and _checksum(path) == sha256:
+                return path
+            print(f"Downloading {shown}", file=sys.stderr)
+            with appearing(path) as scratch:
+                with urllib.request.urlopen(url, timeout=_PATIENCE) as reply, scratch.open("wb") as file:
+                    shutil.copyfileobj(reply, file)
+                if (found := _checksum(scratch)) != sha256:
+                    raise UsageError(f"{shown} has the SHA-256 {found}, and not {sha256}. {repair}")
+    except (OSError, http.client.HTTPException) as error:
+        if isinstance(error, urllib.error.HTTPError):
+            error.close()  # It holds the connection.
+        raise UsageError(f"{shown} can't be downloaded ({error}). {repair}") from None
+    return path
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,202 @@
+"""Makes batches ahead of the step that needs them, in threads or in processes.
+
+A worker process is a new interpreter: forking a process in which JAX runs can deadlock, and `multiprocessing`
+would run the user's script again. What it is sent is pickled on its way there, and never stored.
+"""
+
+import contextlib
+import io
+import mmap
+import os
+import pickle
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from onward.data.pipeline import Batch, Pipeline, Request
+from onward.data.settings import Workers
+from onward.data.sources import Source
+from onward.errors import OnwardError, UsageError, listing
+from onward.utils.seeding import globals_position
+
+
+class Prefetcher:
+    """Requests are made in order on the calling thread. A thread for each worker sees them through."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        settings: Workers,
+        request: Callable[[int], Request],
+        place: Callable[[Any], Any],
+        end: int,
+    ) -> None:
+        self._pipeline, self._settings, self._request, self._place = pipeline, settings, request, place
+        self._end, self._depth = end, settings.ahead or 2 * settings.count
+        self._tasks: queue.SimpleQueue[tuple[Request, Future[Batch]] | None] = queue.SimpleQueue()
+        self._pending: dict[int, tuple[Request | None, Future[Batch]]] = {}
+        self._processes: list[WorkerProcess] = []
+        self._untouched = globals_position() if settings.kind == "thread" else None
+        self.fill = 0.0  # The share of the queue that was ready at the latest `get`.
+        if settings.kind == "process":
+            packed = pack(pipeline)
+            self._processes = [WorkerProcess(packed, pipeline.source) for _ in range(settings.count)]
+        for make in list[Any](self._processes) or [pipeline.batch] * settings.count:
+            # Daemons, since a thread that is stuck in the user's code can't be ended.
+            threading.Thread(target=self._work, args=(make,), name="onward-data", daemon=True).start()
+
+    def get(self, step: int) -> Batch:
+        ready = sum(future.done() for _, future in self._pending.values())
+        self.fill = ready / max(1, min(self._depth, self._end - step))
+        for later in range(step, min(step + self._depth + 1, self._end)):
+            if later not in self._pending and not self._submit(later):
+                break
+        request, future = self._pending.pop(step)
+        if not wait([future], self._settings.timeout.seconds).done and request:
+            examples = listing(self._pipeline.source.origin(request.indices), 256)
+            problem = f"A data worker has been stuck for {self._settings.timeout} on step {step + 1}."
+            raise OnwardError(
+                f"{problem} Its examples are {examples}. If they are only slow, raise workers.timeout."
+            )
+        if self._untouched and self._untouched != globals_position():
+            problem = (
+                "the data draws from a global random generator, which threads share, so no run could repeat."
+            )
+            raise UsageError(f"{problem} Use processes, or the `rng` that `transform` gets.", "workers.kind")
+        return future.result()
+
+    def _submit(self, step: int) -> bool:
+        future: Future[Batch] = Future()
+        try:
+            request = self._request(step)
+        except Exception as error:  # It is raised at its own step, as it would be without workers.
+            future.set_exception(error)
+            self._pending[step] = None, future
+            return False
+        self._pending[step] = request, future
+        self._tasks.put((request, future))
+        return True
+
+    def _work(self, make: Callable[[Request], Batch]) -> None:
+        while task := self._tasks.get():
+            request, future = task
+            if future.set_running_or_notify_cancel():
+                try:
+                    batch = make(request)
+                    future.set_result(batch._replace(fields=self._place(batch.fields)))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    def close(self) -> None:
+        for _, future in self._pending.values():
+            future.cancel()
+        for _ in range(self._settings.count):
+            self._tasks.put(None)
+        for process in self._processes:
+            process.close()
+
+
+class WorkerProcess:
+    def __init__(self, pipeline: bytes, source: Source) -> None:
+        self._unsent: bytes | None = pipeline
+        self._source = source
+        self._busy = threading.Lock()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "onward.data.worker_main",
+                    str(theirs.fileno()),
+                    str(os.getpid()),
+                ],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ
+                | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                start_new_session=True,  # Ctrl-C is for the trainer, which saves and then ends its workers.
+            )
+        self._connection = Connection(ours.detach())
+
+    def __call__(self, request: Request) -> Batch:
+        message = pack(request)
+        try:
+            with self._busy:
+                if self._unsent:
+                    self._connection.send_bytes(self._unsent)
+                    self._unsent = None
+                self._connection.send_bytes(message)
+                result = self._connection.recv()
+        except (EOFError, OSError):
+            code = self._process.wait()
+            cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            hint = " The system does that when memory runs out: use fewer workers." * (
+                code == -signal.SIGKILL
+            )
+            examples = listing(self._source.origin(request.indices), 256)
+            raise OnwardError(
+                f"A data worker (process {self._process.pid}) {cause}, at step {request.number + 1}.{hint}\n"
+                f"It was to read these examples: {examples}."
+            ) from None
+        if isinstance(result, BaseException):
+            raise result
+        return result  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # With whatever the user's code has started.
+        self._process.wait()
+        with self._busy:
+            self._connection.close()
+
+
+def pack(value: Any) -> bytes:
+    # A config's file whose own name was taken has a module that no other process can import.
+    private = [module for name, module in list(sys.modules.items()) if name.startswith("onward_user_")]
+    for module in private:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        _Pickler(file := io.BytesIO()).dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        repair = "Open files and connections when an example is first read, or use `kind: thread`."
+        raise UsageError(
+            f"the data can't be sent to a worker process: {error}. {repair}", "workers"
+        ) from None
+    finally:
+        for module in private:
+            cloudpickle.unregister_pickle_by_value(module)
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        """A memory map goes as its place in the file. Pickle would read all of it."""
+        root = value
+        while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
+            root = root.base
+        if (
+            isinstance(root, np.memmap)
+            and isinstance(root.base, mmap.mmap)
+            and root.filename
+            and root.mode != "c"
+        ):
+            offset = root.offset + value.ctypes.data - root.ctypes.data
+            return _map_again, (str(root.filename), value.shape, value.dtype, offset, value.strides)
+        return super().reducer_override(value)
+
+
+def _map_again(file: str, shape: Any, dtype: Any, offset: int, strides: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, np.memmap(file, np.uint8, "r"), offset, strides)

@@ -1,0 +1,1 @@
+"""TensorBoard and the experiment trackers. A `Relay` keeps each tracker off the training thread."""

@@ -1,0 +1,73 @@
+"""What an experiment tracker must do, and each tracker's settings."""
+
+import importlib.util
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Protocol
+
+from pydantic import Field
+
+from onward.logs.details import Details
+from onward.runs.record import RunState
+from onward.settings import Settings
+from onward.utils.extras import missing
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    key: str  # The same at each start of a run. A fork has another, and so has a run after --fresh.
+    name: str
+    settings: Mapping[str, Any]
+
+
+class Tracker(Protocol):
+    """Making one connects it. Any call may fail or hang, and all come from one thread."""
+
+    address: str  # Of the tracked run. If it changes, the whole log is sent again.
+
+    def send(self, step: int, numbers: Mapping[str, float], details: Details) -> None:
+        """Steps come once each, in order."""
+
+    def end(self, state: RunState) -> None: ...
+
+
+class TrackerSettings(Settings):
+    name: ClassVar[str]  # Of its block, its package and its extra.
+
+    def check_installed(self) -> None:
+        """Without importing it, which takes seconds."""
+        if importlib.util.find_spec(self.name) is None:
+            raise missing(self.name, self.name, "this tracker", f"log.{self.name}")
+
+    def connect(self, run: TrackedRun) -> Tracker:
+        raise NotImplementedError
+
+
+class MlflowSettings(TrackerSettings):
+    name = "mlflow"
+
+    uri: str | None = Field(
+        None,
+        description="Such as `sqlite:///mlflow.db`. `log.mlflow: true` leaves it to MLflow.",
+    )
+    experiment: str | None = Field(None, description="Defaults to `MLFLOW_EXPERIMENT_NAME`, or `onward`.")
+
+    def connect(self, run: TrackedRun) -> Tracker:
+        from onward.logs.backends.mlflow import MlflowTracker
+
+        return MlflowTracker(run, self.uri, self.experiment)
+
+
+class WandbSettings(TrackerSettings):
+    name = "wandb"
+
+    project: str | None = Field(
+        None, description="Defaults to `WANDB_PROJECT`, or `onward`, as with `log.wandb: true`."
+    )
+    entity: str | None = Field(None, description="The user or team.")
+    mode: Literal["online", "offline"] | None = Field(None, description="Defaults to `WANDB_MODE`.")
+
+    def connect(self, run: TrackedRun) -> Tracker:
+        from onward.logs.backends.wandb import WandbTracker
+
+        return WandbTracker(run, self.project, self.entity, self.mode)

@@ -1,0 +1,68 @@
+"""What a run logs, and where."""
+
+import re
+from typing import Annotated
+
+import pydantic
+from pydantic import Field
+
+from onward.duration import Period
+from onward.errors import UsageError
+from onward.logs.backends.tracker import MlflowSettings, TrackerSettings, WandbSettings
+from onward.settings import Settings, describe
+
+MAX_PROFILED_STEPS = 10_000
+
+
+def _read_range(value: object) -> tuple[int, int]:
+    text = "-".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    if not (match := re.fullmatch(r"\s*(\d{1,10})\s*(?:-\s*(\d{1,10}))?\s*", text)):
+        raise UsageError(f"expected the first and the last step, as in 100-120, but got {describe(value)}.")
+    first, last = int(match[1]), int(match[2] or match[1])
+    if not 1 <= first <= last < first + MAX_PROFILED_STEPS:
+        raise UsageError(
+            f"{text} must count upward from 1 or more, over {MAX_PROFILED_STEPS:,} steps at most."
+        )
+    return first, last
+
+
+StepRange = Annotated[
+    tuple[int, int],
+    pydantic.PlainValidator(_read_range),
+    pydantic.PlainSerializer(lambda steps: f"{steps[0]}-{steps[1]}"),
+]
+
+
+class LogSettings(Settings):
+    every: Period | None = Field(
+        None,
+        description="How often to log the training metrics' means. Defaults to the least of 50 steps, "
+        "an epoch, and a tenth of the run.",
+    )
+    tensorboard: bool = Field(True, description="Whether to write TensorBoard events too.")
+    examples: bool = Field(False, description="Whether to write each example's own loss and metrics too.")
+    histograms: Period | None = Field(
+        None, description="How often to log each layer's weights and gradients. `true` is each epoch."
+    )
+    images: Period | None = Field(
+        None,
+        description="How often to log the loss's pictures in training. Defaults to each epoch.",
+    )
+    profile: StepRange | None = Field(None, description="Steps to trace, such as `100-120`.")
+    mlflow: MlflowSettings | None = None
+    wandb: WandbSettings | None = None
+
+    @pydantic.field_validator("histograms", "mlflow", "wandb", mode="before")
+    @classmethod
+    def _as_a_switch(cls, value: object, field: pydantic.ValidationInfo) -> object:
+        if value is True:
+            return "1 epoch" if field.field_name == "histograms" else {}
+        return None if value is False else value
+
+    @property
+    def trackers(self) -> list[TrackerSettings]:
+        return [each for each in (self.mlflow, self.wandb) if each]
+
+    def needing_a_folder(self) -> list[str]:
+        names = ("examples", "histograms", "images", "profile", "mlflow", "wandb")
+        return [name for name in names if getattr(self, name)]

@@ -1,1 +1,0 @@
-"""Experiment trackers. Each implements `base.Tracker`, and a `Relay` keeps it off the training thread."""

@@ -1,0 +1,54 @@
+"""Checks where an export goes, and makes it appear there whole."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from onward.checkpoint.safetensors_files import write_safetensors
+from onward.errors import UsageError
+from onward.tools.export.predictor import write_predictor
+from onward.tools.export.subjects import Subject
+from onward.tools.export.train_step import DESCRIPTION_NAME, FILE_NAMES, write_train_step
+from onward.utils.extras import require
+from onward.utils.files import appearing, remove_atomically, writing
+
+
+def export(subject: Subject, what: str, platforms: Sequence[str], out: Path, overwrite: bool) -> list[str]:
+    """Returns what there is to say of it."""
+    _check_free(out, what, overwrite)
+    notes = [] if subject.is_run else ["Its weights are untrained. For trained ones, export a run."]
+    if what == "weights":
+        weights = subject.weights()
+        with writing(out):
+            write_safetensors(out, weights)
+        return notes
+    require("flatbuffers", "export", f"--what {what}")
+    if what == "predict":
+        with subject.predicting() as predicting, writing(out), appearing(out) as scratch:
+            return notes + write_predictor(*predicting, platforms, scratch)
+    with subject.training() as preview, writing(out), appearing(out) as scratch:
+        notes += write_train_step(preview, [*platforms, jax.export.default_export_platform()][0], scratch)
+        if out.exists():
+            remove_atomically(out)
+    return notes
+
+
+def _check_free(out: Path, what: str, overwrite: bool) -> None:
+    if not os.path.lexists(out) or (what == "train-step" and out.is_dir() and not any(out.iterdir())):
+        return
+    if out.is_dir() and not (what == "train-step" and _is_an_export(out)):
+        kind = "a new folder" if what == "train-step" else "a file"
+        raise UsageError(
+            f"--out {out} is a folder that holds other things. Name {kind}, such as one inside it."
+        )
+    if what == "train-step" and not out.is_dir():
+        raise UsageError(f"--out {out} is a file, and a training step is a folder. Choose another name.")
+    if not overwrite:
+        raise UsageError(f"--out {out} already exists. Nothing was written. To replace it, add --overwrite.")
+
+
+def _is_an_export(folder: Path) -> bool:
+    names = {entry.name for entry in folder.iterdir()}
+    return DESCRIPTION_NAME in names and names <= FILE_NAMES

@@ -1,0 +1,181 @@
+"""What a config would train on and with, found without training."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from onward.config.experiment import Preview, previewing
+from onward.config.jobs import Job
+from onward.data.pipeline import Batch
+from onward.engine.flops import count_flops
+from onward.engine.learner import Learner
+from onward.errors import UsageError
+from onward.logs.formatting import natural_order
+from onward.train.inference import learner_of
+from onward.utils.files import writing
+from onward.utils.images import images, to_png
+from onward.utils.trees import is_floating, is_key, named_leaves
+
+BATCHES = 3
+_VALUES, _RATES, _PICTURES, _LEAST_SIDE = 5, 49, 32, 8
+_BATCHES_FOR_PADDING = 100
+
+
+def inspect(job: Job, pictures: Path | None) -> dict[str, Any]:
+    with previewing(job) as preview:
+        plan, learner = preview.plan, learner_of(preview.trainer)
+        if problem := learner.placement.misfit(plan.batch_size) if learner.placement.is_chosen else None:
+            raise UsageError(problem, "batch_size")
+        batches = [preview.feed.batch(step) for step in range(min(BATCHES, plan.total_steps))]
+        files = _draw(batches, pictures) if pictures else []
+        traced = learner.trace_update(batches[0].fields)
+        steps = np.unique(np.linspace(0, plan.total_steps - 1, _RATES).round().astype(int)).tolist()
+        return {
+            "examples": plan.train.size,
+            "batch_size": plan.batch_size,
+            "total_steps": plan.total_steps,
+            "devices": learner.placement.describe(),
+            "batches": [_describe_batch(step, batch) for step, batch in enumerate(batches, start=1)],
+            "pictures": list(map(str, files)),
+            "parameters": _parameters(learner, batches, traced.out_info[1]["unreached"]),
+            "learning_rate": [
+                {"step": done + 1, "lr": float(f"{rate:.7g}")}
+                for done, rate in learner.rates(steps, plan.batch_size).items()
+            ],
+            "buckets": _buckets(preview),
+            "update": _cost(traced, learner),
+        }
+
+
+def _as_on_the_device(batch: Batch) -> dict[str, np.ndarray]:
+    fields = {name: np.asarray(rows) for name, rows in named_leaves(batch.fields).items()}
+    with np.errstate(over="ignore"):
+        return {name: rows.astype(jax.dtypes.canonicalize_dtype(rows.dtype)) for name, rows in fields.items()}
+
+
+def _describe_batch(step: int, batch: Batch) -> dict[str, Any]:
+    fields = []
+    for name, rows in _as_on_the_device(batch).items():
+        values = np.abs(rows) if rows.dtype.kind == "c" else rows
+        values = values.astype(np.float64) if is_floating(values) else values.astype(np.int64)
+        finite = values[np.isfinite(values)]
+        fields.append(
+            {
+                "field": name,
+                "shape": list(rows.shape),
+                "dtype": str(rows.dtype),
+                "min": finite.min().item() if finite.size else None,
+                "max": finite.max().item() if finite.size else None,
+                "mean": finite.mean().item() if finite.size else None,
+                "nan": int(np.isnan(values).sum()),
+                "infinite": int(np.isinf(values).sum()),
+                "values": values.ravel()[:_VALUES].tolist(),
+            }
+        )
+    return {
+        "step": step,
+        **{name: column.tolist() for name, column in batch.identity.items()},
+        "fields": fields,
+    }
+
+
+def _draw(batches: list[Batch], folder: Path) -> list[Path]:
+    sheets = {}
+    for step, batch in enumerate(batches, start=1):
+        for name, rows in _as_on_the_device(batch).items():
+            rows = rows[..., None] if rows.ndim == 3 else rows
+            if rows.ndim == 4 and rows.shape[3] in (1, 3, 4) and min(rows.shape[1:3]) >= _LEAST_SIDE:
+                file = folder / ("-".join(["batch", str(step), *re.findall(r"\w+", name)]) + ".png")
+                sheets[file] = to_png(images(rows, _PICTURES))
+    if not sheets:
+        shapes = ", ".join(
+            f"{name} is {list(rows.shape)}" for name, rows in _as_on_the_device(batches[0]).items()
+        )
+        needed = f"A picture is {_LEAST_SIDE} x {_LEAST_SIDE} or more, with 1, 3 or 4 channels last, or none"
+        raise UsageError(f"--pictures: no field holds pictures: {shapes}. {needed}.")
+    for file, content in sheets.items():
+        with writing(file):
+            file.write_bytes(content)
+    return list(sheets)
+
+
+def _parameters(learner: Learner, batches: list[Batch], unreached: dict[str, None]) -> list[dict[str, Any]]:
+    """Every batch's gradient is taken at the initial weights."""
+    norms: dict[str, list[float]] = {}
+    for batch in batches:
+        for name, gradient in learner.gradients(batch.fields).items():
+            norms.setdefault(name, []).append(float(learner.program.distribution(gradient).norm))
+
+    def gradient_of(name: str) -> dict[str, Any]:
+        if name not in norms:
+            return {"gradient": None, "gradient_norm": None}
+        verdict = "not finite" if not np.isfinite(norms[name]).all() else "ok" if any(norms[name]) else "zero"
+        return {"gradient": "none" if name in unreached else verdict, "gradient_norm": norms[name][0]}
+
+    state = learner.state
+    kinds = {"trained": state["params"], "frozen": state["frozen"], "buffer": state["buffers"]}
+    rows = [
+        {
+            "name": name,
+            "shape": list(array.shape),
+            "dtype": str(array.dtype),
+            "size": array.size,
+            "kind": kind,
+            "sharding": _split_of(array),
+            **gradient_of(name),
+        }
+        for kind, arrays in kinds.items()
+        for name, array in arrays.items()
+        if not is_key(array)
+    ]
+    return sorted(rows, key=lambda row: natural_order(row["name"]))
+
+
+def _split_of(array: jax.Array) -> list[str | None] | None:
+    """The mesh's axes that divide each of its own, or None where every device has all of it."""
+    if array.sharding.is_fully_replicated:
+        return None
+    spec = [*getattr(array.sharding, "spec", ()), *[None] * array.ndim][: array.ndim]
+    return ["+".join(axes) if isinstance(axes, tuple) else axes for axes in spec]
+
+
+def _buckets(preview: Preview) -> dict[str, Any] | None:
+    plan, padding = preview.plan, preview.feed.pipeline.padding
+    if padding is None:
+        return None
+    count = min(plan.total_steps, plan.steps_per_epoch, _BATCHES_FOR_PADDING)
+    batches: Counter[Any] = Counter()
+    cells: dict[Any, np.ndarray] = {}
+    for batch in map(preview.feed.batch, range(count)):
+        widths = tuple(padding.widths_for(batch.longest).items())
+        batches[widths] += 1
+        cells[widths] = cells.get(widths, 0) + np.array(batch.padding)
+    padded, total = np.sum(list(cells.values()), axis=0).tolist()
+    return {
+        "widths": {name: list(widths) for name, widths in padding.widths.items()},
+        "batches": count,
+        "padding": padded / total,
+        "used": [
+            {"widths": dict(widths), "batches": batches[widths], "padding": float(np.divide(*cells[widths]))}
+            for widths in sorted(batches)
+        ],
+    }
+
+
+def _cost(traced: Any, learner: Learner) -> dict[str, Any]:
+    """Of the first batch. Memory is one device's, as the compiler plans it."""
+    memory = traced.lower().compile().memory_analysis()
+    held = sum(array.addressable_shards[0].data.nbytes for array in learner.arrays().values())
+    sizes = {
+        kind: getattr(memory, f"{kind}_size_in_bytes", 0) for kind in ("argument", "output", "alias", "temp")
+    }
+    return {
+        "flops": count_flops(traced.jaxpr.jaxpr),
+        "state_bytes": held,
+        "working_bytes": sizes["temp"],
+        "total_bytes": sizes["argument"] + sizes["output"] - sizes["alias"] + sizes["temp"],
+    }

@@ -1,0 +1,173 @@
+"""Traces a range of a run's steps, and works out where their time went."""
+
+import contextlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from onward.data.pipeline import Batch
+from onward.engine.flops import count_flops
+from onward.engine.learner import Learner
+from onward.logs.display import Display
+from onward.logs.profiles import Profile, costliest_operations, newest_trace
+from onward.train.plan import Plan
+from onward.train.queue import Chunking
+
+Interval = tuple[float, float]
+
+
+class Profiler:
+    """It does nothing outside `log.profile`, and a failure to trace never ends the run."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        plan: Plan,
+        chunking: Chunking,
+        folder: Path | None,
+        compiling: float,
+        display: Display,
+    ) -> None:
+        """Without a `folder`, as in all processes of a group but the leader, it traces nothing."""
+        self._learner, self._plan, self._folder, self._display = learner, plan, folder, display
+        self._range = plan.settings.log.profile if folder else None
+        if self._range and self._range[0] > plan.total_steps:
+            display.warn(
+                f"log.profile begins after the run's {plan.total_steps:,} steps, so nothing is traced."
+            )
+        self._chunking, self._compiling = chunking, compiling
+        self._first: int | None = None  # Set while it is tracing.
+        self._phases: dict[str, list[Interval]] = defaultdict(list)
+        self._compilations: list[Interval] = []
+        self._shapes: Counter[Any] = Counter()
+        self._batches: dict[Any, Any] = {}  # One of each shape.
+        self._waited = 0.0
+
+    def reached(self, step: int) -> dict[str, str]:
+        """Called before the updates that follow `step`. After the range's last, it returns the summary."""
+        if self._range and self._first is None and self._range[0] - 1 <= step < self._range[1]:
+            self._start(step)
+        return self.finish(step) if self._range and step >= self._range[1] else {}
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        if self._first is None:
+            yield
+            return
+        began = time.time()  # The clock of JAX's own events.
+        with jax.profiler.TraceAnnotation(f"onward {name}"):
+            yield
+        self._phases[name].append((began, time.time()))
+
+    def saw(self, batch: Batch, waited: float) -> None:
+        if self._first is not None:
+            fields = batch.part(0).fields
+            shapes = tuple(leaf.shape for leaf in jax.tree.leaves(fields))
+            self._shapes[shapes] += batch.steps
+            self._batches.setdefault(shapes, fields)
+            self._waited += waited
+
+    def _start(self, step: int) -> None:
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # It would slow the host down several times.
+        with self._harmless():
+            jax.profiler.start_trace(str(self._folder), create_perfetto_trace=True, profiler_options=options)
+            jax.monitoring.register_event_time_span_listener(self._note_compilation)
+            self._first = step
+
+    def _note_compilation(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            self._compilations.append((start_time, end_time))
+
+    def finish(self, step: int) -> dict[str, str]:
+        if (first := self._first) is None or not self.close() or step == first:
+            return {}
+        assert self._folder is not None
+        with self._harmless():
+            (profile := self._summary(first, step, newest_trace(self._folder))).write()
+            self._display.say(str(profile))
+            return {"profile": str(profile)}
+        return {}
+
+    def close(self) -> bool:
+        """Whether a trace was written."""
+        if self._first is not None:
+            self._first = self._range = None
+            jax.monitoring.unregister_event_time_span_listener(self._note_compilation)
+            with self._harmless():
+                jax.profiler.stop_trace()
+                return True
+        return False
+
+    @contextlib.contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._display.warn(f"The profile failed, and training goes on. {type(error).__name__}: {error}")
+            self._range = None
+
+    def _summary(self, first: int, last: int, trace: Path) -> Profile:
+        plan, steps, compiling = self._plan, last - first, _merged(self._compilations)
+        seconds = {name: _length(spans) - _overlap(spans, compiling) for name, spans in self._phases.items()}
+        # Histograms are taken between updates.
+        seconds["training"] = _length(training := self._phases["training"]) - _overlap(
+            training, _merged([*compiling, *self._phases["evaluation"]])
+        )
+        data = min(self._waited, seconds["training"]) / steps
+        per_update: dict[str, float | None] = {"data": data, "compute": seconds["training"] / steps - data}
+        # One log row or save stands for its whole period, which the range may be much shorter than.
+        between_saves = plan.save.steps or (plan.save.seconds or 0) * steps / seconds["training"]
+        periodic = {
+            name: {"seconds": seconds[name] / len(self._phases[name]), "every": max(1, round(period))}
+            for name, period in {"logging": plan.log_every, "saving": between_saves}.items()
+            if self._phases[name]
+        }
+        for name in ("logging", "saving"):
+            per_update[name] = (
+                periodic[name]["seconds"] / periodic[name]["every"] if name in periodic else None
+            )
+        traced = {
+            shapes: self._learner.trace_update(self._chunking.packed(self._batches[shapes]))
+            for shapes, _ in self._shapes.most_common()
+        }
+        flops = (
+            sum(count_flops(each.jaxpr.jaxpr) * self._shapes[shapes] for shapes, each in traced.items())
+            / steps
+        )
+        program = next(iter(traced.values())).lower().compile().as_text()
+        return Profile(
+            steps=[first + 1, last],
+            devices=self._learner.placement.describe(),
+            compile_seconds=self._compiling + _length(compiling),
+            seconds_per_update=per_update,
+            periodic=periodic,
+            evaluation_seconds=seconds.get("evaluation", 0.0),
+            flops_per_update=flops,
+            flops_per_second=flops / per_update["compute"] if per_update["compute"] else None,
+            operations=costliest_operations(trace, program, steps),
+            trace=str(trace),
+        )
+
+
+def _merged(spans: list[Interval]) -> list[Interval]:
+    """Tracing one function includes tracing those that it calls."""
+    merged: list[Interval] = []
+    for began, ended in sorted(spans):
+        if merged and began <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(merged[-1][1], ended)
+        else:
+            merged.append((began, ended))
+    return merged
+
+
+def _length(spans: list[Interval]) -> float:
+    return sum(ended - began for began, ended in spans)
+
+
+def _overlap(spans: list[Interval], others: list[Interval]) -> float:
+    return sum(max(0, min(span[1], other[1]) - max(span[0], other[0])) for span in spans for other in others)

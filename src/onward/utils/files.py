@@ -1,0 +1,109 @@
+"""File operations that a kill or a power cut can't leave half done."""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from onward.errors import UsageError
+
+DISK_REPAIR = "Free some space or mend the permissions, or choose another folder."
+
+
+def check_storable(path: Path) -> None:
+    """Orbax reads a backslash as a slash, and would put half of a checkpoint in another folder."""
+    if "\\" in str(path.absolute()):
+        problem = f"{path.absolute()} has a backslash in it, and checkpoints can't be kept under such a path."
+        raise UsageError(f"{problem} Separate folders with /, or rename the one that has it.")
+
+
+def scratch_path(path: Path) -> Path:
+    """Where `path` stays while it is being made or deleted. Whatever is found there is litter."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def is_scratch(path: Path) -> bool:
+    return path.name.startswith(".") and path.name.endswith(".partial")
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts can't sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
+@contextlib.contextmanager
+def appearing(path: Path) -> Iterator[Path]:
+    """Yields a place to make a file or folder, which becomes `path` in one step, or not at all."""
+    scratch = scratch_path(path)
+    discard(scratch)
+    try:
+        yield scratch
+        sync(scratch)
+        scratch.replace(path)
+        sync(path.parent)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            discard(scratch)
+        raise
+
+
+@contextlib.contextmanager
+def writing(out: Path) -> Iterator[None]:
+    """For a file that the user asked for."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UsageError(f"Could not write {out}: {error.strerror}. Choose another place.") from None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with appearing(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def remove_atomically(path: Path) -> None:
+    """Renames first, so that nobody ever finds a half-deleted folder under its real name."""
+    scratch = scratch_path(path)
+    discard(scratch)
+    path.rename(scratch)
+    try:
+        sync(path.parent)
+    finally:
+        discard(scratch)
+
+
+def discard(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onward")
+
+
+def decode(content: bytes, shown: str) -> str:
+    # JSON's rule tells UTF-8, UTF-16 and UTF-32 apart, with or without a mark. YAML has the same rule.
+    for encoding in (json.detect_encoding(content), "cp1252"):
+        try:
+            return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError:
+            continue
+    raise UsageError(f"{shown} isn't text in a known encoding. Save it as UTF-8.")
