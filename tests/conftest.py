@@ -13,7 +13,16 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from onward.cli.app import app
 from onward.cli.failures import report
-from tests.support import STARTED, write_project
+from tests.support import ROOT, STARTED, write_project
+
+# Without bytecode, every process that a test starts would parse all of Onward again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# Compiled programs are shared by all workers and kept between runs. It is safe to delete the folder.
+CACHE = ROOT / ".compile_cache"
+jax.config.update("jax_compilation_cache_dir", str(CACHE / f"workers-{os.cpu_count()}-cores"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 # A trainer keeps to the default device unless a test asks for more. Processes that tests start have one.
 jax.config.update("jax_num_cpu_devices", 8)
@@ -21,12 +30,27 @@ jax.config.update("jax_default_device", jax.devices()[0])
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _shared_executables(tmp_path_factory):
-    """Many tests build the same trainer, here or in a process that they start."""
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("executables")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-    compilation_cache.reset_cache()  # Collecting the tests has compiled already, without one.
+def _cache_home(tmp_path_factory):
+    """The commands that tests start share their compiled programs, but no downloads of an earlier run."""
+    home = tmp_path_factory.mktemp("cache")
+    (CACHE / "commands").mkdir(parents=True, exist_ok=True)
+    (home / "onward").mkdir()
+    (home / "onward/compiled").symlink_to(CACHE / "commands")
+    os.environ["XDG_CACHE_HOME"] = str(home)
+
+
+@pytest.fixture(autouse=True)
+def _compile_cache(request):
+    uncached = request.node.get_closest_marker("uncached") or "reach_the_compiler" in request.node.name
+    if uncached:
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+    yield
+    if uncached:
+        jax.config.update("jax_enable_compilation_cache", True)
+        compilation_cache.reset_cache()
+    # Profiles and exports turn this on for their whole process, and later tests would miss the cache.
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", False)
 
 
 @pytest.fixture(autouse=True)
