@@ -3,7 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint soak bench docs
+# uv compiles no bytecode by itself, and where Python may not write any, every import would be slow.
+BYTECODE ?= --compile-bytecode
+INSTALL = $(BIN)/uv pip install --quiet $(BYTECODE)
+
+# The tests whose outcome depends on JAX's version.
+JAX_TESTS := $(addprefix tests/, adapters cpu crash engine losses optim test_metrics.py test_trainer.py \
+	cli/test_export.py cluster/test_joining.py runs/test_formats.py train/test_chunking.py train/test_profiling.py)
+
+.PHONY: demo test test-jax test-all lint soak bench docs
 
 demo: $(VENV)/has-demo
 	$(BIN)/onward train examples/digits/config.yaml --out runs/digits --fresh
@@ -11,6 +19,9 @@ demo: $(VENV)/has-demo
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-jax: $(VENV)/has-test
+	$(BIN)/pytest -q -n 2 -m "not slow or real_compiler" -k "not every_phase" $(JAX_TESTS)
 
 test-all: $(VENV)/has-interop .venv-skypilot/has-skypilot
 	$(BIN)/pytest -q -n 2
@@ -30,16 +41,24 @@ bench: $(VENV)/has-bench
 docs: $(VENV)/has-test
 	$(BIN)/python docs/write_settings.py > docs/settings.md
 
-$(BIN)/pip:
+$(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Onward needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
 
 # SkyPilot pins many packages, so it gets an environment of its own.
-.venv-skypilot/has-skypilot:
-	$(PYTHON) -m venv .venv-skypilot
-	.venv-skypilot/bin/pip install --quiet "skypilot==0.14.1"
+.venv-skypilot/has-skypilot: | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip .venv-skypilot
+	$(INSTALL) --python .venv-skypilot/bin/python "skypilot==0.14.1"
 	@touch $@
 
-$(VENV)/has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*]"
+# pip installs PyTorch, since uv ignores pip's settings, which may lead to a build without gigabytes of CUDA.
+$(VENV)/torch-by-pip: pyproject.toml | $(BIN)/uv
+	$(BIN)/pip install --quiet --no-deps --no-compile "$$(grep -om1 'torch==[0-9.]*' pyproject.toml)"
+	@touch $@
+
+$(VENV)/has-interop $(VENV)/has-bench: $(VENV)/torch-by-pip
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --python $(BIN)/python --editable ".[$*]"
 	@touch $@
