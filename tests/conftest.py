@@ -1,5 +1,7 @@
+import collections
 import contextlib
 import dataclasses
+import gc
 import os
 import sys
 
@@ -13,6 +15,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from onward.cli.app import app
 from onward.cli.failures import report
+from tests import compiler
 from tests.support import ROOT, STARTED, write_project
 
 # Without bytecode, every process that a test starts would parse all of Onward again.
@@ -24,9 +27,33 @@ CACHE = ROOT / ".compile_cache"
 jax.config.update("jax_compilation_cache_dir", str(CACHE / f"workers-{os.cpu_count()}-cores"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
+compiler.choose(cheap=True)
+
 # A trainer keeps to the default device unless a test asks for more. Processes that tests start have one.
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_device", jax.devices()[0])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = collections.Counter()
+    for item in items:
+        if marker := item.get_closest_marker("slow_after"):
+            cases[item.function] += 1
+            if cases[item.function] > marker.args[0]:
+                item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would walk through all the libraries again."""
+    gc.freeze()
+    gc.set_threshold(10_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A hook comes before the fixtures of a module, which may compile too."""
+    compiler.choose(cheap=not item.get_closest_marker("real_compiler"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,6 +16,7 @@ SAMPLE = re.compile(r"^```(python|yaml|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE
 WITH_DOCTESTS = sorted(path for path in ROOT.glob("src/**/*.py") if ">>> " in path.read_text())
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("page", [p for p in PAGES if SAMPLE.search(p.read_text())], ids=lambda p: p.name)
 def test_the_samples_on_a_page_run(page, onward_cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -30,6 +30,7 @@ def measure(model, batch):
     }
 
 
+@pytest.mark.slow_after(4)
 @pytest.mark.parametrize("batch_size", [1, 7, SIZE, 1000])
 @pytest.mark.parametrize("seed", range(3))
 def test_metrics_match_float64_at_any_batch_size(batch_size, seed):

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 
 import onward
@@ -19,6 +20,7 @@ def distil(model, batch, context):
     return optax.softmax_cross_entropy(model(batch["x"]), jax.nn.softmax(context(batch["x"]) / 2))
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_a_teacher_in_its_context(tmp_path):
     trained, batch = net_trainer(), blobs(32)
     trained.step(batch)

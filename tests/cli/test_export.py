@@ -53,6 +53,7 @@ def load(file):
     return jax.export.deserialize(bytearray(Path(file).read_bytes()))
 
 
+@pytest.mark.slow
 def test_a_fresh_process_with_jax_alone_makes_the_same_update_and_the_same_predictions(project, onward_cli):
     onward_cli("train", project, "duration=1", "ema=0.5", "updates_per_dispatch=1", "--out", "run")
     onward_cli("export", project, "ema=0.5", "--what", "train-step", "--out", "step")

@@ -75,6 +75,7 @@ def paused(project, monkeypatch):
         yield run
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_the_update_in_hand_and_says_how_to_go_on(number, project, onward_cli):
     settings = ("duration=1000000", "checkpoint.every=1 hour", "log.every=50", "eval.every=1000000")
@@ -92,6 +93,7 @@ def test_a_signal_saves_the_update_in_hand_and_says_how_to_go_on(number, project
     assert (fingerprint_of("run"), logged("run")) == (fingerprint_of("runs/project"), logged("runs/project"))
 
 
+@pytest.mark.slow
 def test_a_signal_does_not_wait_for_an_evaluation_and_a_second_process_is_refused(paused, onward_cli):
     process = paused("evaluating")
     assert status_of("run")["state"] == "running" and logged("run")[-1]["step"] == 4
@@ -103,6 +105,7 @@ def test_a_signal_does_not_wait_for_an_evaluation_and_a_second_process_is_refuse
     assert [row["step"] for row in logged("run") if "val/loss" in row] == [5, 10, 15, 20]
 
 
+@pytest.mark.slow
 def test_a_signal_before_training_exits_at_once_and_writes_nothing(paused):
     process = paused("compiling")
     process.send_signal(signal.SIGINT)
@@ -110,6 +113,7 @@ def test_a_signal_before_training_exits_at_once_and_writes_nothing(paused):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait_for_the_save(paused):
     process = paused("saving", "callbacks=[project/hooks.py:block_saves]")
 
@@ -123,12 +127,14 @@ def test_a_second_ctrl_c_does_not_wait_for_the_save(paused):
     assert (status["state"], status["reason"], status["checkpoints"]) == ("interrupted", "killed", [])
 
 
+@pytest.mark.slow
 def test_the_time_limit_exits_with_75(project):
     said = finish(start(*ONWARD, *TRAIN, "duration=1e7", "time_limit=1 second"), code=75)[1]
     assert "time limit" in said and "onward resume run" in said
     assert record_of("run")["state"] == "interrupted" and saved_steps("run")[-1] > 0
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar(project, monkeypatch):
     monkeypatch.setenv("TERM", "xterm"), monkeypatch.setenv("COLUMNS", "120")
     screen, terminal = pty.openpty()
@@ -183,6 +189,7 @@ for old, new in zip(before, settings()):
 """
 
 
+@pytest.mark.slow
 def test_onward_is_a_guest_that_unpickles_nothing_and_reads_weights_without_the_users_code(
     project, onward_cli
 ):

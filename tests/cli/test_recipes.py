@@ -49,6 +49,7 @@ def run(project, onward_cli):
     return Path("runs/recipe")
 
 
+@pytest.mark.slow
 def test_a_config_builds_what_python_does_and_its_run_evaluates_and_resumes(run, onward_cli):
     sgd = onward.optimizer(
         "sgd",
@@ -87,6 +88,7 @@ def test_a_config_builds_what_python_does_and_its_run_evaluates_and_resumes(run,
     assert "optimizer.lr.2: 0.02 -> 0.5" in refusal and "freeze: ['norm'] -> not set" in refusal
 
 
+@pytest.mark.slow
 def test_prune_starts_each_fraction_from_the_original_weights(run, onward_cli):
     before, averaged = contents(run), onward.load_weights(run, ema=True)
     rows = json.loads(onward_cli("prune", run, "--fractions", "0.75,0,0.5", "--json", "--out", "pruned").out)

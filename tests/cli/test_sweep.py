@@ -30,6 +30,7 @@ def line(project):
     return project / "line.yaml"
 
 
+@pytest.mark.slow
 def test_trials_are_ordinary_runs_and_are_ranked_over_their_seeds(line, onward_cli):
     command = ["sweep", line, "optimizer.lr=1e30,0.001,0.05", "seed=0,1", "checkpoint.mirror=bucket"]
     result = onward_cli(*command, "--json")

@@ -27,6 +27,7 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.slow
 def test_the_starter_trains_as_it_is_and_is_never_overwritten(onward_cli, project):
     onward_cli("init", "new")
     assert onward_cli("train", "new/config.yaml").out == ""

@@ -12,6 +12,7 @@ from onward.config import compile_cache
 from tests.support import ONWARD, fingerprint_of, finish, start
 
 
+@pytest.mark.real_compiler
 @pytest.mark.slow
 def test_a_second_start_compiles_nothing_and_half_an_entry_is_replaced(project, tmp_path, monkeypatch):
     def train(out):
@@ -70,6 +71,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     platform.libc_ver()[0] != "glibc" or not HUGE_PAGES.exists() or "[madvise]" not in HUGE_PAGES.read_text(),
     reason="Here, nobody needs to ask for huge pages.",

@@ -6,10 +6,13 @@ from tests.crash.killing import AIMS, kill, phase_after, run_to_the_end, train
 from tests.support import steps_with
 
 
-def test_a_run_killed_in_every_phase_ends_like_one_left_alone(tmp_path):
+@pytest.mark.real_compiler
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("aims", [["saving"], list(AIMS)], ids=["saving", "every_phase"])
+def test_a_killed_run_ends_like_one_left_alone(aims, tmp_path):
     rng, run = random.Random(0), tmp_path / "killed"
     expected = run_to_the_end(tmp_path / "alone")
-    phases = [kill(train(run, f"data.workers={number % 2}"), aim, rng) for number, aim in enumerate(AIMS)]
+    phases = [kill(train(run, f"data.workers={number % 2}"), aim, rng) for number, aim in enumerate(aims)]
     assert None not in phases, phases
     assert run_to_the_end(run) == expected
 

@@ -69,6 +69,7 @@ def test_whole_batch_forms(tmp_path):
     assert len(np.unique(seen)) == 16 and abs(seen - 100).max() < 5
 
 
+@pytest.mark.slow
 def test_any_workers_and_a_resume_give_the_same_bits_and_leave_nothing_behind(tmp_path, compilations):
     class Local(Examples):  # Pickle alone couldn't send it.
         def __getitem__(self, index):
@@ -207,6 +208,7 @@ onward.Trainer({"w": 0.0}, lambda m, b: m["w"] * b, optax.sgd(0)).fit(
 """
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_no_worker_outlives_a_killed_trainer():
     process = start(sys.executable, "-c", SCRIPT)
     assert process.stdout.readline() == "working\n"

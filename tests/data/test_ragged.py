@@ -76,6 +76,7 @@ def as_list(data):
     return [{"x": x, "y": y} for x, y in zip(*data.values(), strict=True)]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("buckets", [3, [10, 20, 32]], ids=str)
 def test_each_width_compiles_once_and_the_padding_is_logged(buckets, compilations, capsys):
     def loss(model, batch):
@@ -113,6 +114,7 @@ def test_every_form_of_ragged_data_trains_to_the_same_bits_also_when_resumed(tmp
     )
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("wrap", [dict, as_list, Examples, lambda data: lambda: iter(as_list(data))])
 def test_later_inputs_get_their_mask_in_order_however_long_or_even_they_are(wrap, tmp_path):
     (trained := make()).fit(wrap(sequences()), batch_size=8, duration=2, verbose=0)

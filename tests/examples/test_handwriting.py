@@ -75,6 +75,7 @@ def test_the_edit_distance_is_its_definition(example):
         assert distance(a, b) == defined(a, b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("directions", [None, 1, 2], ids=["digit", "forward", "both ways"])
 def test_padding_changes_no_output(directions, example):
     models, rngs = example("handwriting/model"), nnx.Rngs(0)
@@ -88,6 +89,7 @@ def test_padding_changes_no_output(directions, example):
     assert_close(alone, jax.tree.map(lambda rows: rows[:, :5], padded) if directions else padded)
 
 
+@pytest.mark.real_compiler
 @pytest.mark.slow
 def test_the_command_learns_to_read_and_predict_takes_raw_ink(run_example, example, folder, onward_cli):
     short = "duration=300", "data.buckets=1", "data.batch_size=16", "model.layers=1", "model.width=16"

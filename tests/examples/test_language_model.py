@@ -17,12 +17,14 @@ def test_windows_are_shifted_by_one_and_the_parts_share_no_byte(example, tmp_pat
     assert val["y"].ravel().tolist() == list(range(181, 197))
 
 
+@pytest.mark.slow
 def test_no_position_sees_a_later_one(example):
     model = example("language_model/model").GPT(layers=2, heads=2, width=8, context=6, rngs=nnx.Rngs(0))
     one, other = jax.jit(lambda text: model(text))(np.array([[1, 2, 3, 4, 5, 6], [1, 2, 3, 9, 5, 6]]))
     assert np.isclose(one, other, atol=1e-6).all(-1).tolist() == [True] * 3 + [False] * 3
 
 
+@pytest.mark.real_compiler
 @pytest.mark.slow
 def test_the_command_learns_a_text_and_samples_it(run_example, tmp_path, onward_cli):
     (tmp_path / "data/shakespeare").mkdir(parents=True)

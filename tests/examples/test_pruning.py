@@ -5,6 +5,7 @@ import pytest
 from tests.examples import made_up
 
 
+@pytest.mark.real_compiler
 @pytest.mark.slow
 def test_the_command_trains_the_family_and_prunes_it(run_example, tmp_path):
     made_up.fashion_mnist(tmp_path / "data/fashion-mnist")

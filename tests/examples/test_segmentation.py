@@ -102,6 +102,7 @@ def test_videos_are_found_in_any_davis_layout_and_scored_without_their_first_fra
         video.find_videos(tmp_path, [])
 
 
+@pytest.mark.real_compiler
 @pytest.mark.slow
 def test_the_resnet_computes_what_pytorch_does(example):
     torch = pytest.importorskip("torch")
@@ -129,6 +130,7 @@ def test_the_resnet_computes_what_pytorch_does(example):
     np.testing.assert_allclose(ours, x.permute(0, 2, 3, 1).numpy(), atol=0.02)
 
 
+@pytest.mark.real_compiler
 @pytest.mark.slow
 def test_the_command_segments_nuclei_clicked_objects_and_videos(run_example, example, tmp_path):
     made_up.nuclei(tmp_path / "data/nuclei")

@@ -15,6 +15,7 @@ def test_the_few_labels_are_balanced_and_no_part_overlaps(example, tmp_path):
     assert np.bincount(load("train", 0.1, tmp_path / "data")["y"]).tolist() == [9] * 10
 
 
+@pytest.mark.slow
 def test_the_rotation_label_is_the_turn_that_was_made(example):
     def oracle(images):  # It finds the corner that the mark was turned into.
         return 50.0 * images[:, [0, -1, -1, 0], [0, 0, -1, -1]]
@@ -26,6 +27,7 @@ def test_the_rotation_label_is_the_turn_that_was_made(example):
     assert not loss(lambda _: oracle(images), {"x": images}, jax.random.key(0))[1]["accuracy"].all()
 
 
+@pytest.mark.real_compiler
 @pytest.mark.slow
 def test_the_command_probes_backbones_that_stay_as_they_were(run_example, tmp_path):
     made_up.fashion_mnist(tmp_path / "data")

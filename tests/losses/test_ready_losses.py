@@ -81,6 +81,7 @@ def test_equal_logits_are_not_all_in_the_top_and_absent_classes_are_left_out():
     assert (results["top2_accuracy"], results["recall"]) == (0.5, 0.25)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("labels", [[1, 2, 3, 0], [-1, 0, 0, 0], [0.5, 0, 0, 0], np.ones((4, 3))], ids=str)
 def test_a_label_that_is_no_class_stops_the_run(labels):
     data = {"x": np.ones((4, 3)), "y": np.array(labels)}
@@ -122,6 +123,7 @@ def test_sequences_count_tokens_in_evaluation_and_over_microbatches(by):
     assert 1 - trainer.model["w"] == near((up - down) / 0.002, rel=1e-4)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("classes", [2, 3])
 def test_segmentation(classes):
     logits, labels = draw((6, 5, 4), classes)

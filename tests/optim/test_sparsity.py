@@ -96,6 +96,7 @@ def keras_layer(layer):
     return keras.Sequential([keras.Input((4, 4, 6)), layer])
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "inputs", "stacked"),

@@ -94,25 +94,30 @@ def job(tmp_path_factory):
     return Job(tmp_path_factory.mktemp("job"))
 
 
-def test_a_kill_before_any_operation_leaves_a_run_that_recovers(job, tmp_path):
+at_some_and_at_all = pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.slow)])
+
+
+@at_some_and_at_all
+def test_a_kill_before_any_operation_leaves_a_run_that_recovers(stride, job, tmp_path):
     run = shutil.copytree(job.start, tmp_path / "run")
 
     def photograph(number, event, path):
         with contextlib.suppress(shutil.Error):  # Orbax's native threads may rename a file meanwhile.
-            shutil.copytree(run, tmp_path / f"image-{number}")
+            shutil.copytree(run, tmp_path / f"image-{number:03}")
 
     with at_each_operation(run, photograph):
         job.fit(run)
-    images = list(tmp_path.glob("image-*"))
+    images = sorted(tmp_path.glob("image-*"))
     assert len(images) > 50
-    for image in images:
+    for image in images[::stride]:
         job.assert_recovers(image)
 
 
+@at_some_and_at_all
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # Orbax drops its own on a failure.
-def test_a_fault_at_any_operation_is_reported_and_harms_nothing(job, tmp_path):
+def test_a_fault_at_any_operation_is_reported_and_harms_nothing(stride, job, tmp_path):
     reported = 0
-    for target in itertools.count():
+    for target in itertools.count(step=stride):
         run, hits = shutil.copytree(job.start, tmp_path / str(target)), []
 
         def fail(number, event, path, target=target, hits=hits):
@@ -133,7 +138,7 @@ def test_a_fault_at_any_operation_is_reported_and_harms_nothing(job, tmp_path):
         job.assert_recovers(run)
         if not hits:
             break
-    assert reported > 50
+    assert reported > 50 // stride
     with (
         warnings.catch_warnings()
     ):  # A failed save leaves coroutines of Orbax's, which would fail a later test.
@@ -191,6 +196,7 @@ except onward.CheckpointError as error:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("duration", [2, 50])
 def test_a_write_that_the_kernel_refuses_is_reported_by_the_next_save_or_the_exit(duration, tmp_path):
     _, err = finish(start(sys.executable, "-c", LIMITED, tmp_path, duration), code=1)

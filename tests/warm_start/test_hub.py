@@ -47,6 +47,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
+@pytest.mark.slow
 def test_files_are_fetched_by_address_and_a_missing_one_is_explained(tmp_path):
     addresses = [
         "hf://team/net",

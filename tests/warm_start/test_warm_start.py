@@ -90,6 +90,7 @@ def torch_forward(w, images, normalises):
     return x @ w["fc.weight"].T + w["fc.bias"]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("library", ["nnx", "keras", "equinox"])
 def test_pytorchs_layout(library):
     arrays, images = torch_arrays(), np.random.default_rng(1).normal(size=(5, 3, 2, 2)).astype(np.float32)
