@@ -13,6 +13,7 @@ from onward.settings import describe
 
 Unit = Literal["step", "epoch", "second"]
 
+# By the word for it: what a unit counts, and how many of those it is.
 _UNITS: dict[str, tuple[Unit, int]] = {
     "step": ("step", 1),
     "epoch": ("epoch", 1),
@@ -35,48 +36,64 @@ class Span:
 
     @property
     def seconds(self) -> float | None:
-        """Its length on the clock, if it is measured by the clock."""
+        """The length in seconds, or None if it counts steps or epochs."""
         unit, factor = _UNITS[self.word]
         return self.amount * factor if unit == "second" else None
 
     def steps(self, steps_per_epoch: int) -> int:
-        """Its length in steps. A fraction of an epoch goes to the nearest step, and is at least one."""
-        return max(1, round(self.amount * {"step": 1, "epoch": steps_per_epoch}[self.word]))
+        """Returns the length in steps. A fraction of an epoch goes to the nearest step, and at least one."""
+        steps_per_unit = {"step": 1, "epoch": steps_per_epoch}
+        return max(1, round(self.amount * steps_per_unit[self.word]))
 
     def __str__(self) -> str:
-        return f"{self.amount:.15g} {self.word}{'' if self.amount == 1 else 's'}"
+        plural = "" if self.amount == 1 else "s"
+        return f"{self.amount:.15g} {self.word}{plural}"
 
 
 @dataclass(frozen=True)
 class Horizon:
-    """What `fit` knows of a run's length. In the user's own loop, nothing."""
+    """What `fit` knows of a run's length. In the user's own loop, both fields are None."""
 
     steps_per_epoch: int | None = None
     total_steps: int | None = None
 
     def steps(self, span: Span | None, key: str) -> int:
-        if span and span.word == "epoch" and self.steps_per_epoch is None:
+        """Returns a span's length in steps, or 0 without a span.
+
+        Raises:
+            UsageError: If the span counts epochs of unknown length. The error names the setting `key`.
+        """
+        if span is None:
+            return 0
+        if span.word == "epoch" and self.steps_per_epoch is None:
             raise UsageError("it counts epochs, which only `fit` has. For Trainer.step, count steps.", key)
-        return span.steps(self.steps_per_epoch or 1) if span else 0
+        return span.steps(self.steps_per_epoch or 1)
 
 
 def parse_span(value: object, *units: Unit) -> Span:
-    """Reads a span in one of `units`. A bare number counts steps."""
+    """Reads a span such as `10 epochs`. A bare number counts steps.
+
+    Raises:
+        UsageError: If `value` isn't a positive amount of one of the `units`.
+    """
     repair = f"Write it like {' or '.join(_EXAMPLES[unit] for unit in units)}."
     readable = isinstance(value, str | numbers.Real | Span)
     match = _FORM.fullmatch(str(value).strip().lower()) if readable else None
     if not match:
         raise UsageError(f"expected a number and a unit, but got {describe(value)}. {repair}")
-    amount, written = float(match[1]), match[2]
+    amount = float(match[1])
+    written = match[2]
     singular = written if written == "s" else written.removesuffix("s")
     word = _ABBREVIATIONS.get(singular, singular)
     if word not in _UNITS:
         near = nearest(word, _UNITS)
-        raise UsageError(f"{value!r} has an unknown unit. {f'Did you mean {near}s?' if near else repair}")
+        hint = f"Did you mean {near}s?" if near else repair
+        raise UsageError(f"{value!r} has an unknown unit. {hint}")
     if _UNITS[word][0] not in units:
         raise UsageError(f"{value!r} counts {word}s, which this setting can't. {repair}")
     if not 0 < amount < math.inf or (word == "step" and amount % 1):
-        raise UsageError(f"{value!r} isn't a positive {'whole ' * (word == 'step')}number. {repair}")
+        kind = "whole number" if word == "step" else "number"
+        raise UsageError(f"{value!r} isn't a positive {kind}. {repair}")
     return Span(amount, word)
 
 

@@ -5,29 +5,78 @@ from collections.abc import Iterable
 
 
 class OnwardError(Exception):
-    """A failure that its message explains in full, so the command line prints no traceback."""
+    """The base class of Onward's errors.
+
+    The message explains the failure in full, so the command line prints it without a traceback.
+
+    Attributes:
+        exit_code: What the `onward` command exits with: 2 for a `UsageError`, and 1 for the others.
+
+    Examples:
+        >>> import onward
+        >>> try:
+        ...     onward.optimizer("adam", lr=-1)
+        ... except onward.OnwardError as error:
+        ...     print(error)
+        optimizer.lr: expected a number, 0 or more, but got -1.
+    """
 
     exit_code = 1
 
 
 class UsageError(OnwardError, ValueError):
-    """A bad argument, config or data set."""
+    """Raised for a bad argument, config or data set. It is also a `ValueError`.
+
+    Args:
+        problem: What is wrong, and how to repair it.
+        key: The dotted name of the setting at fault. It begins the message, and from it a config finds
+            the file and line.
+
+    Examples:
+        >>> error = UsageError("expected a number.", key="optimizer.lr")
+        >>> print(error)
+        optimizer.lr: expected a number.
+        >>> error.key, error.problem
+        ('optimizer.lr', 'expected a number.')
+    """
 
     exit_code = 2
 
     def __init__(self, problem: str, key: str | None = None) -> None:
         super().__init__(f"{key}: {problem}" if key else problem)
         self.problem = problem
-        # The dotted name of the setting at fault, from which a config finds the file and line.
         self.key = key
 
 
 class CheckpointError(OnwardError):
-    """A checkpoint is damaged, or a run's files could not be written."""
+    """Raised when a checkpoint is damaged, or a run's files could not be written.
+
+    Examples:
+        >>> import onward
+        >>> def best_or_latest_weights(run):
+        ...     try:
+        ...         return onward.load_weights(run, "best")
+        ...     except onward.CheckpointError:
+        ...         return onward.load_weights(run, "latest")
+    """
 
 
 class NonFiniteError(OnwardError):
-    """Training met a loss or gradient that is NaN or infinite. The weights are those from before it."""
+    """Raised when training meets a loss or gradient that is NaN or infinite.
+
+    The bad update is not applied, so the trainer still has the weights from before it.
+
+    Examples:
+        >>> import numpy as np, onward
+        >>> def loss(model, batch):
+        ...     return model["w"] * batch["x"]
+        >>> trainer = onward.Trainer({"w": np.ones(1)}, loss, onward.optimizer("sgd"))
+        >>> try:
+        ...     trainer.fit({"x": np.array([np.nan])}, batch_size=1, duration=1, verbose=0)
+        ... except onward.NonFiniteError:
+        ...     print(trainer.model["w"])
+        [1.]
+    """
 
 
 class Interrupted(SystemExit):
@@ -40,33 +89,36 @@ class Interrupted(SystemExit):
 
 
 def nearest(name: object, choices: Iterable[str]) -> str | None:
-    """The choice that `name` is most likely a misspelling of."""
+    """Returns the choice that `name` is most likely a misspelling of, or None if none is near."""
     matches = difflib.get_close_matches(str(name).lower(), list(choices), n=1, cutoff=0.65)
     return matches[0] if matches else None
 
 
 def suggest(name: object, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or lists them when none is near."""
+    """Returns a sentence that offers the nearest choice, or lists them when none is near."""
     choices = list(choices)
-    if match := nearest(name, choices):
+    if not choices:
+        return "Remove it."
+    match = nearest(name, choices)
+    if match:
         return f"Did you mean {match!r}?"
-    return f"Choose from: {listing(choices, limit=20)}." if choices else "Remove it."
+    return f"Choose from: {listing(choices, limit=20)}."
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:
-    """`a, b, c and 4 more`."""
+    """Lists up to `limit` items for a message, as in `a, b, c and 4 more`."""
     texts = [str(item) for item in items]
     more = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + more
 
 
 def sizes_near(size: int, parts: int) -> str:
-    """`96 or 104`: the nearest sizes that divide into `parts`."""
+    """Names the nearest positive multiples of `parts` on either side of `size`, as in `96 or 104`."""
     below = size - size % parts
     return " or ".join(str(each) for each in (below, below + parts) if each)
 
 
 def brief(value: object, limit: int = 60) -> str:
-    """A `repr` short enough for a message."""
+    """Returns the `repr` of `value` on one line of at most `limit` characters."""
     text = " ".join(repr(value).split())
     return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -11,26 +11,30 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from onward.errors import UsageError, brief
-from onward.utils.trees import named_leaves, widened
+from onward.utils.trees import PyTree, named_leaves, widened
 
-# Shape (2, terms): each term's sum in the first row, and its weight in the second.
+# A tally has the shape (2, terms): each term's sum is in the first row, and its weight in the second.
 Tally: TypeAlias = jax.Array
+Tallies: TypeAlias = dict[str, Any]  # It holds a `Tally` or a `Statistic` for each name.
+_NUMBERS = jax.Array | np.ndarray | np.generic | int | float
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mean:
-    """A sum of terms `sum(totals) / sum(weights)`, whose arrays keep the first axis of their values.
+    """What `onward.mean` returns: a sum of terms, each of which is `sum(totals) / sum(weights)`.
 
-    A term without weights is a scalar: a mean over the batch.
+    Attributes:
+        terms: Pairs of totals and weights, which keep the first axis of the values. A term whose weights
+            are None is a scalar, and counts as a mean over the batch.
     """
 
     terms: tuple[tuple[jax.Array, jax.Array | None], ...]
 
-    __array_ufunc__ = None  # Makes `np.float32(2) * term` defer to `__rmul__`.
+    __array_ufunc__ = None  # This makes `np.float32(2) * term` defer to `__rmul__`.
 
     def __add__(self, other: "Mean | ArrayLike") -> "Mean":
-        if isinstance(other, int) and other == 0:  # The start of `sum(terms)`.
+        if isinstance(other, int) and other == 0:  # Python's `sum(terms)` starts from 0.
             return self
         return Mean(self.terms + as_mean(other).terms)
 
@@ -52,89 +56,128 @@ class Mean:
         return -self + other
 
     def __truediv__(self, divisor: ArrayLike) -> "Mean":
-        return self * (divisor if isinstance(divisor, Mean) else 1 / divisor)
+        if isinstance(divisor, Mean):
+            return self * divisor  # This raises the error that says what to do.
+        return self * (1 / divisor)
 
     def tally(self, examples: int) -> Tally:
-        columns = [(t * examples, examples) if w is None else (t.sum(), w.sum()) for t, w in self.terms]
+        """Returns each term's sum and weight, for a batch of so many `examples`."""
+        columns: list[tuple[jax.Array, ArrayLike]] = []
+        for totals, weights in self.terms:
+            if weights is None:
+                columns.append((totals * examples, examples))
+            else:
+                columns.append((totals.sum(), weights.sum()))
         return jnp.array(columns).T
 
     def by_example(self, examples: int) -> jax.Array | None:
-        """Each example's own value, if any term has a row for each. The other terms count for all alike."""
-        own = tuple((t, w) for t, w in self.terms if w is not None and t.shape == (examples,))
-        shared = tuple((t, w) for t, w in self.terms if w is None or t.shape != (examples,))
+        """Returns each example's own value, or None if no term has a row for each example.
+
+        The terms without such rows count for all examples alike.
+        """
+        own = []
+        shared = []
+        for totals, weights in self.terms:
+            if weights is not None and totals.shape == (examples,):
+                own.append((totals, weights))
+            else:
+                shared.append((totals, weights))
         if not own:
             return None
-        totals, weights = (jnp.stack(column) for column in zip(*own, strict=True))
+        totals = jnp.stack([term[0] for term in own])
+        weights = jnp.stack([term[1] for term in own])
         values = jnp.where(weights.any(0), (totals / jnp.where(weights == 0, 1, weights)).sum(0), jnp.nan)
-        return values + ratio(Mean(shared).tally(examples)) if shared else values
+        return values + ratio(Mean(tuple(shared)).tally(examples)) if shared else values
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Statistic:
-    sums: Any
-    finish: Callable[[Any], Any] = field(metadata={"static": True})
+    """What `onward.statistic` returns: sums, and the function that makes a metric of them."""
+
+    sums: PyTree
+    finish: Callable[[PyTree], PyTree] = field(metadata={"static": True})
 
     def finished(self, name: str) -> dict[str, Any]:
+        """Returns `{name: finish(sums)}`. If the result is a dict, its values are named `name/key`."""
         with np.errstate(all="ignore"):
             result = self.finish(self.sums)
         values = named_leaves({name: result})
-        for value in values.values():
-            if not isinstance(value, _NUMBERS):
-                problem = f"the statistic {name!r} finished as {brief(result)}."
-                raise UsageError(f"{problem} Return a number, an array or a dict of them.", "loss")
+        if not all(isinstance(value, _NUMBERS) for value in values.values()):
+            problem = f"the statistic {name!r} finished as {brief(result)}."
+            raise UsageError(f"{problem} Return a number, an array or a dict of them.", "loss")
         return values
 
 
-Tallies: TypeAlias = dict[str, Any]  # A `Tally` or a `Statistic` for each name.
-_NUMBERS = jax.Array | np.ndarray | np.generic | int | float
+def statistic(sums: PyTree, finish: Callable[[PyTree], PyTree]) -> Statistic:
+    """Makes a metric that isn't a mean, such as an RMSE or an F1 score.
 
-
-def statistic(sums: Any, finish: Callable[[Any], Any]) -> Statistic:
-    """A metric that is no mean: `finish(sums)`, with `sums` first added up over every batch.
-
-    >>> def loss(model, batch):
-    ...     errors = (model["w"] * batch["x"] - batch["y"]) ** 2
-    ...     return errors, {"rmse": statistic((errors.sum(), errors.size), lambda s: (s[0] / s[1]) ** 0.5)}
+    The metric is `finish(sums of batch 1 + sums of batch 2 + ...)`, so it doesn't depend on the batch
+    size. In terms of a Keras metric, `sums` is what `update_state` adds, and `finish` is `result`.
 
     Args:
         sums: This batch's counts or totals, as any nest of arrays whose shapes don't depend on the batch.
-        finish: Gets the same nest, and returns a number or an array, or a dict of them. It runs outside
-            `jit`, on NumPy's float64 arrays, or on this batch's JAX arrays in `Trainer.step`.
+        finish: A function that takes the same nest, and returns a number or an array, or a dict of them. It
+            runs outside `jit`, on NumPy's float64 arrays, or on this batch's JAX arrays in `Trainer.step`.
+
+    Returns:
+        An object to return among a loss's metrics. No gradient flows through it.
+
+    Raises:
+        UsageError: If `finish` isn't callable.
+
+    Examples:
+        >>> def root_of_mean(sums):
+        ...     total, count = sums
+        ...     return (total / count) ** 0.5
+        >>> def loss(model, batch):
+        ...     errors = (model["w"] * batch["x"] - batch["y"]) ** 2
+        ...     return errors, {"rmse": statistic((errors.sum(), errors.size), root_of_mean)}
     """
     if not callable(finish):
         raise UsageError(f"onward.statistic needs a function of the sums, but got {brief(finish)}.")
+    # Adding 0 turns booleans into integers, which can be added up, and leaves any other type as it is.
     return Statistic(jax.tree.map(lambda total: jax.lax.stop_gradient(jnp.asarray(total) + 0), sums), finish)
 
 
 def mean(values: ArrayLike, where: ArrayLike | None = None) -> Mean:
-    """`sum(where * values) / sum(where)`, with both sums taken over every batch before dividing.
+    """Takes a weighted mean that doesn't depend on how the data is cut into batches.
 
-    Return it from a loss, as the value or as a metric. Terms add and scale, and each keeps its own
-    denominator:
-
-    >>> def loss(model, batch):
-    ...     errors = (model["w"] * batch["x"] - batch["y"]) ** 2
-    ...     return mean(errors, where=batch["mask"]) + 0.1 * mean(jnp.abs(errors))
+    The result is `sum(where * values) / sum(where)`. Both sums are taken over every batch before dividing,
+    so a short last batch or uneven padding can't bias it, as it would a mean of the batches' means.
 
     Args:
         values: An array of any shape.
         where: Booleans, or weights that are treated as constants. If it has fewer axes than `values`,
-            they are the leading ones: a mask per token covers that token's features.
+            they are the leading ones: a mask per token covers that token's features. A value whose weight
+            is 0 may be NaN. By default, every value has the weight 1.
+
+    Returns:
+        An object to return from a loss, as the value or as a metric. Such objects can be added, and
+        multiplied by a scalar. Each term then keeps its own denominator.
+
+    Raises:
+        UsageError: If an argument isn't an array or a number, or the shapes don't fit.
+
+    Examples:
+        >>> def loss(model, batch):
+        ...     errors = (model["w"] * batch["x"] - batch["y"]) ** 2
+        ...     return mean(errors, where=batch["mask"]) + 0.1 * mean(jnp.abs(errors))
     """
     values = _as_float(values)
-    inner = tuple(range(1, values.ndim))
+    inner_axes = tuple(range(1, values.ndim))
     if where is None:
-        return Mean(
-            ((values.sum(inner), jnp.full(values.shape[:1], math.prod(values.shape[1:]), values.dtype)),)
-        )
+        totals = values.sum(inner_axes)
+        counts = jnp.full(values.shape[:1], math.prod(values.shape[1:]), values.dtype)
+        return Mean(((totals, counts),))
     weights = jax.lax.stop_gradient(spread_over(values, _as_float(where)))
-    # Select before multiplying: padding may hold NaN.
-    return Mean((((jnp.where(weights != 0, values, 0) * weights).sum(inner), weights.sum(inner)),))
+    # Select before multiplying, because padding may hold NaN.
+    weighted = jnp.where(weights != 0, values, 0) * weights
+    return Mean(((weighted.sum(inner_axes), weights.sum(inner_axes)),))
 
 
 def spread_over(values: jax.Array, mask: jax.Array | None) -> jax.Array:
-    """A mask over the leading axes of `values`, in their full shape."""
+    """Broadcasts a mask over the leading axes of `values` to their full shape. None counts every value."""
     if mask is None:
         return jnp.ones(values.shape, bool)
     fits = all(size in (1, full) for size, full in zip(mask.shape, values.shape, strict=False))
@@ -146,26 +189,34 @@ def spread_over(values: jax.Array, mask: jax.Array | None) -> jax.Array:
     return jnp.broadcast_to(jnp.expand_dims(mask, tuple(range(mask.ndim, values.ndim))), values.shape)
 
 
-def as_mean(value: Any) -> Mean:
+def as_mean(value: Mean | ArrayLike) -> Mean:
+    """Converts what a loss returned: an array stands for its mean, and a scalar for the batch's mean."""
     if isinstance(value, Mean):
         return value
     value = _as_float(value)
     return mean(value) if value.ndim else Mean(((value, None),))
 
 
-def _as_float(value: Any) -> jax.Array:
+def _as_float(value: ArrayLike) -> jax.Array:
     if not isinstance(value, _NUMBERS):
         raise UsageError(f"expected an array, a scalar or onward.mean(...), but got {brief(value)}.")
     return widened(value)
 
 
 def ratio(tally: Tally, weights: jax.Array | None = None) -> jax.Array:
-    """A tally's value, optionally over other weights than its own. A term with no weight adds nothing."""
-    weights = tally[1] if weights is None else weights
+    """Returns a tally's value, over its own weights or the given ones. A term with no weight adds nothing."""
+    if weights is None:
+        weights = tally[1]
     return (tally[0] / jnp.where(weights == 0, 1, weights)).sum()
 
 
 class Totals:
+    """Adds up the metrics of many batches on the host, in float64.
+
+    Args:
+        saved: What `saved` returned, to go on from there.
+    """
+
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
         self._sums: dict[str, list[np.ndarray]] = {}
         self._latest: dict[str, Statistic] = {}
@@ -174,59 +225,70 @@ class Totals:
         for name, entry in (saved or {}).items():
             if isinstance(entry, Mapping):
                 self._finished[name] = entry["values"]
-            parts = entry["sums"] if isinstance(entry, Mapping) else [entry]
-            self._sums[name] = [np.array(part, np.float64) for part in parts]
+                self._sums[name] = [np.array(part, np.float64) for part in entry["sums"]]
+            else:
+                self._sums[name] = [np.array(entry, np.float64)]
 
     def add(self, tallies: Tallies) -> None:
+        """Adds one batch's tallies."""
         self.add_each(jax.tree.map(lambda part: np.asarray(part)[None], tallies))
 
     def add_each(self, tallies: Tallies) -> None:
-        """Several batches' along a first axis. One by one, so that their grouping changes no digit."""
+        """Adds the tallies of several batches, which are stacked along a first axis."""
         for name, tally in tallies.items():
             parts = jax.tree.leaves(tally)
-            if name not in self._sums or [p.shape[1:] for p in parts] != [t.shape for t in self._sums[name]]:
+            shapes = [part.shape[1:] for part in parts]
+            if name not in self._sums or shapes != [total.shape for total in self._sums[name]]:
                 if name in self._latest:
                     problem = f"the sums of its statistic {name!r} change their shape from batch to batch."
                     raise UsageError(f"{problem} Sum them over the examples first.", "loss")
-                # The first batch, or the loss was given another term before a resume.
-                self._sums[name] = [np.zeros(part.shape[1:]) for part in parts]
+                # This is the first batch, or the loss was given another term before a resume.
+                self._sums[name] = [np.zeros(shape) for shape in shapes]
             with np.errstate(invalid="ignore"):
                 for total, part in zip(self._sums[name], parts, strict=True):
-                    for row in part.astype(np.float64):
+                    for row in part.astype(np.float64):  # Add one by one, so that grouping changes no digit.
                         total += row
             self._finished.pop(name, None)
             if isinstance(tally, Statistic):
                 self._latest[name] = tally
 
     def results(self, prefix: str = "") -> dict[str, Any]:
-        """Each metric's value, the loss first. A mean that counted nothing is NaN."""
-        names = sorted(self._sums, key=lambda name: (name != "loss", name))
-        return {prefix + key: value for name in names for key, value in self._result(name).items()}
+        """Returns each metric's value, the loss first. A mean that counted nothing is NaN."""
+        results = {}
+        for name in sorted(self._sums, key=lambda name: (name != "loss", name)):
+            results.update(self._result(name))
+        return {prefix + name: value for name, value in results.items()}
 
     def numbers(self, prefix: str = "") -> dict[str, float]:
+        """Returns the results that are single numbers."""
         return only_numbers(self.results(prefix))
 
     def saved(self) -> dict[str, Any]:
-        def entry(name: str) -> Any:
-            sums = [total.tolist() for total in self._sums[name]]
-            is_statistic = name in self._latest or name in self._finished
-            return {"sums": sums, "values": only_numbers(self._result(name))} if is_statistic else sums[0]
-
-        return {name: entry(name) for name in self._sums}
+        """Returns the totals in a form that JSON can hold."""
+        entries = {}
+        for name, totals in self._sums.items():
+            sums = [total.tolist() for total in totals]
+            if name in self._latest or name in self._finished:
+                entries[name] = {"sums": sums, "values": only_numbers(self._result(name))}
+            else:
+                entries[name] = sums[0]
+        return entries
 
     def _result(self, name: str) -> dict[str, Any]:
         if name in self._finished:
             return self._finished[name]
         if name in self._latest:
             sums = [total.copy() for total in self._sums[name]]
-            values = jax.tree.unflatten(jax.tree.structure(self._latest[name]), sums).finished(name)
-            return {
-                key: np.asarray(value) if np.ndim(value) else float(value) for key, value in values.items()
-            }
+            summed = jax.tree.unflatten(jax.tree.structure(self._latest[name]), sums)
+            return {key: _on_host(value) for key, value in summed.finished(name).items()}
         terms = [total / weight for total, weight in self._sums[name][0].T.tolist() if weight]
         return {name: sum(terms) if terms else float("nan")}
 
 
-def only_numbers(results: Mapping[str, Any]) -> dict[str, float]:
-    """A log has no place for an array, such as a confusion matrix."""
+def _on_host(value: Any) -> np.ndarray | float:
+    return np.asarray(value) if np.ndim(value) else float(value)
+
+
+def only_numbers(results: Mapping[str, object]) -> dict[str, float]:
+    """Leaves out the results that are arrays, such as a confusion matrix, because a log can't hold them."""
     return {name: value for name, value in results.items() if isinstance(value, float)}

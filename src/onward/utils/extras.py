@@ -7,6 +7,17 @@ from onward.errors import UsageError
 
 
 def require(module: str, extra: str, purpose: str, key: str | None = None) -> Any:
+    """Imports and returns an optional module.
+
+    Args:
+        module: The module's full name.
+        extra: The extra of Onward's that installs it.
+        purpose: What needs the module, as the subject of the error message.
+        key: The setting that asked for it, if any.
+
+    Raises:
+        UsageError: If the module can't be imported.
+    """
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -14,5 +25,6 @@ def require(module: str, extra: str, purpose: str, key: str | None = None) -> An
 
 
 def missing(module: str, extra: str, purpose: str, key: str | None) -> UsageError:
+    """Returns the error that says which extra to install. The arguments are those of `require`."""
     repair = f"Install Onward's `{extra}` extra: pip install '.[{extra}]' in its folder."
     return UsageError(f"{purpose} needs {module.partition('.')[0]}. {repair}", key)

@@ -4,51 +4,68 @@ import colorsys
 import io
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from onward.errors import UsageError, brief
 
 _CHANNELS = (1, 3, 4)
-_ACROSS, _GAP, _LEAST_SIDE = 8, 2, 96
-_MOST_CLASSES_IN_BYTES = 32  # As a grey picture, such a mask would be black.
-_GOLDEN = 0.618034  # Hues this far apart stay distinct, however many there are.
+_MAX_COLUMNS = 8
+_GAP = 2  # The pixels between two images on a sheet.
+_GAP_GREY = 128
+_MIN_SIDE = 96  # Smaller images are enlarged.
+_MAX_UINT8_CLASSES = 32  # As a grey image, a mask with lower values would be black.
+_GOLDEN_RATIO = 0.618034  # Hues this far apart stay distinct, however many there are.
+_SATURATION = 0.7
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Images:
-    pixels: Any  # (count, height, width, channels)
+    """What `onward.images` returns. The pixels have the shape (count, height, width, channels)."""
+
+    pixels: jax.Array | np.ndarray
 
 
-def images(pixels: Any, limit: int = 8) -> Images:
-    """Marks an array as pictures. Return it from a callback, or among a loss's metrics.
+def images(pixels: ArrayLike, limit: int = 8) -> Images:
+    """Marks an array as images, so that it is logged as a picture and not averaged as a metric.
 
-    >>> def loss(model, batch):
-    ...     logits = model(batch["x"])
-    ...     return (logits - batch["y"]) ** 2, {"masks": images(logits > 0)}
+    Return the result from a callback, or among a loss's metrics.
 
     Args:
-        pixels: One picture or a batch, with a last axis of 1, 3 or 4 channels or without one. Floats
+        pixels: One image or a batch, with a last axis of 1, 3 or 4 channels or without one. Floats
             count from 0 to 1, and are stretched to that if they go beyond. `uint8` counts to 255.
             Other integers without channels, or `uint8` below 32, are classes, and each gets a colour.
-        limit: How many of a batch are shown.
+        limit: How many images of a batch are shown.
+
+    Returns:
+        The first `limit` images, whose `pixels` have the shape (count, height, width, channels).
+
+    Raises:
+        UsageError: If `pixels` doesn't hold numbers in the shape of images, or `limit` is below 1.
+
+    Examples:
+        >>> def loss(model, batch):
+        ...     logits = model(batch["x"])
+        ...     return (logits - batch["y"]) ** 2, {"masks": images(logits > 0)}
+        >>> images(np.zeros((32, 28, 28)), limit=4).pixels.shape
+        (4, 28, 28, 1)
     """
     if isinstance(pixels, jax.Array):
         pixels = jax.lax.stop_gradient(pixels)
-    elif (pixels := np.asarray(pixels)).dtype.kind in "OSU":
-        raise UsageError(f"onward.images needs an array of numbers, but got {brief(pixels.tolist())}.")
+    else:
+        pixels = np.asarray(pixels)
+        if pixels.dtype.kind in "OSU":  # These are objects, bytes and text.
+            raise UsageError(f"onward.images needs an array of numbers, but got {brief(pixels.tolist())}.")
     if not isinstance(limit, int) or limit < 1:
         raise UsageError(f"onward.images needs a limit of 1 or more, but got {brief(limit)}.")
-    batch = (
-        pixels
-        if pixels.ndim > 3 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNELS)
-        else pixels[..., None]
-    )
-    batch = batch[None] if batch.ndim == 3 else batch
+    has_channels = pixels.ndim > 3 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNELS)
+    batch = pixels if has_channels else pixels[..., None]
+    if batch.ndim == 3:
+        batch = batch[None]
     if batch.ndim != 4 or batch.shape[3] not in _CHANNELS or not batch.size:
         forms = "(count, height, width) or (count, height, width, channels), with 1, 3 or 4 channels last"
         raise UsageError(f"onward.images got the shape {pixels.shape}. Give it {forms}.")
@@ -56,37 +73,43 @@ def images(pixels: Any, limit: int = 8) -> Images:
 
 
 def to_png(pictures: Images) -> bytes:
-    """One sheet of them all, with small ones enlarged."""
+    """Returns a PNG file with all the images in a grid. Small ones are enlarged."""
     from PIL import Image
 
-    tiles = _as_bytes(np.asarray(pictures.pixels))
-    zoom = max(1, _LEAST_SIDE // max(tiles.shape[1:3]))
-    tiles = tiles.repeat(zoom, 1).repeat(zoom, 2)
-    across = min(len(tiles), _ACROSS)
-    down = math.ceil(len(tiles) / across)
-    gaps = [(0, down * across - len(tiles)), (0, _GAP), (0, _GAP), (0, 0)]
-    tiles = np.pad(tiles, gaps, constant_values=128)
+    tiles = _as_uint8(np.asarray(pictures.pixels))
+    zoom = max(1, _MIN_SIDE // max(tiles.shape[1:3]))
+    tiles = tiles.repeat(zoom, axis=1).repeat(zoom, axis=2)
+    columns = min(len(tiles), _MAX_COLUMNS)
+    rows = math.ceil(len(tiles) / columns)
+    padding = [(0, rows * columns - len(tiles)), (0, _GAP), (0, _GAP), (0, 0)]
+    tiles = np.pad(tiles, padding, constant_values=_GAP_GREY)
     _, height, width, channels = tiles.shape
-    sheet = tiles.reshape(down, across, height, width, channels).swapaxes(1, 2)
-    sheet = sheet.reshape(down * height, across * width, channels)[:-_GAP, :-_GAP]
+    sheet = tiles.reshape(rows, columns, height, width, channels).swapaxes(1, 2)
+    sheet = sheet.reshape(rows * height, columns * width, channels)[:-_GAP, :-_GAP]
     file = io.BytesIO()
     Image.fromarray(sheet[..., 0] if channels == 1 else sheet).save(file, "PNG")
     return file.getvalue()
 
 
-def _as_bytes(pixels: np.ndarray) -> np.ndarray:
-    is_mask = pixels.shape[3] == 1 and pixels.max() < _MOST_CLASSES_IN_BYTES
+def _as_uint8(pixels: np.ndarray) -> np.ndarray:
+    is_mask = pixels.shape[3] == 1 and pixels.max() < _MAX_UINT8_CLASSES
     if pixels.dtype == np.uint8 and not is_mask:
         return pixels
     if jnp.issubdtype(pixels.dtype, np.integer) and pixels.shape[3] == 1:
-        classes, places = np.unique(pixels[..., 0], return_inverse=True)
-        colours = [
-            colorsys.hsv_to_rgb(each * _GOLDEN % 1, 0.7, float(each != 0)) for each in classes.tolist()
-        ]
-        pixels = np.array(colours)[places.reshape(pixels.shape[:3])]
-    values = (np.abs(pixels) if pixels.dtype.kind == "c" else pixels).astype(np.float64)
+        labels, indices = np.unique(pixels[..., 0], return_inverse=True)
+        palette = np.array([_colour_of(label) for label in labels.tolist()])
+        pixels = palette[indices.reshape(pixels.shape[:3])]
+    if np.iscomplexobj(pixels):
+        pixels = np.abs(pixels)
+    values = pixels.astype(np.float64)
     finite = np.isfinite(values)
-    least, most = values.min(where=finite, initial=np.inf), values.max(where=finite, initial=-np.inf)
-    if least < 0 or most > 1:
-        values = (values - least) / ((most - least) or 1)
+    low = values.min(where=finite, initial=np.inf)
+    high = values.max(where=finite, initial=-np.inf)
+    if low < 0 or high > 1:
+        values = (values - low) / ((high - low) or 1)
     return np.round(np.where(finite, values, 0) * 255).astype(np.uint8)
+
+
+def _colour_of(label: int) -> tuple[float, float, float]:
+    brightness = 0.0 if label == 0 else 1.0  # The background is black.
+    return colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, _SATURATION, brightness)

@@ -13,21 +13,36 @@ Patterns = Annotated[list[str], pydantic.BeforeValidator(as_list)]
 
 
 def matches(pattern: str, name: str) -> bool:
-    """`*` also crosses a `/`, and a pattern that names a module covers everything in it."""
+    """Returns whether a glob matches a name.
+
+    `*` also crosses a `/`, and a pattern that names a module covers everything in it.
+    """
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.rstrip('/')}/*")
 
 
 def select(patterns: Iterable[str], names: Collection[str], key: str, kind: str = "weight") -> set[str]:
-    """The names that any of the patterns matches. A pattern that matches none is an error."""
+    """Returns the names that any of the patterns matches.
+
+    Args:
+        patterns: The globs.
+        names: The names to choose from.
+        key: The setting that the patterns come from, for the error message.
+        kind: What the names stand for, for the error message.
+
+    Raises:
+        UsageError: If a pattern matches no name.
+    """
     selected = set()
     for pattern in patterns:
-        if not (found := {name for name in names if matches(pattern, name)}):
+        found = {name for name in names if matches(pattern, name)}
+        if not found:
             raise no_match(pattern, names, key, kind)
         selected |= found
     return selected
 
 
 def no_match(pattern: str, names: Collection[str], key: str, kind: str) -> UsageError:
+    """Returns the error for a pattern that matches none of the names, with a guess at what was meant."""
     if not names:
         return UsageError(f"{pattern!r} matches no {kind}: there is none. Remove the setting.", key)
     near = nearest(pattern.strip("*").replace(".", "/"), sorted({*names, *modules_of(names)}))
@@ -36,13 +51,23 @@ def no_match(pattern: str, names: Collection[str], key: str, kind: str) -> Usage
 
 
 def parent_of(name: str) -> str:
+    """Returns `encoder/dense` for `encoder/dense/kernel`."""
     return name.rpartition("/")[0]
 
 
+def leaf_name(name: str) -> str:
+    """Returns `kernel` for `encoder/dense/kernel`."""
+    return name.rpartition("/")[2]
+
+
 def is_within(name: str, module: str) -> bool:
+    """Returns whether `name` lies below the path `module`. Everything lies below the empty path."""
     return not module or name.startswith(f"{module}/")
 
 
 def modules_of(names: Iterable[str]) -> list[str]:
-    """Every path that leads to one of the names, outer ones first."""
-    return list(dict.fromkeys(name[:i] for name in names for i, mark in enumerate(name) if mark == "/"))
+    """Returns every path that leads to one of the names, outer ones first."""
+    paths = []
+    for name in names:
+        paths += [name[:end] for end, character in enumerate(name) if character == "/"]
+    return list(dict.fromkeys(paths))

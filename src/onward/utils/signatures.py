@@ -1,24 +1,33 @@
-"""The user's functions ask for things by naming them as parameters."""
+"""Reads the signatures of the user's functions, which ask for things by naming them as parameters."""
 
 import functools
 import inspect
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from onward.errors import UsageError, brief, suggest
 from onward.settings import as_whole, describe
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+# By the name of an annotation: how a message describes it, and the types that it accepts.
+_PLAIN_TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
+    "bool": ("true or false", (bool,)),
+    "int": ("a whole number", (int,)),
+    "float": ("a number", (int, float)),
+    "str": ("text", (str,)),
+}
 
 
 def function_name(function: object) -> str:
+    """Returns the name of a function, or of a callable object's class. It looks through `partial`."""
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Returns a callable's signature, even where NNX or Equinox hides it."""
     partial = function if isinstance(function, functools.partial) else functools.partial(function)
     if inspect.isclass(partial.func) and inspect.isfunction(partial.func.__init__):
         # NNX's metaclass would answer with its own (*args, **kwargs).
@@ -33,24 +42,44 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Returns a callable's parameters by name, without `*args` and `**kwargs`."""
     parameters = signature_of(function).parameters
     return {name: parameter for name, parameter in parameters.items() if parameter.kind not in _VARIADIC}
+
+
+def accepted_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of the `offered` keyword arguments that the function names."""
+    parameters = named_parameters(function)
+    return {name: value for name, value in offered.items() if name in parameters}
 
 
 def requested(
     function: Callable[..., Any], key: str, positional: tuple[str, ...], offered: Collection[str]
 ) -> dict[str, bool]:
-    """Which of `offered` the function names after its `positional` arguments, and whether it needs each."""
+    """Finds out which of the `offered` arguments a function asks for.
+
+    Args:
+        function: The user's function.
+        key: The setting that it was given as, which error messages name.
+        positional: The names of the arguments that it must take first, by position.
+        offered: The names of the keyword arguments that Onward can pass.
+
+    Returns:
+        For each offered name that the function has, whether it is required: that is, has no default.
+
+    Raises:
+        UsageError: If it isn't callable, lacks the positional parameters, or needs what isn't offered.
+    """
     if not callable(function):
         raise UsageError(f"expected a function of ({', '.join(positional)}), but got {brief(function)}.", key)
-    name, signature = function_name(function), signature_of(function)
+    name = function_name(function)
+    signature = signature_of(function)
     try:
         taken = set(signature.bind_partial(*positional).arguments)
     except TypeError:
         repair = f" It is a class: pass an instance, {name}()." if inspect.isclass(function) else ""
-        raise UsageError(
-            f"{name}{signature} must take ({', '.join(positional)}) first.{repair}", key
-        ) from None
+        problem = f"{name}{signature} must take ({', '.join(positional)}) first."
+        raise UsageError(problem + repair, key) from None
     if isinstance(function, functools.partial):
         taken |= set(function.keywords)
     wanted = {}
@@ -61,53 +90,61 @@ def requested(
         if parameter.name in offered:
             wanted[parameter.name] = required
         elif required:
-            others = f" Or ask for something that Onward passes. {suggest(parameter.name, offered)}"
             problem = f"{name} needs the argument {parameter.name!r}. Give it a value or a default."
-            raise UsageError(problem + (others if offered else ""), key)
+            if offered:
+                problem += f" Or ask for something that Onward passes. {suggest(parameter.name, offered)}"
+            raise UsageError(problem, key)
     return wanted
 
 
 def checked_arguments(
     function: Callable[..., Any], arguments: dict[str, Any], key: str, also: Collection[str] = ()
 ) -> dict[str, Any]:
-    """Refuses a keyword argument that `function` doesn't take, or a plain value of the wrong type.
+    """Checks keyword arguments against a function's signature.
 
-    Returns the arguments, with `1e3` made an integer where one is needed. `also` names the keys that may
-    stand beside them, for suggestions.
+    Args:
+        function: The function that is to take them.
+        arguments: The keyword arguments.
+        key: The block of settings that they come from, which error messages name.
+        also: The other keys that may stand in that block, for suggestions.
+
+    Returns:
+        The arguments, with `1e3` made an integer where one is needed.
+
+    Raises:
+        UsageError: If the function doesn't take an argument, or a plain value has the wrong type.
     """
-    parameters, name, checked = named_parameters(function), function_name(function), dict(arguments)
-    open_ended = any(p.kind is p.VAR_KEYWORD for p in signature_of(function).parameters.values())
+    name = function_name(function)
+    parameters = named_parameters(function)
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature_of(function).parameters.values())
+    checked = dict(arguments)
     for argument, value in arguments.items():
-        if argument not in parameters and not open_ended:
-            problem = f"{name} has no such argument. {suggest(argument, [*also, *parameters])}"
-            raise UsageError(problem, f"{key}.{argument}")
-        if argument in parameters and (expected := _mismatch(parameters[argument], value)):
-            checked[argument] = as_whole(value)
-            if _mismatch(parameters[argument], checked[argument]):
-                raise UsageError(
-                    f"{name} expects {expected}, but got {describe(value)}.", f"{key}.{argument}"
-                )
+        setting = f"{key}.{argument}"
+        if argument in parameters:
+            expected = _mismatch(parameters[argument], value)
+            if expected:
+                checked[argument] = as_whole(value)
+                if _mismatch(parameters[argument], checked[argument]):
+                    raise UsageError(f"{name} expects {expected}, but got {describe(value)}.", setting)
+        elif not takes_any:
+            hint = suggest(argument, [*also, *parameters])
+            raise UsageError(f"{name} has no such argument. {hint}", setting)
     return checked
 
 
-_PLAIN_TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
-    "bool": ("true or false", (bool,)),
-    "int": ("a whole number", (int,)),
-    "float": ("a number", (int, float)),
-    "str": ("text", (str,)),
-}
-
-
 def _mismatch(parameter: inspect.Parameter, value: object) -> str | None:
-    """What was expected, if the parameter's annotation or else its default rules `value` out."""
+    """Returns what was expected, if the parameter's annotation or else its default rules `value` out."""
     if type(value) not in (bool, int, float, str, list, dict):
         return None
     annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
-    kind = annotation.replace(" ", "").removesuffix("|None")
-    if kind not in _PLAIN_TYPES and isinstance(value, str):
-        # Weaker hints rule out text alone: `rate=0` may well take 0.5, and a union may take anything in it.
-        words = {*re.findall(r"\w+", str(parameter.annotation)), type(parameter.default).__name__}
-        hinted = [name for name in ("float", "int", "bool") if name in words]
-        kind = hinted[0] if hinted and not words & {"str", "Any", "Literal"} else ""
-    description, accepted = _PLAIN_TYPES.get(kind, ("", (type(value),)))
-    return None if type(value) in accepted else description
+    type_name = annotation.replace(" ", "").removesuffix("|None")
+    if type_name in _PLAIN_TYPES:
+        description, accepted = _PLAIN_TYPES[type_name]
+        return None if type(value) in accepted else description
+    # Weaker hints rule out text alone: `rate=0` may well take 0.5, and a union may take anything in it.
+    hints = {*re.findall(r"\w+", str(parameter.annotation)), type(parameter.default).__name__}
+    if isinstance(value, str) and hints.isdisjoint({"str", "Any", "Literal"}):
+        for type_name in ("float", "int", "bool"):
+            if type_name in hints:
+                return _PLAIN_TYPES[type_name][0]
+    return None
