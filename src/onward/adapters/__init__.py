@@ -1,4 +1,8 @@
-"""One file per model library. Each takes a model apart into named arrays, and puts it together again."""
+"""One module per model library. Each takes a model apart into named arrays, and puts it together again.
+
+Every such module has `adapt`, and all but `pytree`, which is the fallback, have `recognises`. Where a library
+needs them, it also has `forward`, `gives_probabilities` and `split_state`.
+"""
 
 import importlib
 import sys
@@ -8,53 +12,75 @@ from typing import Any
 import jax
 
 from onward.adapters import pytree
-from onward.adapters.base import Adapted
+from onward.adapters.base import Adapted, Model
 from onward.errors import UsageError
-from onward.utils.signatures import named_parameters
-from onward.utils.trees import named_leaves
+from onward.utils.signatures import accepted_by
+from onward.utils.trees import PyTree, named_leaves
 
 _LIBRARIES = {"keras": "keras", "flax.linen": "linen", "flax.nnx": "nnx", "equinox": "equinox"}
 
 
-def library_of(model: Any) -> ModuleType:
-    """The file of this package that handles `model`. No library is imported just to ask."""
+def library_of(model: Model) -> ModuleType:
+    """Returns the module of this package that handles `model`. No library is imported just to ask."""
     for library, name in _LIBRARIES.items():
-        if library in sys.modules and (module := importlib.import_module(f"{__name__}.{name}")).recognises(
-            model
-        ):
-            return module
+        if library in sys.modules:
+            module = importlib.import_module(f"{__name__}.{name}")
+            if module.recognises(model):
+                return module
     return pytree
 
 
-def is_module(node: Any) -> bool:
+def is_module(node: object) -> bool:
+    """Returns whether `node` is itself a module of a model library, and not a container of modules."""
     return not isinstance(node, dict | list | tuple) and library_of(node) is not pytree
 
 
-def adapt(model: Any, role: str = "model") -> Adapted:
+def adapt(model: Model, role: str = "model") -> Adapted:
+    """Takes a model of any supported library apart.
+
+    Args:
+        model: A built model, or a pytree of arrays.
+        role: The argument that the model was given as, which error messages name.
+
+    Raises:
+        UsageError: If the model has no weights yet, or is a container that holds a Keras or Linen model.
+    """
     library = library_of(model)
     if library is pytree and not jax.tree_util.all_leaves([model]):
-        for name, leaf in named_leaves(model).items():  # It would be taken for a constant.
-            if library_of(leaf) is not pytree:
+        for name, leaf in named_leaves(model).items():
+            if library_of(leaf) is not pytree:  # Such a leaf would be taken for a constant.
                 problem = f"{name!r} is a Keras or Linen model, which can't be part of a dict or list."
                 raise UsageError(f"{problem} Pass it alone, or inside one model of its library.", role)
     return library.adapt(model)  # type: ignore[no-any-return]
 
 
-def gives_probabilities(model: Any) -> bool:
-    """Where the library can tell."""
-    ask = getattr(library_of(model), "gives_probabilities", None)
-    return bool(ask and ask(model))
+def gives_probabilities(model: Model) -> bool:
+    """Returns whether the model ends in a softmax or sigmoid, or False if its library can't tell."""
+    library = library_of(model)
+    return hasattr(library, "gives_probabilities") and library.gives_probabilities(model)
 
 
 def forward(
-    model: Any, inputs: Any, mask: Any, key: jax.Array, training: bool, state: Any
-) -> tuple[Any, Any]:
-    """Calls a model on a batch of inputs in its library's usual way. Returns the outputs and the state."""
+    model: Model, inputs: PyTree, mask: jax.Array | None, key: jax.Array, training: bool, state: PyTree
+) -> tuple[Any, PyTree]:
+    """Calls a model on a batch of inputs in its library's usual way.
+
+    Args:
+        model: An assembled model.
+        inputs: The model's first argument.
+        mask: Marks the inputs that aren't padding. The model gets it if it has a `mask` parameter.
+        key: The random key, for a model that takes one.
+        training: Whether this is a training step, for a model that takes such a flag.
+        state: The buffers that are passed by hand, or None.
+
+    Returns:
+        The outputs and the new state.
+    """
     if not callable(model):
         raise UsageError("the model isn't callable. Give a function of (model, batch).", "loss.forward")
-    padding = (
-        {"mask": mask}
-        if mask is not None and "mask" in named_parameters(getattr(model, "call", model))
-        else {}
-    )
-    return library_of(model).forward(model, inputs, padding, key, training, state)  # type: ignore[no-any-return]
+    call: Model = getattr(model, "call", model)  # A Keras model names its parameters in `call`.
+    kwargs = {} if mask is None else accepted_by(call, {"mask": mask})
+    library = library_of(model)
+    if hasattr(library, "forward"):
+        return library.forward(model, inputs, kwargs, key, training, state)  # type: ignore[no-any-return]
+    return model(inputs, **kwargs), state  # Keras and NNX models got their key and mode when assembled.
