@@ -8,14 +8,14 @@ import jax
 import pydantic
 
 from onward import adapters
+from onward.adapters.base import Model
 from onward.errors import UsageError, brief, listing, suggest
 from onward.metrics import Mean, mean
 from onward.settings import Settings, as_list, describe, explained
 from onward.utils.signatures import function_name, requested
-from onward.utils.trees import widened
+from onward.utils.trees import PyTree, widened
 
 Metric = Callable[..., Any]
-_METRIC_PARAMETERS = ("outputs", "targets"), ("mask",)  # What one takes, and what it may ask for.
 
 
 class Comparison(NamedTuple):
@@ -28,6 +28,8 @@ class Comparison(NamedTuple):
 
 
 class ReadyLoss(Settings):
+    """The base class of the ready losses. `Classification` documents the arguments that they share."""
+
     model_config = pydantic.ConfigDict(validate_default=True)
 
     inputs: str = "x"
@@ -43,52 +45,71 @@ class ReadyLoss(Settings):
             super().__init__(**options)
 
     @abstractmethod
-    def _compare(self, outputs: jax.Array, targets: jax.Array, mask: jax.Array | None) -> Comparison: ...
+    def _compare(self, outputs: jax.Array, targets: jax.Array, mask: jax.Array | None) -> Comparison:
+        """Computes the loss, and brings the outputs and targets into the form that the ready metrics take."""
 
-    def __call__(self, model: Any, batch: Any, key: jax.Array, training: bool, state: Any = None) -> Any:
+    def __call__(
+        self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree = None
+    ) -> tuple[Any, ...]:
+        """Returns the loss and the metrics for one batch, and the new state if there is one."""
         outputs, state = self._run(model, batch, key, training, state)
         if not isinstance(outputs, jax.Array):
             problem = f"the model returned {type(outputs).__name__}, and not one array."
             raise UsageError(f"{problem} Give a function of (model, batch) that picks it.", "loss.forward")
-        outputs, targets = widened(outputs), self._field(batch, "target")
+        outputs = widened(outputs)
+        targets = self._field(batch, "target")
         compared = self._compare(outputs, targets, self._mask_of(batch))
-        # A last axis of length 1 would broadcast against the targets.
-        outputs = outputs.reshape(targets.shape) if outputs.size == targets.size else outputs
+        if outputs.size == targets.size:  # A last axis of length 1 would broadcast against the targets.
+            outputs = outputs.reshape(targets.shape)
         metrics = {}
         for name, metric in self.metrics.items():
-            function = self._ready(metric) if isinstance(metric, str) else metric
-            given = (compared.outputs, compared.targets) if isinstance(metric, str) else (outputs, targets)
-            metrics[name] = _measure(function, given[0], given[1], compared.mask)
-        return (compared.loss, metrics) if state is None else (compared.loss, metrics, state)
+            if isinstance(metric, str):
+                ready = self._ready_metric(metric)
+                metrics[name] = _measure(ready, compared.outputs, compared.targets, compared.mask)
+            else:
+                metrics[name] = _measure(metric, outputs, targets, compared.mask)
+        if state is None:
+            return compared.loss, metrics
+        return compared.loss, metrics, state
 
-    def outputs(self, model: Any, batch: Any, key: jax.Array, training: bool, state: Any = None) -> Any:
-        """The model's outputs, which are what a trainer predicts by default."""
+    def outputs(
+        self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree = None
+    ) -> PyTree:
+        """Returns the model's outputs, which are what a trainer predicts by default."""
         return self._run(model, batch, key, training, state)[0]
 
-    def _run(self, model: Any, batch: Any, key: jax.Array, training: bool, state: Any) -> Any:
+    def _run(self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree) -> Any:
+        """Calls the model, or the user's `forward`. Returns the outputs and the new state."""
         if self.forward is None:
             mask = self._fields(batch).get(f"{self.inputs}_mask")
             return adapters.forward(model, self._field(batch, "inputs"), mask, key, training, state)
-        offered = {"key": key, "training": training} | ({} if state is None else {"state": state})
+        offered = {"key": key, "training": training}
+        if state is not None:
+            offered["state"] = state
         wanted = requested(self.forward, "loss.forward", ("model", "batch"), offered)
         result = self.forward(model, batch, **{name: offered[name] for name in wanted})
-        if "state" in wanted and not (isinstance(result, tuple) and len(result) == 2):
+        if "state" not in wanted:
+            return result, state
+        if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError("it takes a state, so it must return (outputs, state).", "loss.forward")
-        return result if "state" in wanted else (result, state)
+        return result
 
-    def _mask_of(self, batch: Any) -> Any:
+    def _mask_of(self, batch: PyTree) -> Any:
         if self.mask is not None:
             return self._field(batch, "mask")
-        return self._fields(batch).get(f"{self.target}_mask")  # Where the targets are padded.
+        return self._fields(batch).get(f"{self.target}_mask")  # Padded targets come with such a field.
 
     @staticmethod
-    def _fields(batch: Any) -> Mapping[str, Any]:
+    def _fields(batch: PyTree) -> Mapping[str, Any]:
         if isinstance(batch, tuple | list):
-            return dict(zip(getattr(batch, "_fields", ("x", "y", "mask")), batch, strict=False))
+            names = getattr(batch, "_fields", ("x", "y", "mask"))  # A named tuple has names of its own.
+            return dict(zip(names, batch, strict=False))
         return batch if isinstance(batch, Mapping) else {"x": batch}
 
-    def _field(self, batch: Any, role: str) -> Any:
-        name, fields = getattr(self, role), self._fields(batch)
+    def _field(self, batch: PyTree, role: str) -> Any:
+        """Returns the field that the setting `role` names, which is `inputs`, `target` or `mask`."""
+        name = getattr(self, role)
+        fields = self._fields(batch)
         if name not in fields:
             problem = f"the batch has no field {name!r}, only {listing(map(repr, fields))}."
             raise UsageError(f"{problem} Set `{role}` to the right one.", f"loss.{role}")
@@ -97,31 +118,46 @@ class ReadyLoss(Settings):
         return fields[name]
 
     @classmethod
-    def _ready(cls, name: str) -> Metric:
+    def _ready_metric(cls, name: str) -> Metric:
         if name not in cls.ready_metrics:
             raise UsageError(f"{cls.__name__} has no metric {name!r}. {suggest(name, cls.ready_metrics)}")
         return cls.ready_metrics[name]
 
     @pydantic.field_validator("metrics")
     @classmethod
-    def _by_name(cls, given: Any) -> dict[str, Any]:
-        if not isinstance(given, Mapping):
-            items = [given] if callable(given) else as_list(() if given is None else given)
-            if not isinstance(items, list):
-                raise UsageError(f"expected a list of names and functions, but got {describe(given)}.")
-            given = {item if isinstance(item, str) else function_name(item): item for item in items}
-            if len(given) < len(items):
-                raise UsageError(f"two in {brief(items)} share a name. Give a mapping of names to metrics.")
-        for metric in given.values():
-            requested(cls._ready(metric) if isinstance(metric, str) else metric, "", *_METRIC_PARAMETERS)
+    def _check_metrics(cls, given: object) -> dict[str, str | Metric]:
+        metrics = _by_name(given)
+        for metric in metrics.values():
+            function = cls._ready_metric(metric) if isinstance(metric, str) else metric
+            _takes_mask(function, key="")  # This refuses a function with the wrong parameters.
+        return metrics
+
+
+def _by_name(given: object) -> dict[str, str | Metric]:
+    """Turns the `metrics` argument into a dict, whose keys are the names to log the metrics under."""
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
         return dict(given)
+    items = [given] if callable(given) else as_list(given)
+    if not isinstance(items, list):
+        raise UsageError(f"expected a list of names and functions, but got {describe(given)}.")
+    named = {item if isinstance(item, str) else function_name(item): item for item in items}
+    if len(named) < len(items):
+        raise UsageError(f"two in {brief(items)} share a name. Give a mapping of names to metrics.")
+    return named
 
 
-def _measure(metric: Metric, outputs: jax.Array, targets: jax.Array, mask: jax.Array) -> Any:
-    """An array from a metric that doesn't take the mask is masked here."""
-    if requested(metric, "loss.metrics", *_METRIC_PARAMETERS):
+def _takes_mask(metric: Metric, key: str) -> bool:
+    return "mask" in requested(metric, key, ("outputs", "targets"), offered=("mask",))
+
+
+def _measure(metric: Metric, outputs: jax.Array, targets: jax.Array, mask: jax.Array) -> object:
+    """Calls a metric. If it doesn't take the mask and returns an array, the array is masked here."""
+    if _takes_mask(metric, "loss.metrics"):
         return metric(outputs, targets, mask=mask)
     value = metric(outputs, targets)
-    if not isinstance(value, jax.Array) or not value.ndim:
+    if not isinstance(value, jax.Array) or value.ndim == 0:
         return value
-    return mean(value, where=mask.max(tuple(range(value.ndim, mask.ndim))))
+    reduced_axes = tuple(range(value.ndim, mask.ndim))
+    return mean(value, where=mask.max(reduced_axes))

@@ -9,12 +9,16 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from onward import adapters
+from onward.adapters.base import Model
 from onward.errors import UsageError
 from onward.losses import class_metrics
 from onward.losses.base import Comparison, Metric, ReadyLoss
 from onward.metrics import mean, spread_over
 from onward.settings import Whole
 from onward.utils.ranking import least, share_of
+from onward.utils.trees import PyTree
+
+_SUM_TOLERANCE = 0.02  # How far from 1 the probabilities of a soft label may add up to.
 
 
 class _CrossEntropy(ReadyLoss):
@@ -30,68 +34,104 @@ class _CrossEntropy(ReadyLoss):
         "confusion": class_metrics.confusion,
         "perplexity": class_metrics.perplexity,
     }
-    label_axes: ClassVar[int]  # The least number, with the batch's.
+    label_axes: ClassVar[int]  # The least number of axes that the labels have, with the batch axis.
 
     @classmethod
-    def _ready(cls, name: str) -> Metric:
-        top = re.fullmatch(r"top([1-9]\d*)_accuracy", name)
-        return functools.partial(class_metrics.top_k_accuracy, k=int(top[1])) if top else super()._ready(name)
+    def _ready_metric(cls, name: str) -> Metric:
+        top_k = re.fullmatch(r"top([1-9]\d*)_accuracy", name)
+        if top_k:
+            return functools.partial(class_metrics.top_k_accuracy, k=int(top_k[1]))
+        return super()._ready_metric(name)
 
-    def __call__(self, model: Any, batch: Any, key: jax.Array, training: bool, state: Any = None) -> Any:
+    def __call__(
+        self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree = None
+    ) -> tuple[Any, ...]:
         if self.forward is None and adapters.gives_probabilities(model):
             problem = f"{type(self).__name__} takes logits, but the model ends in a softmax or sigmoid."
             raise UsageError(f"{problem} Remove that activation.", "loss")
         return super().__call__(model, batch, key, training, state)
 
     def _compare(self, outputs: jax.Array, targets: jax.Array, mask: jax.Array | None) -> Comparison:
-        logits, given, shares = self._align(outputs, targets)
+        logits, given, soft_labels = self._align(outputs, targets)
+        classes = logits.shape[-1]
         mask = spread_over(given, mask)
         if self.ignore_label is not None:
-            mask = mask * (given.astype(jnp.result_type(given, jnp.int32)) != self.ignore_label)
-        labels = given.astype(jnp.int32) if shares is None else shares.argmax(-1)
-        is_class = (labels >= 0) & (labels < logits.shape[-1]) & (labels == given)
-        labels = jnp.where(mask != 0, jnp.clip(labels, 0, logits.shape[-1] - 1), 0)
+            is_kept = given.astype(jnp.result_type(given, jnp.int32)) != self.ignore_label
+            mask = mask * is_kept  # The mask may hold weights.
+        labels = given.astype(jnp.int32) if soft_labels is None else soft_labels.argmax(-1)
+        is_class = (labels >= 0) & (labels < classes) & (labels == given)
+        labels = jnp.where(mask != 0, jnp.clip(labels, 0, classes - 1), 0)
         # A trace can't raise on a label that is no class, so its loss is NaN, which stops a run.
-        if shares is None:
-            errors = jnp.where(is_class, class_metrics.surprise(logits, labels), jnp.nan)
+        if soft_labels is None:
+            losses = jnp.where(is_class, class_metrics.cross_entropy(logits, labels), jnp.nan)
         else:
-            is_share = (shares >= 0).all(-1) & (jnp.abs(shares.sum(-1) - 1) < 0.02)
-            shares = jnp.where((mask != 0)[..., None], shares, 0)
-            errors = -jnp.where(shares == 0, 0, shares * jax.nn.log_softmax(logits)).sum(-1)
-            errors = jnp.where(is_share, errors, jnp.nan)
-        if smoothing := self.label_smoothing:
-            errors = (1 - smoothing) * errors - smoothing * jax.nn.log_softmax(logits).mean(-1)
-        return Comparison(mean(errors, self._counted(errors, mask)), logits, labels, mask)
+            is_valid = (soft_labels >= 0).all(-1) & (jnp.abs(soft_labels.sum(-1) - 1) < _SUM_TOLERANCE)
+            soft_labels = jnp.where((mask != 0)[..., None], soft_labels, 0)
+            losses = -jnp.where(soft_labels == 0, 0, soft_labels * jax.nn.log_softmax(logits)).sum(-1)
+            losses = jnp.where(is_valid, losses, jnp.nan)
+        smoothing = self.label_smoothing
+        if smoothing:
+            losses = (1 - smoothing) * losses - smoothing * jax.nn.log_softmax(logits).mean(-1)
+        return Comparison(mean(losses, self._loss_weights(losses, mask)), logits, labels, mask)
 
-    def _counted(self, errors: jax.Array, mask: jax.Array) -> jax.Array:
+    def _loss_weights(self, losses: jax.Array, mask: jax.Array) -> jax.Array:
         return mask
 
     def _align(self, outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-        """Logits for two classes or more, a label at each position, and the classes' shares if it is soft."""
-        problem = f"the outputs have shape {outputs.shape}, and the targets {targets.shape}."
+        """Brings the outputs and the targets into one form.
+
+        Returns:
+            Logits for two classes or more, a label at each position, and each class's probability if the
+            labels may be soft, or else None.
+        """
+        given_shape = targets.shape
         if targets.ndim > self.label_axes and targets.shape[-1] == 1:
             targets = targets[..., 0]
         if outputs.shape == targets.shape and outputs.ndim > self.label_axes:
             return outputs, targets.argmax(-1), targets.astype(outputs.dtype)
-        if outputs.shape in (targets.shape, (*targets.shape, 1)):  # One logit: class 1 against class 0.
-            logit, share = outputs.reshape(targets.shape), targets.astype(outputs.dtype)
-            return jnp.stack([jnp.zeros_like(logit), logit], -1), targets, jnp.stack([1 - share, share], -1)
+        if outputs.shape in (targets.shape, (*targets.shape, 1)):  # One logit sets class 1 against class 0.
+            logit = outputs.reshape(targets.shape)
+            probability = targets.astype(outputs.dtype)
+            logits = jnp.stack([jnp.zeros_like(logit), logit], -1)
+            return logits, targets, jnp.stack([1 - probability, probability], -1)
         if outputs.shape[:-1] != targets.shape:
+            problem = f"the outputs have shape {outputs.shape}, and the targets {given_shape}."
             repair = "Give a logit for each class, on a last axis that the labels don't have."
             raise UsageError(f"{problem} {repair}", "loss")
         return outputs, targets, None
 
 
 class Classification(_CrossEntropy):
-    """Cross-entropy between each example's logits and its class. A single logit is class 1's.
+    """The cross-entropy between each example's logits and its class.
 
-    >>> loss = Classification(label_smoothing=0.1, metrics=["accuracy", "top5_accuracy", "f1"])
+    An example's loss is `-sum(target * log_softmax(logits))`, and the result is the mean over examples. It
+    takes the place of Keras's sparse, categorical and binary cross-entropies with `from_logits=True`.
+
+    The model returns logits of the shape (batch, classes), or a single logit, which is that of class 1
+    against class 0. Labels are classes counted from 0, or probabilities that add up to 1 over a last axis.
+    Any other label makes the loss NaN, which stops a run.
 
     Args:
-        label_smoothing: ε in the target (1 - ε) * one-hot + ε / classes.
-        ignore_label: A label that counts nowhere.
-        metrics: From `accuracy`, `top<k>_accuracy`, `precision`, `recall`, `f1`, `confusion` and
-            `perplexity`, and functions of `(outputs, targets)`.
+        label_smoothing: The ε in the target `(1 - ε) * one_hot + ε / classes`.
+        ignore_label: A label that counts neither in the loss nor in the metrics.
+        metrics: A list of names and functions of `(outputs, targets)`, or a mapping from the names to log
+            them under. The names are `accuracy` (the default), `top<k>_accuracy`, `precision`, `recall`,
+            `f1`, `confusion` and `perplexity`.
+        inputs: The batch's field that the model is called on, `x` by default. A tuple is read as
+            `(x, y, mask)`.
+        target: The batch's field that holds the labels, `y` by default.
+        mask: The batch's field of booleans or weights, like Keras's `sample_weight`.
+        forward: A function of `(model, batch)` that returns the outputs, in place of calling the model on
+            `inputs`. It may name `key`, `training` and `state`. With the last, it returns `(outputs, state)`.
+
+    Raises:
+        UsageError: If an argument is invalid. Also when the loss is called, if the batch lacks a field, the
+            shapes don't fit, or a Keras model ends in a softmax or sigmoid.
+
+    Examples:
+        >>> loss = Classification(label_smoothing=0.1, metrics=["accuracy", "top5_accuracy", "f1"])
+        >>> list(loss.metrics)
+        ['accuracy', 'top5_accuracy', 'f1']
     """
 
     metrics: Any = ("accuracy",)
@@ -100,31 +140,58 @@ class Classification(_CrossEntropy):
 
 
 class Sequence(_CrossEntropy):
-    """Cross-entropy per token, over those that the batch's `mask` field, if it has one, lets count.
+    """The cross-entropy of each token, as for a language model.
 
-    >>> loss = Sequence(ignore_label=-100)
+    The loss is `sum(mask * cross_entropy) / sum(mask)` over all tokens, so a long sequence counts for more
+    than a short one. The model returns logits of the shape (batch, tokens, classes). The targets are not
+    shifted: the logits at position `t` are compared with `y[t]`.
 
-    It takes the arguments of `Classification`, and doesn't shift the targets.
+    Args:
+        mask: The batch's field that says which tokens count. By default it is the field `mask` if the batch
+            has one, and otherwise the mask that comes with padded targets.
+        metrics: As in `Classification`, but `accuracy` and `perplexity` by default.
+        **options: The other arguments of `Classification`.
+
+    Raises:
+        UsageError: As `Classification` does.
+
+    Examples:
+        >>> loss = Sequence(ignore_label=-100)
+        >>> list(loss.metrics)
+        ['accuracy', 'perplexity']
     """
 
     metrics: Any = ("accuracy", "perplexity")
 
     label_axes: ClassVar[int] = 2
 
-    def _mask_of(self, batch: Any) -> Any:
-        usual = None if "mask" in self.model_fields_set else self._fields(batch).get("mask")
-        return super()._mask_of(batch) if usual is None else usual
+    def _mask_of(self, batch: PyTree) -> Any:
+        mask = self._fields(batch).get("mask")
+        if mask is None or "mask" in self.model_fields_set:
+            return super()._mask_of(batch)
+        return mask
 
 
 class Segmentation(_CrossEntropy):
-    """Cross-entropy per pixel, with the classes on the last axis. A single logit is the foreground's.
+    """The cross-entropy of each pixel, as for semantic segmentation.
 
-    >>> loss = Segmentation(ignore_label=255, hardest=0.25)
+    The loss is the mean over all labelled pixels. The model returns logits of the shape (batch, height,
+    width, classes), or a single logit per pixel, which is that of the foreground.
 
     Args:
-        hardest: Counts only this fraction of each image's labelled pixels: those with the highest loss.
-        metrics: `iou` is the mean over images, and `pooled_iou` takes all their pixels together. Those of
-            `Classification` and its other arguments apply too.
+        hardest: The fraction of each image's labelled pixels that count: those with the highest loss. The
+            metrics still count every labelled pixel.
+        metrics: Those of `Classification`, and the two defaults. `iou` is the mean of the images'
+            intersection over union, and `pooled_iou` takes all their pixels together.
+        **options: The other arguments of `Classification`.
+
+    Raises:
+        UsageError: As `Classification` does.
+
+    Examples:
+        >>> loss = Segmentation(ignore_label=255, hardest=0.25)
+        >>> list(loss.metrics)
+        ['iou', 'pooled_iou']
     """
 
     hardest: float = Field(1.0, gt=0, le=1)
@@ -137,11 +204,15 @@ class Segmentation(_CrossEntropy):
     }
     label_axes: ClassVar[int] = 3
 
-    def _counted(self, errors: jax.Array, mask: jax.Array) -> jax.Array:
+    def _loss_weights(self, losses: jax.Array, mask: jax.Array) -> jax.Array:
         if self.hardest == 1:
             return mask
-        pixels, labelled = (array.reshape(len(errors), -1).T for array in (errors, mask != 0))
-        count = jnp.maximum(share_of(labelled.sum(0), self.hardest), 1)
-        # Above 0, so that every labelled pixel is harder than an ignored one.
-        easy = least(jnp.where(labelled, jnp.maximum(pixels, 1e-30), 0), len(pixels) - count)
-        return mask * ~easy.T.reshape(mask.shape)
+        labelled = mask != 0
+        # The ranking works along the first axis, so each image becomes a column.
+        pixels = losses.reshape(len(losses), -1).T
+        labelled = labelled.reshape(len(losses), -1).T
+        hard_count = jnp.maximum(share_of(labelled.sum(0), self.hardest), 1)
+        # Keep the scores above 0, so that every labelled pixel is harder than an ignored one.
+        scores = jnp.where(labelled, jnp.maximum(pixels, 1e-30), 0)
+        is_easy = least(scores, len(pixels) - hard_count)
+        return mask * ~is_easy.T.reshape(mask.shape)

@@ -1,4 +1,4 @@
-"""Regression."""
+"""The ready loss for regression, and its metrics."""
 
 from typing import Any, ClassVar, Literal, Self
 
@@ -23,22 +23,36 @@ def _mae(outputs: jax.Array, targets: jax.Array) -> jax.Array:
 
 
 def _rmse(outputs: jax.Array, targets: jax.Array, mask: jax.Array) -> Statistic:
-    return statistic(mean(_mse(outputs, targets), mask).tally(len(targets))[:, 0], _root_of_mean)
+    total_and_weight = mean(_mse(outputs, targets), mask).tally(len(targets))[:, 0]
+    return statistic(total_and_weight, _root_of_mean)
 
 
-def _root_of_mean(sums: Any) -> Any:
+def _root_of_mean(sums: jax.Array) -> jax.Array:
     return (sums[0] / sums[1]) ** 0.5
 
 
 class Regression(ReadyLoss):
-    """The mean error between outputs and targets of the same shape, a last axis of length 1 aside.
+    """The mean error between the model's outputs and the targets.
 
-    >>> loss = Regression(error="huber", delta=0.5, metrics=["mae", "rmse"])
+    Both have the same shape, except that either may have a further last axis of length 1. A target that the
+    mask leaves out may be NaN.
 
     Args:
-        error: `"mse"`, `"mae"`, or `"huber"`, which is ½e² up to `delta` and linear beyond.
-        delta: Defaults to 1.
-        metrics: From `mae`, `mse` and `rmse`, and functions of `(outputs, targets)`.
+        error: How a difference `e` counts. `"mse"` (the default) is `e²`, and `"mae"` is `|e|`. `"huber"`
+            is `e² / 2` up to `delta`, and `delta * (|e| - delta / 2)` beyond.
+        delta: Where Huber's error turns linear, 1 by default.
+        metrics: A list of names and functions of `(outputs, targets)`, or a mapping from the names to log
+            them under. The names are `mae` (the default), `mse` and `rmse`.
+        **options: `inputs`, `target`, `mask` and `forward`, as in `Classification`.
+
+    Raises:
+        UsageError: If an argument is invalid, or `delta` is given with another error than Huber's. Also when
+            the loss is called, if the batch lacks a field or the shapes don't fit.
+
+    Examples:
+        >>> loss = Regression(error="huber", delta=0.5, metrics=["mae", "rmse"])
+        >>> list(loss.metrics)
+        ['mae', 'rmse']
     """
 
     error: Literal["mse", "mae", "huber"] = "mse"
@@ -57,7 +71,8 @@ class Regression(ReadyLoss):
         if outputs.shape not in (targets.shape, (*targets.shape, 1)) and targets.shape != (*outputs.shape, 1):
             problem = f"the outputs have shape {outputs.shape}, but the targets {targets.shape}."
             raise UsageError(f"{problem} Give the model one output for each target.", "loss")
-        outputs, mask = outputs.reshape(targets.shape), spread_over(targets, mask)
+        outputs = outputs.reshape(targets.shape)
+        mask = spread_over(targets, mask)
         targets = jnp.where(mask != 0, widened(targets), 0)  # A missing target may be NaN.
         if self.error == "huber":
             errors = optax.huber_loss(outputs, targets, delta=self.delta or 1.0)
