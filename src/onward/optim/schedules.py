@@ -1,6 +1,5 @@
 """The learning rate, as a function of the number of steps done."""
 
-import itertools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -18,20 +17,31 @@ from onward.utils.signatures import requested
 Rate = float | Mapping[int, float] | Callable[[jax.Array], Any]
 
 _KEY = "optimizer.schedule"
+_GEOMETRIC_START = 0.01  # A geometric warm-up starts from this share of the rate.
+_STEP_FACTOR = 0.1  # A step decay multiplies the rate by this, unless it has a `factor`.
 
 
 class Schedule:
-    """Every point in time counts from step 0. Decay begins once the warm-up and the delay are both over."""
+    """A learning rate with its warm-up and decay.
+
+    Every point in time counts from step 0. Decay begins once the warm-up and the delay are both over.
+
+    Attributes:
+        varies: Whether the rate may be anything but one fixed number.
+    """
 
     def __init__(self, lr: Rate, settings: ScheduleSettings | None) -> None:
         self.varies = settings is not None or not isinstance(lr, numbers.Real)
-        self._settings = settings = settings or ScheduleSettings()
+        settings = settings or ScheduleSettings()
+        self._settings = settings
         self._function = lr if callable(lr) else None
         self._table = _read_table(lr) if isinstance(lr, Mapping) else {}
         if self._function:
             requested(self._function, "optimizer.lr", ("step",), offered=())
+        elif self._table:
+            self._base = self._table[1]
         else:
-            self._base = self._table[1] if self._table else check_rate(lr, "optimizer.lr")
+            self._base = check_rate(lr, "optimizer.lr")
         if (self._function or self._table) and settings.name != "constant":
             problem = f"{settings.name} decays a number, but `lr` is already a schedule."
             raise UsageError(f"{problem} Give `lr` a number, or leave out the name.", f"{_KEY}.name")
@@ -41,87 +51,100 @@ class Schedule:
 
     @property
     def needs_horizon(self) -> bool:
+        """Whether the rate depends on the length of an epoch or of the run."""
         settings = self._settings
         spans = [settings.warmup, settings.delay, settings.until, settings.every, *(settings.at or ())]
         ends_with_run = settings.name in ("linear", "cosine") and settings.until is None
         return ends_with_run or bool(self._table) or any(span and span.word == "epoch" for span in spans)
 
     def base_rate(self) -> Any:
-        return self._decayed(jnp.int32(0), Horizon(), 0, 0) if self._function else self._base
+        """Returns the rate at step 0, without warm-up and without scaling by the batch size."""
+        return _call_schedule(self._function, jnp.int32(0)) if self._function else self._base
 
     def rate(self, step: jax.Array, horizon: Horizon, batch_size: int) -> Any:
+        """Returns the learning rate once `step` steps are done, as a float or a scalar array."""
         settings = self._settings
         warmup = horizon.steps(settings.warmup, f"{_KEY}.warmup")
-        rate = self._decayed(step, horizon, warmup, horizon.steps(settings.delay, f"{_KEY}.delay"))
+        delay = horizon.steps(settings.delay, f"{_KEY}.delay")
+        if self._function:
+            rate = _call_schedule(self._function, jnp.maximum(step - delay, 0) if delay else step)
+        else:
+            rate = self._decayed(step, horizon, warmup, delay)
         if warmup:
             done = jnp.minimum(step / warmup, 1)
-            rate *= done if settings.warmup_shape == "linear" else 0.01 ** (1 - done)
+            rate *= done if settings.warmup_shape == "linear" else _GEOMETRIC_START ** (1 - done)
         if settings.reference_batch_size:
             rate *= batch_size / settings.reference_batch_size
         return rate
 
-    def _decayed(self, step: jax.Array, horizon: Horizon, warmup: int, delay: int) -> Any:
-        if self._function:
-            try:
-                return self._function(jnp.maximum(step - delay, 0) if delay else step)
-            except jax.errors.ConcretizationTypeError:
-                repair = "Use jnp.where in place of `if`, and jnp in place of math."
-                raise UsageError(
-                    f"the schedule runs under jit, where the step is an array. {repair}", "optimizer.lr"
-                ) from None
-        settings, base, start = self._settings, self._base, max(warmup, delay)
+    def _decayed(self, step: jax.Array, horizon: Horizon, warmup: int, delay: int) -> jax.Array | float:
+        settings = self._settings
+        start = max(warmup, delay)
         elapsed = jnp.maximum(step - start, 0)
         if settings.name in ("linear", "cosine"):
             done = jnp.minimum(elapsed / self._length_of_decay(horizon, start), 1)
             left = 1 - done if settings.name == "linear" else jnp.cos(jnp.pi / 2 * done) ** 2
-            return base * left + (settings.final or 0) * (1 - left)
+            return self._base * left + (settings.final or 0) * (1 - left)
         if settings.name == "exponential":
             every = horizon.steps(settings.every, f"{_KEY}.every")
-            return base * jnp.power(
-                settings.factor or 1, elapsed // every if settings.staircase else elapsed / every
-            )
-        rate: Any = base
+            periods = elapsed // every if settings.staircase else elapsed / every
+            return self._base * jnp.power(settings.factor or 1, periods)
+        rate: jax.Array | float = self._base
         for point, later_rate in self._changes(horizon):
             rate = jnp.where(step >= max(point, delay), later_rate, rate)
         return rate
 
     def _length_of_decay(self, horizon: Horizon, start: int) -> int:
-        until, key = self._settings.until, f"{_KEY}.until"
-        if until is None and horizon.total_steps is None:
+        key = f"{_KEY}.until"
+        if self._settings.until:
+            end = horizon.steps(self._settings.until, key)
+            if end <= start:
+                problem = f"step {end} isn't after the warm-up and delay, which end at {start}."
+                raise UsageError(f"{problem} Raise it.", key)
+            return end - start
+        if horizon.total_steps is None:
             problem = f"the {self._settings.name} schedule ends with the run, whose length only `fit` knows."
             raise UsageError(f"{problem} For Trainer.step, give `until` in steps.", key)
-        end = horizon.steps(until, key) or horizon.total_steps or 0
-        if until and end <= start:
-            raise UsageError(
-                f"step {end} isn't after the warm-up and delay, which end at {start}. Raise it.", key
-            )
-        return max(end - start, 1)  # A trial run may well be shorter than its warm-up.
+        return max(horizon.total_steps - start, 1)  # A trial run may well be shorter than its warm-up.
 
     def _changes(self, horizon: Horizon) -> list[tuple[int, float]]:
-        """The steps at which a table or a step decay changes the rate, and the rate from there on."""
+        """Returns the steps at which a table or a step decay changes the rate, and the rate from there on."""
         if self._table:
-            epoch = horizon.steps(Span(1, "epoch"), "optimizer.lr")
-            return [((number - 1) * epoch, rate) for number, rate in self._table.items()]
-        spans, factor = self._settings.at or [], self._settings.factor or 0.1
+            steps_per_epoch = horizon.steps(Span(1, "epoch"), "optimizer.lr")
+            return [((epoch - 1) * steps_per_epoch, rate) for epoch, rate in self._table.items()]
+        spans = self._settings.at or []
+        factor = self._settings.factor or _STEP_FACTOR
         points = [horizon.steps(span, f"{_KEY}.at") for span in spans]
         _check_order(spans, points)
         return [(point, self._base * factor**falls) for falls, point in enumerate(points, start=1)]
 
 
+def _call_schedule(function: Callable[[jax.Array], Any], step: jax.Array) -> Any:
+    try:
+        return function(step)
+    except jax.errors.ConcretizationTypeError:
+        problem = "the schedule runs under jit, where the step is an array."
+        repair = "Use jnp.where in place of `if`, and jnp in place of math."
+        raise UsageError(f"{problem} {repair}", "optimizer.lr") from None
+
+
 def check_rate(rate: object, key: str) -> float:
+    """Returns a learning rate as a float. Raises a `UsageError` unless it is a finite number, 0 or more."""
     if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 <= float(rate) < math.inf:
         raise UsageError(f"expected a number, 0 or more, but got {describe(rate)}.", key)
     return float(rate)
 
 
 def _check_order(points: Sequence[object], values: Sequence[float], key: str = f"{_KEY}.at") -> None:
-    for (one, first), (other, second) in itertools.pairwise(zip(points, values, strict=True)):
-        if second <= first:
-            raise UsageError(f"{other} is listed after {one}, but isn't later. List them in order.", key)
+    for i in range(1, len(points)):
+        if values[i] <= values[i - 1]:
+            problem = f"{points[i]} is listed after {points[i - 1]}, but isn't later."
+            raise UsageError(f"{problem} List them in order.", key)
 
 
 def _read_table(given: Mapping[Any, Any]) -> dict[int, float]:
-    key, example = "optimizer.lr", "{1: 2e-3, 9: 2e-4}"
+    key = "optimizer.lr"
+    example = "{1: 2e-3, 9: 2e-4}"
     for epoch in given:
         if not str(epoch).isdecimal() or int(epoch) < 1:  # JSON's keys are text.
             problem = f"a table's keys are epochs counted from 1, as in {example}, but one is {brief(epoch)}."

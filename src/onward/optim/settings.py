@@ -21,7 +21,7 @@ _OPTIONAL = {
 
 
 class OptimizerSettings(Settings):
-    """Any other key belongs to the `Recipe`, or is passed to the Optax optimizer."""
+    """A config's `optimizer` block. Any other key belongs to the `Recipe`, or is passed to Optax."""
 
     model_config = pydantic.ConfigDict(extra="allow")
 
@@ -39,6 +39,8 @@ class OptimizerSettings(Settings):
 
 
 class ScheduleSettings(Settings):
+    """How the learning rate warms up and decays."""
+
     name: Literal["constant", "linear", "cosine", "exponential", "step"] = Field(
         "constant",
         description="`constant`, `linear`, `cosine`, `exponential` or `step`. It may stand for the block.",
@@ -85,6 +87,8 @@ class ScheduleSettings(Settings):
 
 
 class Clip(Settings):
+    """The limits that gradients are clipped to."""
+
     value: float | None = Field(None, gt=0, description="Clips each element of the gradient to `-c..c`.")
     tensor_norm: float | None = Field(None, gt=0, description="Caps the norm of each tensor's gradient.")
     global_norm: float | None = Field(
@@ -97,6 +101,8 @@ class Clip(Settings):
 
 
 class ParamGroup(Settings):
+    """How a group of weights differs from the rest in learning rate and weight decay."""
+
     lr_factor: float = Field(1.0, ge=0)
     weight_decay: float | None = Field(None, ge=0)
 
@@ -125,10 +131,14 @@ class Kernels(Settings):
 
 
 class Pruning(Kernels):
+    """Which kernels to prune, and what fraction of each to set to zero."""
+
     fraction: float = Field(ge=0, le=1)
 
 
 class TargetedDropout(Kernels):
+    """Dropout of the weights or units that pruning would remove."""
+
     gamma: float = Field(0.5, ge=0, le=1, description="The fraction that are candidates.")
     alpha: float = Field(0.5, ge=0, le=1, description="The chance that a candidate is zeroed in a step.")
     gamma_ramp: PeriodOrZero = Field(None, description="`gamma` rises linearly from 0 until then.")
@@ -140,4 +150,5 @@ class TargetedDropout(Kernels):
 
     @property
     def needs_horizon(self) -> bool:
+        """Whether a ramp depends on the length of an epoch."""
         return any(ramp and ramp.word == "epoch" for ramp in (self.gamma_ramp, self.alpha_ramp))

@@ -1,7 +1,6 @@
 """Targeted dropout (Gomez et al. 2019), and the magnitude pruning that it prepares a model for."""
 
 import math
-import zlib
 from collections.abc import Mapping
 
 import jax
@@ -13,11 +12,17 @@ from onward.errors import UsageError
 from onward.optim.settings import Kernels, TargetedDropout
 from onward.utils.patterns import select
 from onward.utils.ranking import least, share_of
-from onward.utils.trees import Arrays, Kernel
+from onward.utils.trees import Arrays, Kernel, key_for
 
 
 def choose_kernels(choice: Kernels, kernels: Mapping[str, Kernel], key: str) -> dict[str, Kernel]:
-    prefix, kind = key and f"{key}.", "dense or conv kernel"
+    """Returns the kernels that `choice` matches and doesn't exclude.
+
+    Raises:
+        UsageError: If a pattern matches nothing, or no kernel is left. It names a setting under `key`.
+    """
+    prefix = f"{key}." if key else ""
+    kind = "dense or conv kernel"
     chosen = select(choice.match, kernels, f"{prefix}match", kind)
     chosen -= select(choice.exclude, kernels, f"{prefix}exclude", kind)
     if not chosen:
@@ -26,6 +31,7 @@ def choose_kernels(choice: Kernels, kernels: Mapping[str, Kernel], key: str) -> 
 
 
 def prune(kernel: jax.Array, axes: Kernel, fraction: float, by: str) -> jax.Array:
+    """Sets the weakest `fraction` of a kernel to zero, `by` weight or by unit."""
     return jnp.where(_weakest(kernel, axes, fraction, by), 0, kernel)
 
 
@@ -37,7 +43,7 @@ def drop_masks(
     step: jax.Array,
     horizon: Horizon,
 ) -> Arrays:
-    """For each kernel, what is zeroed in this step."""
+    """Returns a mask for each of the `kernels`, which is true where targeted dropout zeroes it this step."""
 
     def ramped(value: float, ramp: Span | None, name: str) -> ArrayLike:
         steps = horizon.steps(ramp, f"targeted_dropout.{name}")
@@ -48,13 +54,12 @@ def drop_masks(
     masks = {}
     for name, axes in kernels.items():
         candidates = _weakest(weights[name], axes, gamma, settings.by)
-        own_key = jax.random.fold_in(key, zlib.crc32(name.encode()))
-        masks[name] = candidates & jax.random.bernoulli(own_key, alpha, candidates.shape)
+        masks[name] = candidates & jax.random.bernoulli(key_for(name, key), alpha, candidates.shape)
     return masks
 
 
 def _weakest(kernel: jax.Array, axes: Kernel, fraction: ArrayLike, by: str) -> jax.Array:
-    """Each unit's least weights, or each layer's least units with length 1 along the inputs."""
+    """Marks each unit's least weights, or each layer's least units. The latter has input axes of length 1."""
     magnitudes = jnp.abs(kernel).astype(jnp.float32)
     if by == "weight":
         return _least_along(magnitudes, axes.inputs, fraction)
@@ -63,7 +68,9 @@ def _weakest(kernel: jax.Array, axes: Kernel, fraction: ArrayLike, by: str) -> j
 
 
 def _least_along(scores: jax.Array, axes: tuple[int, ...], fraction: ArrayLike) -> jax.Array:
-    front, rivals = tuple(range(len(axes))), math.prod(scores.shape[axis] for axis in axes)
-    moved = jnp.moveaxis(scores, axes, front)
-    marked = least(moved.reshape(rivals, -1), share_of(rivals, fraction))
-    return jnp.moveaxis(marked.reshape(moved.shape), front, axes)
+    """Marks the least `fraction` of the scores among those that differ only along `axes`."""
+    leading_axes = tuple(range(len(axes)))
+    group_size = math.prod(scores.shape[axis] for axis in axes)
+    moved = jnp.moveaxis(scores, axes, leading_axes)
+    marked = least(moved.reshape(group_size, -1), share_of(group_size, fraction))
+    return jnp.moveaxis(marked.reshape(moved.shape), leading_axes, axes)

@@ -10,17 +10,38 @@ import numpy as np
 from onward.errors import UsageError, listing
 from onward.utils.patterns import no_match, select
 from onward.utils.trees import is_floating
-from onward.warm_start import torch_layout
 from onward.warm_start.settings import WarmStart
 from onward.warm_start.sources import read_source
+
+# By the last part of a name in PyTorch: what Flax and Keras may call the same array.
+_TORCH_LEAF_NAMES = {
+    "weight": ("kernel", "scale", "gamma", "embedding", "embeddings"),
+    "bias": ("beta",),
+    "running_mean": ("mean", "moving_mean"),
+    "running_var": ("var", "moving_variance"),
+}
 
 
 @dataclass(frozen=True)
 class LoadReport:
+    """What `Trainer.warm_start` loaded, and what it didn't. Print it for a summary.
+
+    Attributes:
+        loaded: The model's arrays that were replaced by the source's.
+        missing: The model's arrays that the source doesn't have. They keep their values.
+        skipped: The model's arrays that `skip` matched. They keep their values too.
+        unused: The source's arrays that were not loaded, under the source's own names.
+
+    Examples:
+        >>> print(LoadReport(loaded=["body/kernel"], missing=["head/kernel"], skipped=[], unused=[]))
+        Warm start: loaded 1 of the model's 2 arrays.
+          1 missing from the source: head/kernel
+    """
+
     loaded: list[str]
-    missing: list[str]  # In the model, and not in the source.
+    missing: list[str]
     skipped: list[str]
-    unused: list[str]  # In the source, under its own names, and not loaded.
+    unused: list[str]
 
     def __str__(self) -> str:
         total = len(self.loaded) + len(self.missing) + len(self.skipped)
@@ -31,27 +52,26 @@ class LoadReport:
 
 
 def match_weights(settings: WarmStart, model: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], LoadReport]:
-    """The source's arrays, under the model's names and in its types."""
-    source, skipped = read_source(settings), select(settings.skip, model, "warm_start.skip")
-    paths, own_names = _renamed(source, settings.rename or {}), {_as_path(name): name for name in model}
-    is_torch = settings.layout == "torch"
-    origins: dict[str, str] = {}
-    for origin, path in paths.items():
-        choices = torch_layout.names_for(path) if is_torch else [path]
-        name = next((own_names[choice] for choice in choices if choice in own_names), None)
-        if name in origins:
-            problem = f"{origins[name]!r} and {origin!r} would both be loaded into {name!r}."
-            raise UsageError(f"{problem} Rename one of them to something else.", "warm_start.rename")
-        if name is not None and name not in skipped:
-            origins[name] = origin
-    if not origins:
-        problem = f"none of the source's names fits the model. It has {listing(paths.values(), 5) or 'none'}"
-        repair = "Add rules under `rename`" + ("." if is_torch else ", and `layout: torch` for PyTorch's.")
-        raise UsageError(f"{problem}, and the model has {listing(model, 5)}. {repair}", "warm_start")
+    """Reads a warm start's source, and fits its arrays to a model.
 
+    Args:
+        settings: Where the source is, and how its names are read.
+        model: The model's arrays by name.
+
+    Returns:
+        The source's arrays under the model's names and in its dtypes, and the report.
+
+    Raises:
+        UsageError: If the source can't be read, no name fits, or a pair differs in shape or kind of number.
+    """
+    source = read_source(settings)
+    skipped = select(settings.skip, model, "warm_start.skip")
+    is_torch = settings.layout == "torch"
+    origins = _pair_names(_renamed(source, settings.rename or {}), model, skipped, is_torch)
     arrays = {name: source[origin] for name, origin in origins.items()}
     if is_torch:
-        arrays = {n: torch_layout.arranged(a, origins[n], n, model[n].shape) for n, a in arrays.items()}
+        for name, origin in origins.items():
+            arrays[name] = _from_torch_layout(arrays[name], origin, name, model[name].shape)
     _check_forms(arrays, model)
     report = LoadReport(
         loaded=sorted(arrays),
@@ -62,28 +82,73 @@ def match_weights(settings: WarmStart, model: Mapping[str, Any]) -> tuple[dict[s
     return {name: array.astype(model[name].dtype, copy=False) for name, array in arrays.items()}, report
 
 
+def _pair_names(
+    paths: Mapping[str, str], names: Collection[str], skipped: Collection[str], is_torch: bool
+) -> dict[str, str]:
+    """Maps the model's `names` to the source's. `paths` has the source's names and what they became."""
+    names_by_path = {_as_path(name): name for name in names}
+    origins: dict[str, str] = {}
+    for origin, path in paths.items():
+        candidates = _torch_translations(path) if is_torch else [path]
+        name = next((names_by_path[each] for each in candidates if each in names_by_path), None)
+        if name in origins:
+            problem = f"{origins[name]!r} and {origin!r} would both be loaded into {name!r}."
+            raise UsageError(f"{problem} Rename one of them to something else.", "warm_start.rename")
+        if name is not None and name not in skipped:
+            origins[name] = origin
+    if not origins:
+        problem = f"none of the source's names fits the model. It has {listing(paths.values(), 5) or 'none'}"
+        hint = "" if is_torch else ", and `layout: torch` for PyTorch's"
+        repair = f"Add rules under `rename`{hint}."
+        raise UsageError(f"{problem}, and the model has {listing(names, 5)}. {repair}", "warm_start")
+    return origins
+
+
 def _as_path(name: str) -> str:
     return name.replace(".", "/").strip("/")
 
 
 def _renamed(names: Collection[str], rules: Mapping[str, str]) -> dict[str, str]:
-    """A rule's left side is a whole name or its first parts. Each sees what the ones before it made."""
+    """Maps each of the source's names to its path after the rules.
+
+    A rule's left side is a whole name or its first parts. Each rule sees what the ones before it made.
+    """
     paths = {name: _as_path(name) for name in names}
     for old, new in rules.items():
-        start = "(.*?)".join(map(re.escape, _as_path(old).split("*")))
-        rule, pieces = re.compile(f"{start}(/.*|)" if start else "(.*)"), _as_path(new).split("*")
-        matches = {name: match for name, path in paths.items() if (match := rule.fullmatch(path))}
-        if not matches:
+        # The pattern has a group for each `*`, and a last one for the rest of the name.
+        prefix = "(.*?)".join(map(re.escape, _as_path(old).split("*")))
+        pattern = re.compile(f"{prefix}(/.*|)" if prefix else "(.*)")
+        if not any(pattern.fullmatch(path) for path in paths.values()):
             raise no_match(old, list(paths.values()), "warm_start.rename", "name in the source")
-        for name, match in matches.items():
-            *stars, rest = match.groups()
-            head = "".join(piece + star for piece, star in zip(pieces[:-1], stars, strict=False)) + pieces[-1]
-            paths[name] = f"{head}/{rest.lstrip('/')}".strip("/")
+        *pieces, last_piece = _as_path(new).split("*")
+        for name, path in paths.items():
+            match = pattern.fullmatch(path)
+            if match:
+                *stars, rest = match.groups()
+                head = "".join(piece + star for piece, star in zip(pieces, stars, strict=False))
+                paths[name] = f"{head}{last_piece}/{rest.lstrip('/')}".strip("/")
     return paths
 
 
+def _torch_translations(path: str) -> list[str]:
+    """Returns the names that a PyTorch array may have in JAX. Its own comes first, which is Equinox's too."""
+    module, slash, leaf = path.rpartition("/")
+    return [module + slash + name for name in (leaf, *_TORCH_LEAF_NAMES.get(leaf, ()))]
+
+
+def _from_torch_layout(array: np.ndarray, origin: str, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Arranges the axes of PyTorch's array `origin` as those of the model's array `name`, of this `shape`."""
+    if origin.endswith("weight") and name.endswith("kernel") and array.ndim > 1:
+        array = array.transpose(*range(2, array.ndim), 1, 0)  # PyTorch has (outputs, inputs, *window).
+    # Equinox's conv biases and Keras's depthwise kernels have axes of length 1 in other places.
+    may_reshape = len(shape) > 2 or array.ndim == 1
+    if may_reshape and array.squeeze().shape == tuple(length for length in shape if length != 1):
+        return array.reshape(shape)
+    return array
+
+
 def _check_forms(arrays: Mapping[str, np.ndarray], model: Mapping[str, Any]) -> None:
-    def form(array: Any) -> str:
+    def form(array: np.ndarray) -> str:
         return f"{array.dtype}{list(array.shape)}"
 
     clashes = [
