@@ -1,19 +1,21 @@
 """Replaces operations in a traced function. A rule sees one operation, and never the model."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
 from jax.extend import core
 
 from onward.cpu import convolutions, layers, scans, threefry
+from onward.utils.trees import PyTree
 
 T = TypeVar("T")
 
 # A rule takes a primitive's operands and parameters, and returns its result, or None to leave it alone.
 Rules = dict[str, Callable[..., Any]]
 
+# The keys are the names of JAX's primitives. `tests/cpu/test_private_names.py` checks that they still exist.
 _RULES: Rules = {
     "conv_general_dilated": convolutions.convolution,
     "dot_general": layers.flat_product,
@@ -31,57 +33,64 @@ _RULES_WITHIN: dict[str, Rules] = {
 
 
 def rewritten(function: Callable[..., T]) -> Callable[..., T]:
-    """The same function up to rounding, with the same random draws."""
+    """Returns a version of `function` that is faster on a CPU.
 
-    def run(*arguments: Any) -> T:
+    It gives the same results up to rounding, with the same random draws.
+    """
+
+    def run(*arguments: PyTree) -> T:
         if jax.config.values["jax_disable_jit"]:
             return function(*arguments)
-        # As one call, so that running the result takes one step and not one for each operation.
-        traced, outline = jax.make_jaxpr(jax.jit(function), return_shape=True)(*arguments)
+        # Trace it as one call, so that running the result takes one step and not one for each operation.
+        traced, shapes = jax.make_jaxpr(jax.jit(function), return_shape=True)(*arguments)
         results = core.jaxpr_as_fun(_rewrite(traced, _RULES))(*jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(outline), results)  # type: ignore[no-any-return]
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)  # type: ignore[no-any-return]
 
     return run
 
 
 def _rewrite(node: Any, rules: Rules) -> Any:
-    """What has nothing to replace stays the same object, which JAX lowers only once."""
+    """Applies the rules within a jaxpr, or within any parameter of an equation that holds jaxprs.
+
+    What has nothing to replace stays the same object, which JAX lowers only once.
+    """
     if isinstance(node, tuple):
         parts = [_rewrite(part, rules) for part in node]
-        return node if _are_same(parts, node) else getattr(node, "_make", tuple)(parts)
+        make_tuple = getattr(node, "_make", tuple)  # A named tuple keeps its class.
+        return node if _are_same(parts, node) else make_tuple(parts)
     if isinstance(node, core.Jaxpr):
         equations = [_replacement(equation, rules) for equation in node.eqns]
         return node if _are_same(equations, node.eqns) else node.replace(eqns=equations)
-    if isinstance(node, core.ClosedJaxpr) and (inner := _rewrite(node.jaxpr, rules)) is not node.jaxpr:
-        return node.replace(jaxpr=inner)
+    if isinstance(node, core.ClosedJaxpr):
+        inner = _rewrite(node.jaxpr, rules)
+        return node if inner is node.jaxpr else node.replace(jaxpr=inner)
     return node
 
 
-def _replacement(equation: Any, rules: Rules) -> Any:
+def _replacement(equation: core.JaxprEqn, rules: Rules) -> Any:
+    """Returns a call of the rule for this equation, or the equation if no rule applies."""
     name = equation.primitive.name
-    params = {key: _rewrite(value, _RULES_WITHIN.get(name, rules)) for key, value in equation.params.items()}
+    inner_rules = _RULES_WITHIN.get(name, rules)
+    params = {key: _rewrite(value, inner_rules) for key, value in equation.params.items()}
     if not _are_same(params.values(), equation.params.values()):
         equation = equation.replace(params=params)
-    if (
-        name not in rules
-        or equation.effects
-        or any(map(_has_split_type, [*equation.invars, *equation.outvars]))
-    ):
+    if name not in rules or equation.effects or _has_split_types(equation):
         return equation
     given = {key: value for key, value in params.items() if key != "out_sharding"}
     with equation.ctx.manager:
         rule = jax.jit(functools.partial(rules[name], **given))
         traced = jax.make_jaxpr(rule)(*(operand.aval for operand in equation.invars))
-    if not traced.out_avals:
+    if not traced.out_avals:  # The rule returned None.
         return equation
     [call] = traced.eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars, source_info=equation.source_info)
 
 
-def _has_split_type(variable: Any) -> bool:
-    """Only under explicit sharding, where a rule would have to say how its own steps are split."""
-    return hasattr(variable.aval, "sharding") and any(variable.aval.sharding.spec)
+def _has_split_types(equation: core.JaxprEqn) -> bool:
+    """Detects explicit sharding, under which a rule would have to say how its own steps are split."""
+    types = [variable.aval for variable in (*equation.invars, *equation.outvars)]
+    return any(hasattr(each, "sharding") and any(each.sharding.spec) for each in types)
 
 
-def _are_same(new: Any, old: Any) -> bool:
+def _are_same(new: Iterable[object], old: Iterable[object]) -> bool:
     return all(one is other for one, other in zip(new, old, strict=True))

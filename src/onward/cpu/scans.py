@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,86 +11,110 @@ from jax.extend import core
 
 from onward.cpu.layers import flat_product
 
-_MOST_GROWTH = 1 / 3
+_MAX_GROWTH = 1 / 3  # The factors that are kept may add this share to what the scan stores already.
 
 
 class _Sum(NamedTuple):
-    """A carry to which each step only adds a product, in this order of axes."""
+    """A carry to which each step only adds the result of `product`, transposed by `permutation`."""
 
     product: Any
-    axes: tuple[int, ...]
+    permutation: tuple[int, ...]
 
 
 def products_afterwards(*operands: jax.Array, **params: Any) -> list[jax.Array] | None:
-    """Keeps each step's factors instead, of which the layer's inputs are stored already."""
-    closed, body = params["jaxpr"], params["jaxpr"].jaxpr
+    """The rule for `scan`: it moves the products that are only summed up to after the loop.
+
+    The loop keeps each step's factors instead, of which the layer's inputs are stored already.
+    """
+    body = params["jaxpr"].jaxpr
     if not params["length"] or len(operands) != len(body.invars):
         return None
-    # By their ranks, since JAX's versions record in different ways what is carried and what is stacked.
+    # The operands are constants, carries and stacked inputs, in that order. Tell them apart by their ranks,
+    # because JAX's versions record this in different ways.
     results = jax.eval_shape(functools.partial(core.primitives.scan_p.bind, **params), *operands)
-    stored = {var: each for var, each in zip(body.invars, operands, strict=True) if each.ndim > var.aval.ndim}
-    count = sum(each.ndim == var.aval.ndim for var, each in zip(body.outvars, results, strict=True))
-    carried = slice(len(operands) - len(stored) - count, len(operands) - len(stored))
-    carries = body.invars[carried]
+    inputs = dict(zip(body.invars, operands, strict=True))
+    stored = {var: operand for var, operand in inputs.items() if operand.ndim > var.aval.ndim}
+    is_carry = [result.ndim == var.aval.ndim for var, result in zip(body.outvars, results, strict=True)]
+    carry_count = is_carry.count(True)
+    carry_end = len(operands) - len(stored)
+    carry_start = carry_end - carry_count
+    carries = body.invars[carry_start:carry_end]
 
-    sums = {
-        place: each for place, each in _sums(body, carries).items() if stored.keys() & each.product.invars
-    }
-    factors = list({var: None for each in sums.values() for var in each.product.invars if var not in stored})
+    sums = _find_sums(body, carries)
+    sums = {index: each for index, each in sums.items() if stored.keys() & each.product.invars}
+    factors = []
+    for product, _ in sums.values():
+        factors += [var for var in product.invars if var not in stored]
+    factors = list(dict.fromkeys(factors))
     # It pays where a step writes less than before, and it must not take much more memory.
-    if _size(factors) >= min(_size(carries[place] for place in sums), _MOST_GROWTH * _size(stored)):
+    if _size(factors) >= min(_size(carries[index] for index in sums), _MAX_GROWTH * _size(stored)):
         return None
 
-    outputs = [carries[place] if place in sums else var for place, var in enumerate(body.outvars)]
-    step = core.jaxpr_as_fun(core.ClosedJaxpr(body.replace(outvars=[*outputs, *factors]), closed.consts))
+    # The new body passes the sums on unchanged, and returns the factors too.
+    outvars = [carries[index] if index in sums else var for index, var in enumerate(body.outvars)]
+    new_body = core.ClosedJaxpr(body.replace(outvars=[*outvars, *factors]), params["jaxpr"].consts)
 
-    def advance(carry: Any, inputs: Any) -> Any:
-        outputs = step(*operands[: carried.start], *carry, *inputs)
-        return outputs[:count], outputs[count:]
+    def step(carry: list[jax.Array], slices: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+        outputs = core.jaxpr_as_fun(new_body)(*operands[:carry_start], *carry, *slices)
+        return outputs[:carry_count], outputs[carry_count:]
 
-    how = {name: params[name] for name in ("length", "reverse", "unroll")}
-    carry, stacked = lax.scan(advance, list(operands[carried]), list(stored.values()), **how)
-    stored |= zip(factors, stacked[len(results) - count :], strict=True)
-    for place, (product, axes) in sums.items():
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    carry, stacked = lax.scan(step, list(operands[carry_start:carry_end]), list(stored.values()), **options)
+    stacked_count = len(results) - carry_count
+    stored.update(zip(factors, stacked[stacked_count:], strict=True))
+    for index, (product, permutation) in sums.items():
         left, right = (stored[var] for var in product.invars)
-        carry[place] += _over_all_steps(left, right, product.params).transpose(axes)
-    return [*carry, *stacked][: len(results)]
+        carry[index] += _over_all_steps(left, right, product.params).transpose(permutation)
+    return [*carry, *stacked[:stacked_count]]
 
 
-def _sums(body: Any, carries: list[Any]) -> dict[int, _Sum]:
-    makers = {var: equation for equation in body.eqns for var in equation.outvars}
-    read = [*body.outvars, *(var for equation in body.eqns for var in equation.invars)]
-    uses = collections.Counter(map(id, read))
+def _find_sums(body: core.Jaxpr, carries: list[core.Var]) -> dict[int, _Sum]:
+    """Finds the carries that only sum up a product, and returns them by their index."""
+    producers = {}
+    uses = collections.Counter(map(id, body.outvars))
+    for equation in body.eqns:
+        producers.update(dict.fromkeys(equation.outvars, equation))
+        uses.update(map(id, equation.invars))
 
-    def made_by(name: str, var: Any) -> Any:
-        is_private = isinstance(var, core.Var) and var in makers and uses[id(var)] == 1
-        return makers[var] if is_private and makers[var].primitive.name == name else None
+    def producer(var: object, primitive: str) -> Any:
+        """Returns the equation that makes `var`, if it is this primitive and `var` is used only once."""
+        if not isinstance(var, core.Var) or var not in producers or uses[id(var)] != 1:
+            return None
+        return producers[var] if producers[var].primitive.name == primitive else None
 
-    found = {}
-    for place, (before, after) in enumerate(zip(carries, body.outvars, strict=False)):
+    sums = {}
+    for index, (before, after) in enumerate(zip(carries, body.outvars, strict=False)):
         # Only differentiation adds with `add_any`, so a sum over microbatches is left alone.
-        if (total := made_by("add_any", after)) and total.invars[0] is before and uses[id(before)] == 1:
-            turned = made_by("transpose", term := total.invars[1])
-            product = made_by("dot_general", turned.invars[0] if turned else term)
-            if product and _is_plain(product):
-                found[place] = _Sum(
-                    product, turned.params["permutation"] if turned else tuple(range(term.aval.ndim))
-                )
-    return found
+        addition = producer(after, "add_any")
+        if not addition or addition.invars[0] is not before or uses[id(before)] != 1:
+            continue
+        term = addition.invars[1]
+        permutation = tuple(range(term.aval.ndim))
+        transpose = producer(term, "transpose")
+        if transpose:
+            term = transpose.invars[0]
+            permutation = transpose.params["permutation"]
+        product = producer(term, "dot_general")
+        if product and _is_plain(product):
+            sums[index] = _Sum(product, permutation)
+    return sums
 
 
-def _is_plain(product: Any) -> bool:
+def _is_plain(product: core.JaxprEqn) -> bool:
     has_batch_axes = any(product.params["dimension_numbers"][1])
     return not has_batch_axes and all(isinstance(var, core.Var) for var in product.invars)
 
 
-def _over_all_steps(left: jax.Array, right: jax.Array, params: Any) -> jax.Array:
-    summed = tuple((0, *(axis + 1 for axis in axes)) for axes in params["dimension_numbers"][0])
-    how = {name: params[name] for name in ("precision", "preferred_element_type")}
-    how["dimension_numbers"] = summed, ((), ())
-    flat = flat_product(left, right, **how)
-    return lax.dot_general(left, right, **how) if flat is None else flat
+def _over_all_steps(left: jax.Array, right: jax.Array, params: dict[str, Any]) -> jax.Array:
+    """Computes a step's product for stacked factors, and sums over their leading axis of steps too."""
+    left_axes, right_axes = params["dimension_numbers"][0]
+    left_axes = (0, *(axis + 1 for axis in left_axes))
+    right_axes = (0, *(axis + 1 for axis in right_axes))
+    options = {name: params[name] for name in ("precision", "preferred_element_type")}
+    options["dimension_numbers"] = ((left_axes, right_axes), ((), ()))
+    flat = flat_product(left, right, **options)
+    return lax.dot_general(left, right, **options) if flat is None else flat
 
 
-def _size(variables: Any) -> int:
+def _size(variables: Iterable[Any]) -> int:
     return sum(var.aval.size for var in variables)
