@@ -7,34 +7,50 @@ import math
 from typing import Any
 
 import jax
-import jax.extend
+from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from onward.engine.gradients import WEIGHING
 
 
-def count_flops(jaxpr: Any) -> int:
-    """Two for each multiply-add that the results depend on. A `while_loop` counts as one round."""
-    return _count(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+def count_flops(jaxpr: core.Jaxpr) -> int:
+    """Counts two for each multiply-add that the results depend on. A `while_loop` counts as one round."""
+    live_jaxpr, _ = _without_dead_code(jaxpr)
+    return _count(live_jaxpr)
 
 
-def _count(jaxpr: Any) -> int:
-    return sum(map(_of_equation, jaxpr.eqns))
+def live_inputs(jaxpr: core.Jaxpr) -> list[bool]:
+    """Returns for each of a program's inputs whether its results depend on it."""
+    _, is_live = _without_dead_code(jaxpr)
+    return is_live
 
 
-def _of_equation(equation: Any) -> int:
+def _without_dead_code(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[bool]]:
+    # JAX doesn't promise to keep `dce_jaxpr`, so this is the only place that calls it.
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+
+
+def _count(jaxpr: core.Jaxpr) -> int:
+    return sum(_count_equation(equation) for equation in jaxpr.eqns)
+
+
+def _count_equation(equation: Any) -> int:
     params = equation.params
     if WEIGHING in str(equation.source_info.name_stack):  # The compiler usually drops the model from it.
         return 0
     if equation.primitive is jax.lax.dot_general_p:
-        summed = (equation.invars[0].aval.shape[axis] for axis in params["dimension_numbers"][0][0])
-        return int(2 * equation.outvars[0].aval.size * math.prod(summed))
+        (summed_axes, _), _ = params["dimension_numbers"]
+        per_output = math.prod(equation.invars[0].aval.shape[axis] for axis in summed_axes)
+        return int(2 * equation.outvars[0].aval.size * per_output)
     if equation.primitive is jax.lax.conv_general_dilated_p:
         kernel = equation.invars[1].aval
-        per_output = kernel.size // max(1, kernel.shape[params["dimension_numbers"].rhs_spec[0]])
+        output_channels = kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+        per_output = kernel.size // max(1, output_channels)
         # A stride's gradient spreads its input out with zeros, which cost nothing.
         return int(2 * equation.outvars[0].aval.size * per_output // math.prod(params["lhs_dilation"]))
-    inner = [_count(each) for each in jax.extend.core.jaxprs_in_params(params)]
+    inner_counts = [_count(inner) for inner in core.jaxprs_in_params(params)]
     if equation.primitive is jax.lax.cond_p:
-        return max(inner)
-    return sum(inner) * int(params["length"] if equation.primitive is jax.lax.scan_p else 1)
+        return max(inner_counts)
+    if equation.primitive is jax.lax.scan_p:
+        return sum(inner_counts) * int(params["length"])
+    return sum(inner_counts)

@@ -11,8 +11,18 @@ BINS = 32
 
 
 class Distribution(NamedTuple):
+    """An array's norm, and a summary of its finite values.
+
+    Attributes:
+        norm: The Euclidean norm of all values, finite or not.
+        least: The least finite value.
+        most: The greatest finite value.
+        total: The sum of the finite values.
+        squares: The sum of their squares.
+        counts: How many lie in each of `BINS` equal bins, which reach from `least` to `most`.
+    """
+
     norm: jax.Array
-    # The rest is of the finite values alone. The bins are equal, and reach from `least` to `most`.
     least: jax.Array
     most: jax.Array
     total: jax.Array
@@ -21,10 +31,12 @@ class Distribution(NamedTuple):
 
 
 def distribution(array: jax.Array) -> Distribution:
+    """Summarises an array on its device. Complex numbers count by their magnitude."""
     values = widened(jnp.abs(array) if jnp.iscomplexobj(array) else array)
     finite = jnp.isfinite(values)
-    least, most = values.min(where=finite, initial=jnp.inf), values.max(where=finite, initial=-jnp.inf)
+    least = values.min(where=finite, initial=jnp.inf)
+    most = values.max(where=finite, initial=-jnp.inf)
     kept = jnp.where(finite, values, 0)
-    places = ((kept - least) / jnp.where(most > least, most - least, 1) * BINS).astype(jnp.int32)
-    counts = jnp.zeros(BINS, jnp.uint32).at[places.clip(0, BINS - 1)].add(finite.astype(jnp.uint32))
+    bins = ((kept - least) / jnp.where(most > least, most - least, 1) * BINS).astype(jnp.int32)
+    counts = jnp.zeros(BINS, jnp.uint32).at[bins.clip(0, BINS - 1)].add(finite.astype(jnp.uint32))
     return Distribution(jnp.sqrt(squared_norm(values)), least, most, kept.sum(), squared_norm(kept), counts)
