@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -17,6 +17,9 @@ from onward.logs.formatting import format_facts, format_metrics, format_seconds,
 from onward.logs.jsonl import Row
 
 _SECONDS_BETWEEN_LINES = 2.0
+_LONGEST_SILENCE = 30.0
+_SECONDS_BETWEEN_FRAMES = 0.1
+_NOTEBOOK_BAR_WIDTH = 20
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,18 @@ class Reading:
     activity: str = ""
 
     def position(self) -> str:
+        """Returns such as `step 40/100  epoch 0.80`."""
         return f"step {self.step:,}/{self.total_steps:,}  epoch {self.step / self.steps_per_epoch:.2f}"
 
     def pace(self) -> str:
+        """Returns the speed, the time left and the activity, as far as they are known."""
         rate = f"{self.examples_per_second:,.0f} examples/s" if self.examples_per_second else ""
         left = f"{format_seconds(self.seconds_left)} left" if self.seconds_left else ""
-        return "  ".join(filter(None, [rate, left, self.activity]))
+        return _join_parts(rate, left, self.activity)
+
+
+def _join_parts(*parts: str) -> str:
+    return "  ".join(part for part in parts if part)
 
 
 class Display:
@@ -45,47 +54,50 @@ class Display:
 
     def __init__(self, verbose: int) -> None:
         self.verbose = verbose
-        self._last_line = self._last_work = time.monotonic() - _SECONDS_BETWEEN_LINES
+        self._last_line = time.monotonic() - _SECONDS_BETWEEN_LINES
+        self._last_work = self._last_line
 
     def warn(self, message: str) -> None:
+        """Shows a message at every verbosity."""
         self._print(message, "yellow")
 
     def say(self, message: str, style: str = "") -> None:
+        """Shows a message, unless only warnings are wanted. A terminal paints it in this Rich `style`."""
         if self.verbose:
             self._print(message, style)
 
     def detail(self, message: str) -> None:
+        """Shows a message only where details are wanted."""
         if self.verbose > 1:
             self._print(message, "dim")
 
     def facts(self, facts: Mapping[str, str]) -> None:
+        """Shows names and their values in two columns."""
         self.say(format_facts(facts))
 
     def logged(self, reading: Reading, row: Row, notable: bool) -> None:
-        """Shows a step's metrics. Rows that hold only training metrics may be passed over."""
-        if notable or self.verbose > 1 or self._line_is_due():
+        """Shows a step's metrics. A row of training metrics alone isn't `notable`, and may be left out."""
+        is_due = time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
+        if notable or self.verbose > 1 or is_due:
             self._line(reading, row)
 
     def update(self, reading: Reading) -> None:
-        """Called several times a second. Slow steps would leave a pipe silent for too long without it."""
-        if time.monotonic() - self._last_line > 15 * _SECONDS_BETWEEN_LINES:
+        """Shows the progress, several times a second. Slow steps would otherwise leave a pipe silent."""
+        if time.monotonic() - self._last_line > _LONGEST_SILENCE:
             self._line(reading, reading.metrics)
 
     def working(self, task: str, done: int, total: int) -> None:
-        """Something long before the first step."""
+        """Shows the progress of a long task before the first step, counted in examples."""
         if time.monotonic() - self._last_work >= _SECONDS_BETWEEN_LINES:
             self._last_work = time.monotonic()
             self.say(f"{task}: {done:,} of {total:,} examples")
 
     def close(self) -> None:
-        pass
-
-    def _line_is_due(self) -> bool:
-        return time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
+        """Removes whatever is shown live."""
 
     def _line(self, reading: Reading, metrics: Mapping[str, float]) -> None:
         self._last_line = time.monotonic()
-        self.say("  ".join(filter(None, [reading.position(), format_metrics(metrics), reading.pace()])))
+        self.say(_join_parts(reading.position(), format_metrics(metrics), reading.pace()))
 
     def _print(self, message: str, style: str) -> None:
         with contextlib.suppress(OSError):  # A closed pipe or terminal must not cost the run its work.
@@ -96,8 +108,9 @@ class Display:
 class _LiveDisplay(Display):
     """The latest metrics are always in sight, so lines are printed only for evaluations and callbacks."""
 
-    def _line_is_due(self) -> bool:
-        return False
+    def logged(self, reading: Reading, row: Row, notable: bool) -> None:
+        if notable or self.verbose > 1:
+            self._line(reading, row)
 
     def _line(self, reading: Reading, metrics: Mapping[str, float]) -> None:
         if self.verbose < 2:
@@ -106,6 +119,8 @@ class _LiveDisplay(Display):
 
 
 class TerminalDisplay(_LiveDisplay):
+    """A progress bar that stays below the printed lines."""
+
     def __init__(self, verbose: int) -> None:
         super().__init__(verbose)
         self._console = Console(stderr=True, highlight=False)
@@ -118,20 +133,20 @@ class TerminalDisplay(_LiveDisplay):
         line = Table.grid(padding=(0, 2))
         bar = ProgressBar(reading.total_steps, reading.step, width=max(8, min(30, self._console.width - 80)))
         line.add_row(bar, Text(reading.position()), Text(printable(reading.pace()), "cyan"))
-        with contextlib.suppress(OSError):
-            self._live.start()
-            self._live.update(Group(line, Text(printable(format_metrics(reading.metrics)))), refresh=True)
+        self._draw(Group(line, Text(printable(format_metrics(reading.metrics)))))
 
     def working(self, task: str, done: int, total: int) -> None:
-        if time.monotonic() - self._last_work >= 0.1:
+        if time.monotonic() - self._last_work >= _SECONDS_BETWEEN_FRAMES:
             self._last_work = time.monotonic()
+            label = Text(printable(f"{task}: {done:,} of {total:,}"))
             line = Table.grid(padding=(0, 2))
-            line.add_row(
-                ProgressBar(total, done, width=30), Text(printable(f"{task}: {done:,} of {total:,}"))
-            )
-            with contextlib.suppress(OSError):
-                self._live.start()
-                self._live.update(line, refresh=True)
+            line.add_row(ProgressBar(total, done, width=30), label)
+            self._draw(line)
+
+    def _draw(self, content: RenderableType) -> None:
+        with contextlib.suppress(OSError):
+            self._live.start()
+            self._live.update(content, refresh=True)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -154,8 +169,9 @@ class NotebookDisplay(_LiveDisplay):
     def update(self, reading: Reading) -> None:
         from IPython.display import display
 
-        done = 20 * min(reading.step, reading.total_steps) // reading.total_steps
-        text = f"{'█' * done}{'░' * (20 - done)}  {reading.position()}  {reading.pace()}"
+        done = _NOTEBOOK_BAR_WIDTH * min(reading.step, reading.total_steps) // reading.total_steps
+        bar = ("█" * done).ljust(_NOTEBOOK_BAR_WIDTH, "░")
+        text = f"{bar}  {reading.position()}  {reading.pace()}"
         content = {"text/plain": printable(f"{text}\n{format_metrics(reading.metrics)}")}
         if self._handle is None:
             self._handle = display(content, raw=True, display_id=True)
@@ -173,7 +189,7 @@ class _Silence(Display):
 
 
 def make_display(verbose: int, is_leader: bool = True) -> Display:
-    """The leader speaks for a group."""
+    """Returns the display that suits where the output goes. In a group, only the leader's shows anything."""
     if not is_leader:
         return _Silence(0)
     if verbose and in_notebook():
@@ -184,5 +200,6 @@ def make_display(verbose: int, is_leader: bool = True) -> Display:
 
 
 def in_notebook() -> bool:
+    """Whether this code runs in a Jupyter kernel."""
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

@@ -5,7 +5,6 @@ import math
 import mmap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 Row = dict[str, float]
 
@@ -17,23 +16,26 @@ class MetricsFile:
         self.path = path
         # Unbuffered, so that each row is in the file as soon as it is written.
         self._file = path.open("a+b", buffering=0)
-        if size := path.stat().st_size:
+        size = path.stat().st_size
+        if size > 0:
             with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 end = _end_of_rows_before(content, first_step)
             if end < size:
                 self._file.truncate(end)
 
-    def write(self, row: Mapping[str, Any]) -> None:
+    def write(self, row: Mapping[str, object]) -> None:
+        """Appends `row` as one line of JSON."""
         line = (to_json(row) + "\n").encode()
         while line:  # A nearly full disk takes part of a line without complaint.
-            line = line[self._file.write(line) :]
+            written = self._file.write(line)
+            line = line[written:]
 
     def close(self) -> None:
         self._file.close()
 
 
 def _end_of_rows_before(content: mmap.mmap, step: int) -> int:
-    """Searches from the end, so the time it takes doesn't grow with the run."""
+    """Returns an offset. It searches from the end, so the time it takes doesn't grow with the run."""
     end = content.rfind(b"\n") + 1
     while end:
         start = content.rfind(b"\n", 0, end - 1) + 1
@@ -45,7 +47,7 @@ def _end_of_rows_before(content: mmap.mmap, step: int) -> int:
 
 
 def _parse(line: bytes) -> Row | None:
-    """None for a torn line."""
+    """Returns a line's row, with NaN for null, or None for a torn line."""
     try:
         row = json.loads(line)
     except ValueError:
@@ -56,21 +58,23 @@ def _parse(line: bytes) -> Row | None:
 
 
 def read_rows(path: Path) -> list[Row]:
+    """Returns the rows of a metrics file, without any torn lines."""
     with path.open("rb") as file:
-        return [row for line in file if (row := _parse(line))]
+        return [row for row in map(_parse, file) if row]
 
 
 def merge_by_step(rows: Iterable[Row]) -> list[Row]:
+    """Returns one row for each step, in which later values replace earlier ones."""
     merged: dict[float, Row] = {}
     for row in rows:
         merged.setdefault(row["step"], {}).update(row)
     return list(merged.values())
 
 
-def to_json(values: Mapping[str, Any] | Sequence[Mapping[str, Any]], indent: int | None = None) -> str:
-    """Strict JSON, which has no NaN or infinity: they become null."""
+def to_json(values: Mapping[str, object] | Sequence[object], indent: int | None = None) -> str:
+    """Returns strict JSON, in which NaN and infinity become null, and arrays become lists."""
 
-    def finite(value: Any) -> Any:
+    def finite(value: object) -> object:
         if isinstance(value, Mapping):
             return {name: finite(item) for name, item in value.items()}
         if isinstance(value, list):

@@ -15,72 +15,86 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from onward import errors
 from onward.errors import OnwardError, UsageError, brief
 
 LOST_PEER = "another process of the group failed or was killed"
 
-_PIECE = 2**26  # Bytes sent at once, which is all the memory that sending takes on a device.
+_PIECE = 2**26  # This many bytes are sent at once, which is all the memory that sending takes on a device.
+_SHORTEST_MESSAGE = 1024
+# XLA's errors begin with a status code, which tells them from those of the user's own connections.
+_LOST_PEER_SIGNS = re.compile(r"(?s)^[A-Z_]+: .*(Gloo|NCCL|[Cc]oordination|Connection (reset|closed))")
 
 
 class ProcessGroup:
+    """`size` processes, of which this one has the rank `index`. Process 0 is the leader."""
+
     def __init__(self, size: int = 1, index: int = 0) -> None:
-        self.size, self.index, self.is_leader = size, index, index == 0
-        self._in_step, self._last_met = 0, time.monotonic()
+        self.size = size
+        self.index = index
+        self.is_leader = index == 0
+        self._in_step_depth = 0
+        self._last_met = time.monotonic()
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
-        """Within this block the processes meet often, so that a long silence is a stall."""
-        self._in_step, self._last_met = self._in_step + 1, time.monotonic()
+        """Marks a block within which the processes meet often, so that a long silence is a stall."""
+        # The time comes first, or the watchdog's thread could take the quiet before the block for a stall.
+        self._last_met = time.monotonic()
+        self._in_step_depth += 1
         try:
             yield
         finally:
-            self._in_step, self._last_met = self._in_step - 1, time.monotonic()
+            self._in_step_depth -= 1
+            self._last_met = time.monotonic()
 
     def silence(self) -> float:
-        """For how many seconds a meeting has been due."""
-        return time.monotonic() - self._last_met if self._in_step else 0.0
+        """Returns the seconds since the processes last met, or 0 outside `in_step`."""
+        return time.monotonic() - self._last_met if self._in_step_depth else 0.0
 
     def post(self, row: np.ndarray) -> jax.Array:
-        """Every process's row, stacked. It doesn't wait for them."""
+        """Returns every process's `row`, stacked. It doesn't wait for them, but reading the result does."""
         self._last_met = time.monotonic()
         stacked = jax.make_array_from_callback((self.size, len(row)), _by_process(), lambda _: row[None])
         return _replicator(_by_process().mesh)(stacked)
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every process's value, in order."""
+    def gather(self, value: object) -> list[Any]:
+        """Returns every process's `value`, in order. In a group, the values pass through JSON."""
         if self.size == 1:
             return [value]
         message = json.dumps(value).encode()
         with self.in_step():
-            longest = np.asarray(self.post(np.array([len(message)], np.int32))).max()
-            rows = np.asarray(self.post(np.frombuffer(message.ljust(_rounded(longest)), np.uint8)))
+            lengths = np.asarray(self.post(np.array([len(message)], np.int32)))
+            padded = message.ljust(_padded_size(lengths.max()))
+            rows = np.asarray(self.post(np.frombuffer(padded, np.uint8)))
         return [json.loads(row.tobytes()) for row in rows]
 
-    def from_leader(self, work: Callable[[], Any]) -> Any:
-        """The leader alone does `work`. Every process gets its result, or its error."""
+    def from_leader(self, work: Callable[[], object]) -> Any:
+        """Calls `work` in the leader alone. Every process returns its result, or raises its `OnwardError`."""
         if self.size == 1:
             return work()
-        outcome, failure = {}, None
+        failure = None
         with self.in_step():
             try:
-                outcome = {"value": work() if self.is_leader else None}
+                outcome: dict[str, Any] = {"value": work() if self.is_leader else None}
             except OnwardError as error:
-                failure, outcome = error, {"error": type(error).__name__, "text": str(error)}
+                failure = error
+                outcome = {"error": type(error).__name__, "text": str(error)}
             message = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
-            outcome = json.loads(self._broadcast(message, self.gather(len(message))[0]).tobytes())
+            size = self.gather(len(message))[0]
+            outcome = json.loads(self._broadcast(message, size).tobytes())
         if "error" in outcome:
             raise failure or getattr(errors, outcome["error"], OnwardError)(outcome["text"])
         return outcome["value"]
 
     def leaders_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """The arrays that the leader gives, on every host."""
+        """Returns the leader's `arrays` in every process. What the others pass is ignored."""
         if self.size == 1:
             return dict(arrays)
         forms = self.from_leader(
-            lambda: {name: (str(a.dtype), a.shape, a.nbytes) for name, a in arrays.items()}
+            lambda: {name: (str(array.dtype), array.shape, array.nbytes) for name, array in arrays.items()}
         )
         shared = {}
         for name, (dtype, shape, size) in forms.items():
@@ -89,11 +103,15 @@ class ProcessGroup:
             shared[name] = arrays[name] if self.is_leader else content.view(dtype).reshape(shape)
         return shared
 
-    def check_same(self, values: Mapping[str, Any], repair: str) -> None:
-        """Processes that differ in these would train on as if they agreed."""
+    def check_same(self, values: Mapping[str, object], repair: str) -> None:
+        """Raises a `UsageError` that ends with `repair` if any process's `values` differ from the leader's.
+
+        Processes that differ in them would otherwise train on as if they agreed.
+        """
         if self.size == 1:
             return
-        own, leaders = json.loads(json.dumps(values)), self.from_leader(lambda: values)
+        own = json.loads(json.dumps(values))
+        leaders = self.from_leader(lambda: values)
         names = [name for name in own | leaders if repr(own.get(name)) != repr(leaders.get(name))]
         clashes = [f"{n} is {brief(own.get(n))}, and {brief(leaders.get(n))} in process 0" for n in names]
         for index, found in enumerate(self.gather(clashes[:1])):
@@ -104,7 +122,7 @@ class ProcessGroup:
         received = np.empty(size, np.uint8)
         for start in range(0, size, _PIECE):
             length = min(_PIECE, size - start)
-            piece = np.zeros(_rounded(length), np.uint8)
+            piece = np.zeros(_padded_size(length), np.uint8)
             if self.is_leader:
                 piece[:length] = content[start : start + length]
             with self.in_step():
@@ -118,23 +136,19 @@ ALONE = ProcessGroup()
 
 @functools.cache
 def world() -> ProcessGroup:
-    """All the processes that `jax.distributed` has joined."""
+    """Returns the group of all the processes that `jax.distributed` has joined."""
     return ProcessGroup(jax.process_count(), jax.process_index())
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether it is only the echo of what happened to another process."""
-    # XLA's errors begin with a status code, which tells them from those of the user's own connections.
-    signs = r"(?s)^[A-Z_]+: .*(Gloo|NCCL|[Cc]oordination|Connection (reset|closed))"
-    return (
-        not isinstance(error, OnwardError)
-        and isinstance(error, RuntimeError | ValueError)
-        and bool(re.search(signs, str(error)))
-    )
+    """Whether `error` only reports that another process of the group has failed."""
+    if isinstance(error, OnwardError) or not isinstance(error, RuntimeError | ValueError):
+        return False
+    return bool(_LOST_PEER_SIGNS.search(str(error)))
 
 
 def whole(array: Any) -> Any:
-    """`array` where this process can read all of it."""
+    """Returns `array` so that this process can read all of it, by gathering the others' shards if need be."""
     if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
         return array
     assert isinstance(array.sharding, NamedSharding)
@@ -142,18 +156,20 @@ def whole(array: Any) -> Any:
 
 
 @functools.cache
-def _replicator(mesh: Any) -> Callable[[jax.Array], jax.Array]:
+def _replicator(mesh: Mesh | AbstractMesh) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda array: array, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
 @functools.cache
 def _by_process() -> NamedSharding:
     devices = np.array(sorted(jax.devices(), key=lambda device: device.process_index))
-    return NamedSharding(
-        Mesh(devices.reshape(jax.process_count(), -1), ("process", "own")), PartitionSpec("process")
-    )
+    mesh = Mesh(devices.reshape(jax.process_count(), -1), ("process", "own"))
+    return NamedSharding(mesh, PartitionSpec("process"))
 
 
-def _rounded(size: int) -> int:
-    """To a power of 4, so that only a few sizes are ever compiled."""
-    return 1 << max(10, ((int(size) - 1).bit_length() + 1) // 2 * 2)
+def _padded_size(size: int) -> int:
+    """Rounds up to a power of 4, so that only a few sizes are ever compiled."""
+    padded = _SHORTEST_MESSAGE
+    while padded < size:
+        padded *= 4
+    return padded

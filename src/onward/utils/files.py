@@ -14,18 +14,22 @@ DISK_REPAIR = "Free some space or mend the permissions, or choose another folder
 
 
 def check_storable(path: Path) -> None:
-    """Orbax reads a backslash as a slash, and would put half of a checkpoint in another folder."""
+    """Raises a `UsageError` if checkpoints can't be kept under `path`.
+
+    Orbax reads a backslash as a slash, and would put half of a checkpoint in another folder.
+    """
     if "\\" in str(path.absolute()):
         problem = f"{path.absolute()} has a backslash in it, and checkpoints can't be kept under such a path."
         raise UsageError(f"{problem} Separate folders with /, or rename the one that has it.")
 
 
 def scratch_path(path: Path) -> Path:
-    """Where `path` stays while it is being made or deleted. Whatever is found there is litter."""
+    """Returns where `path` stays while it is being made or deleted. Whatever is left there can go."""
     return path.with_name(f".{path.name}.partial")
 
 
 def is_scratch(path: Path) -> bool:
+    """Whether `path` is one that `scratch_path` returns."""
     return path.name.startswith(".") and path.name.endswith(".partial")
 
 
@@ -42,6 +46,7 @@ def sync(path: Path) -> None:
 
 
 def sync_tree(folder: Path) -> None:
+    """Waits until `folder` and everything in it is on the disk."""
     for path in [*folder.rglob("*"), folder]:
         sync(path)
 
@@ -64,7 +69,7 @@ def appearing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def writing(out: Path) -> Iterator[None]:
-    """For a file that the user asked for."""
+    """Makes the parent of a file that the user asked for, and turns an `OSError` into a `UsageError`."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -73,12 +78,13 @@ def writing(out: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Writes a file so that a reader finds either its old content or all of the new."""
     with appearing(path) as scratch:
         scratch.write_bytes(content)
 
 
 def remove_atomically(path: Path) -> None:
-    """Renames first, so that nobody ever finds a half-deleted folder under its real name."""
+    """Deletes a file or folder. It renames first, so that nobody finds half of it under its real name."""
     scratch = scratch_path(path)
     discard(scratch)
     path.rename(scratch)
@@ -89,6 +95,7 @@ def remove_atomically(path: Path) -> None:
 
 
 def discard(path: Path) -> None:
+    """Deletes a file, link or folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -96,10 +103,12 @@ def discard(path: Path) -> None:
 
 
 def cache_folder() -> Path:
+    """Returns the folder of Onward's caches, which may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onward")
 
 
 def decode(content: bytes, shown: str) -> str:
+    """Returns a file's text with Unix line ends, or raises a `UsageError` that calls the file `shown`."""
     # JSON's rule tells UTF-8, UTF-16 and UTF-32 apart, with or without a mark. YAML has the same rule.
     for encoding in (json.detect_encoding(content), "cp1252"):
         try:
