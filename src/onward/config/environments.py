@@ -19,19 +19,20 @@ from onward.settings import Count, Settings, Whole, describe
 
 FILE_NAME = "envs.yaml"
 
-_Place = Annotated[int, Field(ge=0, lt=MAX_DEVICES)]
+_DeviceIndex = Annotated[int, Field(ge=0, lt=MAX_DEVICES)]
+_DeviceCount = Annotated[int, Field(ge=1, le=MAX_DEVICES)]
 
 
 class Environment(Settings):
+    """The settings in one block of `envs.yaml`."""
+
     data_dir: str | None = Field(None, description="The same as `--data-dir`.")
     out_dir: str | None = Field(None, description="Where run folders go, in place of `runs`.")
     mirror_dir: str | None = Field(
         None, description="A URL below which each run is mirrored, under its name."
     )
     platform: Literal["cpu", "gpu", "tpu"] | None = Field(None, description="Any other is an error.")
-    devices: (
-        Annotated[int, Field(ge=1, le=MAX_DEVICES)] | Annotated[list[_Place], Field(min_length=1)] | None
-    ) = None
+    devices: _DeviceCount | Annotated[list[_DeviceIndex], Field(min_length=1)] | None = None
     processes: Count | None = None
     restarts: Whole | None = Field(None, ge=0)
     overrides: dict[str, Any] = Field({}, description="Settings by dotted key, laid over each config.")
@@ -48,14 +49,13 @@ class Environment(Settings):
         try:
             return check(value)
         except pydantic.ValidationError:
-            raise UsageError(
-                f"expected a number or a list such as [0, 2], but got {describe(value)}."
-            ) from None
+            problem = f"expected a number or a list such as [0, 2], but got {describe(value)}."
+            raise UsageError(problem) from None
 
 
 @dataclass(frozen=True)
 class Chosen:
-    """One block of the file. Its paths are relative to the file."""
+    """The block of `envs.yaml` that `--env` names. Its paths are relative to that file."""
 
     name: str
     settings: Environment
@@ -63,50 +63,60 @@ class Chosen:
 
     @property
     def root(self) -> Path:
+        """The project's folder, which holds the file."""
         return self.file.files[0].parent
 
     @property
     def out_dir(self) -> Path | None:
+        """The block's `out_dir`, as an absolute path."""
         return None if self.settings.out_dir is None else Path(absolute(self.settings.out_dir, self.root))
 
     @contextlib.contextmanager
     def blaming(self) -> Iterator[None]:
+        """Adds the file and line to any `UsageError` raised within that names a key of this block."""
         with self.file.blaming():
             try:
                 yield
             except UsageError as error:
-                raise UsageError(error.problem, error.key and f"{self.name}.{error.key}") from None
+                key = f"{self.name}.{error.key}" if error.key else None
+                raise UsageError(error.problem, key) from None
 
     def apply(self, draft: Draft, run_name: str) -> None:
-        own = {"data_dir": ("data.dir", self.settings.data_dir)}
-        if folder := self.settings.mirror_dir:
-            own["mirror_dir"] = "checkpoint.mirror", f"{folder.rstrip('/')}/{run_name}"
-        given = {name: pair for name, pair in own.items() if pair[1] is not None}
-        given |= {f"overrides.{key}": (key, value) for key, value in self.settings.overrides.items()}
-        for name, (key, value) in given.items():
-            draft.assign(key, value, self.root, self.file.origins.get(f"{self.name}.{name}", self.file.name))
+        """Lays this block's settings over a config, whose run is to be mirrored under `run_name`."""
+
+        def assign(key: str, value: object, own_key: str) -> None:
+            origin = self.file.origins.get(f"{self.name}.{own_key}", self.file.name)
+            draft.assign(key, value, self.root, origin)
+
+        if self.settings.data_dir is not None:
+            assign("data.dir", self.settings.data_dir, "data_dir")
+        if self.settings.mirror_dir:
+            assign("checkpoint.mirror", f"{self.settings.mirror_dir.rstrip('/')}/{run_name}", "mirror_dir")
+        for key, value in self.settings.overrides.items():
+            assign(key, value, f"overrides.{key}")
 
 
 def choose_environment(name: str, config: Path) -> Chosen:
-    """From the nearest file: beside the config, above it, or in the working folder."""
-    folders = [*Path(os.path.abspath(config)).parents, Path.cwd()]
-    path = next((folder / FILE_NAME for folder in folders if (folder / FILE_NAME).is_file()), None)
-    if path is None:
+    """Reads the block `name` of the nearest `envs.yaml`: beside `config`, above it, or in the working folder.
+
+    Raises:
+        UsageError: There is no such file or block, or the block has a mistake.
+    """
+    for folder in [*Path(os.path.abspath(config)).parents, Path.cwd()]:
+        path = folder / FILE_NAME
+        if path.is_file():
+            break
+    else:
         repair = f"Write one with a block such as `{name}: {{out_dir: /scratch/runs}}`."
         raise UsageError(f"--env: there is no {FILE_NAME} beside {config} or above it. {repair}")
     shown = os.path.relpath(path)
-    document = read_document(path, shown)
-    blocks = {} if document.values is None else document.values
-    if not isinstance(blocks, dict):
-        raise UsageError(f"{shown}: expected a block for each environment, but got {describe(blocks)}.")
-    blocks = {str(key): block for key, block in blocks.items()}
+    document = read_document(path, shown, expected="a block for each environment")
+    blocks = {str(key): block for key, block in document.values.items()}
     if name not in blocks:
-        raise UsageError(
-            f"--env: {shown} has no environment {name!r}. {suggest(name, blocks) if blocks else 'Add it.'}"
-        )
-    file = Draft(
-        shown, origins={key: f"{shown}, line {n}" for key, n in document.lines.items()}, files=[path]
-    )
+        repair = suggest(name, blocks) if blocks else "Add it."
+        raise UsageError(f"--env: {shown} has no environment {name!r}. {repair}")
+    origins = {key: f"{shown}, line {line}" for key, line in document.lines.items()}
+    file = Draft(shown, origins=origins, files=[path])
     with file.blaming():
         settings = Environment.parse({} if blocks[name] is None else blocks[name], name)
         if "://" in (settings.out_dir or ""):

@@ -10,6 +10,7 @@ import sysconfig
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from traceback import FrameSummary
 from types import ModuleType
 from typing import Any
 
@@ -22,24 +23,30 @@ _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/
 @contextlib.contextmanager
 def importing_from(folders: Sequence[Path]) -> Iterator[None]:
     """Makes `folders` importable, and then forgets their modules: the next config has its own `model.py`."""
-    path, modules, no_bytecode = list(sys.path), set(sys.modules), sys.dont_write_bytecode
+    old_path = list(sys.path)
+    old_modules = set(sys.modules)
+    old_dont_write_bytecode = sys.dont_write_bytecode
     sys.path[:0] = map(str, folders)
     sys.dont_write_bytecode = True  # Reading a run's copy of its sources must not change the run.
     try:
         yield
     finally:
-        added = set(sys.modules) - modules
+        added = set(sys.modules) - old_modules
         own = {name for name in added if "." not in name and _comes_from(sys.modules[name], folders)}
         for name in added:
             if name.partition(".")[0] in own:
                 del sys.modules[name]
-        sys.path[:], sys.dont_write_bytecode = path, no_bytecode
+        sys.path[:] = old_path
+        sys.dont_write_bytecode = old_dont_write_bytecode
 
 
 def _comes_from(module: ModuleType, folders: Sequence[Path]) -> bool:
     spec = getattr(module, "__spec__", None)
-    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
-    return any(place and is_users(place) and set(Path(place).parents) & set(folders) for place in places)
+    if not spec:
+        return False
+    places = spec.submodule_search_locations or [spec.origin]
+    own_places = [Path(place) for place in places if place and is_users(place)]
+    return any(set(place.parents) & set(folders) for place in own_places)
 
 
 def is_users(filename: str) -> bool:
@@ -48,8 +55,17 @@ def is_users(filename: str) -> bool:
     return not installed and not filename.startswith(_LIBRARY_FOLDERS)
 
 
+def user_frames(stack: Sequence[FrameSummary]) -> list[FrameSummary]:
+    """Returns the frames in the user's code, apart from the outermost, which is the `onward` script."""
+    return [frame for frame in stack[1:] if is_users(frame.filename)]
+
+
 def resolve(reference: str, key: str) -> Any:
-    """The object that `file.py:name` or `package.module:name` stands for."""
+    """Imports and returns the object that `file.py:name` or `package.module:name` stands for.
+
+    Raises:
+        UsageError: There is no such file, module or name. The error blames the config's `key`.
+    """
     home, name = split_reference(reference)
     if not home or not name:
         raise UsageError(f"{reference!r} doesn't name code. Write file.py:name or package.module:name.", key)
@@ -69,18 +85,16 @@ def _import_module(name: str, key: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # The user's own import failed.
-        raise UsageError(
-            f"there is no module {name!r}. Install it, or name a file: file.py:name.", key
-        ) from None
+        repair = "Install it, or name a file: file.py:name."
+        raise UsageError(f"there is no module {name!r}. {repair}", key) from None
 
 
 def _import_file(file: Path, key: str) -> ModuleType:
     if not file.is_file():
         near = [other.name for other in file.parent.glob("*.py")]
-        raise UsageError(
-            f"{file} doesn't exist. {suggest(file.name, near) if near else 'Correct the path.'}", key
-        )
-    # Under its own name where that is free, so that `import model` in a neighbour finds the same module.
+        repair = suggest(file.name, near) if near else "Correct the path."
+        raise UsageError(f"{file} doesn't exist. {repair}", key)
+    # It keeps its own name where that is free, so that `import model` in a neighbour finds the same module.
     name = file.stem
     if not name.isidentifier() or not _is_home_of(name, file):
         name = f"onward_user_{zlib.crc32(bytes(file)):08x}"

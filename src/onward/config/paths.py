@@ -9,58 +9,9 @@ from onward.config.values import map_texts
 
 FILE_KEYS = ("path", "labels", "masks")
 
-
-class DataPath(str):
-    """An absolute path that remembers how it was written."""
-
-    written: str
-
-    @classmethod
-    def of(cls, absolute: str, written: str) -> str:
-        if "://" in written or os.path.isabs(os.path.expanduser(written)):
-            return absolute
-        path = cls(absolute)
-        path.written = written.replace("\\", "/")
-        return path
-
-
-def under_data_dir(values: dict[str, Any]) -> dict[str, Any]:
-    data = values.get("data")
-    if isinstance(data, dict) and isinstance(folder := data.get("dir"), str):
-        moved = {"train": _moved(data["train"], folder)} if "train" in data else {}
-        if isinstance(data.get("eval"), dict):
-            moved["eval"] = {name: _moved(block, folder) for name, block in data["eval"].items()}
-        values = values | {"data": data | moved}
-    return map_texts(lambda _, text: str(text), values)  # type: ignore[no-any-return]
-
-
-def _moved(block: Any, folder: str) -> Any:
-    is_code = isinstance(block, dict) and "use" in block
-
-    def move(key: object, text: str) -> str:
-        written = getattr(text, "written", text)
-        there = (
-            posixpath.join(folder, written) if "://" in folder else os.path.normpath(f"{folder}/{written}")
-        )
-        if not is_code:
-            return there if isinstance(text, DataPath) else text
-        is_relative = key != "use" and not os.path.isabs(written)
-        return there if is_relative and looks_like_a_path(written) and os.path.exists(there) else text
-
-    return map_texts(move, block)
-
-
-def looks_like_a_path(text: str) -> bool:
-    """Nothing says which of a function's arguments are paths, so one counts if it looks it and exists."""
-    return ("." in text or "/" in text) and any(map(str.isalnum, text)) and "\0" not in text
-
-
+_PATH_KEYS = {("warm_start", "source"), ("data", "dir"), ("checkpoint", "mirror")}
 _CODE_KEYS = {
-    ("model",),
-    ("loss",),
-    ("predict",),
-    ("state",),
-    ("context",),
+    *[(key,) for key in ("model", "loss", "predict", "state", "context")],
     ("data", "preprocess"),
     ("data", "transform"),
 }
@@ -77,9 +28,27 @@ _NAME_KEYS = [
     ("warm_start", "skip"),
 ]
 
+# Text in place of one of these blocks stands for this key of it.
+_MAIN_KEYS = {("warm_start",): "source", ("checkpoint", "best"): "metric", ("early_stopping",): "metric"}
+
+
+class DataPath(str):
+    """An absolute path that remembers the relative one it was written as, so that `data.dir` can move it."""
+
+    written: str
+
+    @classmethod
+    def of(cls, absolute: str, written: str) -> str:
+        """Returns `absolute`, as a `DataPath` if `written` is a relative path."""
+        if "://" in written or os.path.isabs(os.path.expanduser(written)):
+            return absolute
+        path = cls(absolute)
+        path.written = written.replace("\\", "/")
+        return path
+
 
 class RateTable(dict[Any, Any]):
-    """Rates by epoch. They make one schedule, so another table's entries don't mix in."""
+    """Learning rates by epoch. They make one schedule, so another table's entries don't mix in."""
 
 
 class ShortForm(dict[str, Any]):
@@ -87,70 +56,116 @@ class ShortForm(dict[str, Any]):
 
 
 def split_reference(reference: str) -> tuple[Path | str, str]:
-    """`file.py:name` or `package.module:name`, as a path or a module's name, and the name inside it."""
+    """Splits `file.py:name` into a `Path` and the name, or `package.module:name` into two strings."""
     home, _, name = reference.rpartition(":")
-    return (Path(home) if home.endswith(".py") else home), name
-
-
-def anchor(value: Any, base: Path, path: tuple[str, ...] = ()) -> Any:
-    """`value`, which stands at `path` in a file in the folder `base`."""
-    if any(path[: len(key)] == key for key in _NAME_KEYS):
-        return value
-    if path == ("optimizer", "lr") and isinstance(value, dict) and all(str(n).isdecimal() for n in value):
-        return RateTable(value)
-    if path in {("warm_start", "source"), ("data", "dir"), ("checkpoint", "mirror")} and isinstance(
-        value, str
-    ):
-        return absolute(value, base)
-    if path == ("warm_start",) and isinstance(value, str):
-        value = {"source": value}
-    is_data = path == ("data", "train") or (len(path) == 3 and path[:2] == ("data", "eval"))
-    is_code = path in _CODE_KEYS or (len(path) == 2 and path[0] == "callbacks")
-    if isinstance(value, str) and path[-1:] != ("use",):
-        if is_code or ((is_data or path == ("optimizer",)) and _names_code(value)):
-            value = {"use": value}
-        elif is_data:
-            return ShortForm(path=DataPath.of(absolute(value, base), value))
-        elif path == ("optimizer",):
-            return ShortForm(name=value)
-        elif path in {("checkpoint", "best"), ("early_stopping",)}:
-            value = {"metric": value}
-    if isinstance(value, dict):
-        anchored = {name: anchor(item, base, (*path, str(name))) for name, item in value.items()}
-        if is_data and "use" not in value and "path" in value:  # Its other options name columns, not files.
-            return {
-                n: DataPath.of(absolute(v, base), v) if n in FILE_KEYS and isinstance(v, str) else v
-                for n, v in value.items()
-            }
-        return anchored
-    if isinstance(value, list):
-        return [anchor(item, base, (*path, str(index))) for index, item in enumerate(value)]
-    if isinstance(value, str) and path[-1:] == ("use",):
-        home, name = split_reference(value)
-        return f"{absolute(str(home), base)}:{name}" if isinstance(home, Path) else value
-    if isinstance(value, str) and path[-1:] != ("metric",) and _is_path(value, base):
-        return DataPath.of(absolute(value, base), value)
-    return value
+    if home.endswith(".py"):
+        return Path(home), name
+    return home, name
 
 
 def absolute(text: str, base: Path) -> str:
+    """Returns the path `text`, which may be relative to `base`, as an absolute one. A URL stays as it is."""
     if "://" in text:
         return text
     path = base / os.path.expanduser(text)  # Path.expanduser raises on an unknown user.
-    if "\\" in text and not os.path.lexists(path):  # Written on Windows.
+    if "\\" in text and not os.path.lexists(path):  # It was written on Windows.
         path = base / text.replace("\\", "/")
     # Dropping `x/..` is wrong where x is a link.
     return os.path.realpath(path) if ".." in path.parts else os.path.normpath(path)
 
 
+def data_path(text: str, base: Path) -> str:
+    """Like `absolute`, for a path that `data.dir` may move later."""
+    return DataPath.of(absolute(text, base), text)
+
+
+def anchor(value: object, base: Path, path: tuple[str, ...] = ()) -> Any:
+    """Returns `value` with its paths made absolute and its short forms spelt out.
+
+    Args:
+        value: A config, or a part of one.
+        base: The folder that its relative paths start from.
+        path: The keys that lead to `value` within the config.
+    """
+    if any(path[: len(key)] == key for key in _NAME_KEYS):
+        return value
+    if isinstance(value, str):
+        return _anchor_text(value, base, path)
+    if isinstance(value, list):
+        return [anchor(item, base, (*path, str(index))) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    if path == ("optimizer", "lr") and all(str(name).isdecimal() for name in value):
+        return RateTable(value)
+    if _is_data_set(path) and "use" not in value and "path" in value:
+        # Its other options name columns, not files.
+        files = [name for name in FILE_KEYS if isinstance(value.get(name), str)]
+        return value | {name: data_path(value[name], base) for name in files}
+    return {name: anchor(item, base, (*path, str(name))) for name, item in value.items()}
+
+
+def _anchor_text(text: str, base: Path, path: tuple[str, ...]) -> object:
+    if path in _PATH_KEYS:
+        return absolute(text, base)
+    if path[-1:] == ("use",):
+        home, name = split_reference(text)
+        return f"{absolute(str(home), base)}:{name}" if isinstance(home, Path) else text
+    is_code = path in _CODE_KEYS or (len(path) == 2 and path[0] == "callbacks")
+    may_be_code = _is_data_set(path) or path == ("optimizer",)
+    if is_code or (may_be_code and _names_code(text)):
+        return anchor({"use": text}, base, path)
+    if _is_data_set(path):
+        return ShortForm(path=data_path(text, base))
+    if path == ("optimizer",):
+        return ShortForm(name=text)
+    if path in _MAIN_KEYS:
+        return anchor({_MAIN_KEYS[path]: text}, base, path)
+    # Path.exists would raise on long text.
+    if path[-1:] != ("metric",) and _looks_like_a_path(text) and os.path.exists(base / text):
+        return data_path(text, base)
+    return text
+
+
+def _is_data_set(path: tuple[str, ...]) -> bool:
+    return path == ("data", "train") or (len(path) == 3 and path[:2] == ("data", "eval"))
+
+
 def _names_code(text: str) -> bool:
     home, name = split_reference(text)
-    return (
-        bool(home)
-        and all(part.isidentifier() for part in name.split("."))
-        and not name.endswith((".npz", ".npy"))
-    )
+    is_dotted_name = all(part.isidentifier() for part in name.split("."))
+    return bool(home) and is_dotted_name and not name.endswith((".npz", ".npy"))
 
 
-def _is_path(text: str, base: Path) -> bool:
-    return looks_like_a_path(text) and os.path.exists(base / text)  # Path.exists raises on long text.
+def _looks_like_a_path(text: str) -> bool:
+    """Nothing says which of a function's arguments are paths, so one counts if it looks it and exists."""
+    return ("." in text or "/" in text) and any(map(str.isalnum, text)) and "\0" not in text
+
+
+def under_data_dir(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config with its data's relative paths moved below `data.dir`, and no `DataPath` left."""
+    data = values.get("data")
+    if isinstance(data, dict) and isinstance(data.get("dir"), str):
+        data = dict(data)
+        if "train" in data:
+            data["train"] = _moved(data["train"], data["dir"])
+        if isinstance(data.get("eval"), dict):
+            data["eval"] = {name: _moved(block, data["dir"]) for name, block in data["eval"].items()}
+        values = values | {"data": data}
+    return dict(map_texts(lambda _, text: str(text), values))
+
+
+def _moved(data_set: object, folder: str) -> object:
+    is_code = isinstance(data_set, dict) and "use" in data_set
+
+    def move(key: object, text: str) -> str:
+        written = text.written if isinstance(text, DataPath) else text
+        if "://" in folder:
+            moved = posixpath.join(folder, written)
+        else:
+            moved = os.path.normpath(f"{folder}/{written}")
+        if not is_code:
+            return moved if isinstance(text, DataPath) else text
+        is_relative = key != "use" and not os.path.isabs(written)
+        return moved if is_relative and _looks_like_a_path(written) and os.path.exists(moved) else text
+
+    return map_texts(move, data_set)

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any
 
 from onward.config.imports import is_users
 from onward.config.paths import split_reference
@@ -17,21 +16,34 @@ from onward.config.values import references
 
 @dataclass(frozen=True)
 class Sources:
-    root: Path  # The folder that holds them all.
-    files: dict[str, bytes]  # By path from the root.
+    """The user's source files.
+
+    Attributes:
+        root: The folder that holds them all.
+        files: Their contents, by path from the root.
+        import_folders: The folders that their modules are imported from.
+    """
+
+    root: Path
+    files: dict[str, bytes]
     import_folders: list[Path]
 
     def with_loaded(self) -> dict[str, bytes]:
-        """`files`, and those below the root that were imported in ways that their text doesn't show."""
-        specs = (getattr(module, "__spec__", None) for module in list(sys.modules.values()))
+        """Returns `files`, and those below the root that were imported in ways that no text shows."""
+        specs = [getattr(module, "__spec__", None) for module in list(sys.modules.values())]
         origins = {spec.origin for spec in specs if isinstance(spec, ModuleSpec) and spec.origin}
         loaded = [Path(os.path.normpath(name)) for name in origins if name.endswith(".py") and is_users(name)]
         below = sorted(file for file in loaded if file.is_relative_to(self.root) and file.is_file())
         return {file.relative_to(self.root).as_posix(): file.read_bytes() for file in below} | self.files
 
 
-def find_sources(values: Any, search: Sequence[Path]) -> Sources:
-    """`search` holds the folders that modules are imported from, besides those of the named files."""
+def find_sources(values: object, search: Sequence[Path]) -> Sources:
+    """Reads the files that a config names, and those that they import, without running any.
+
+    Args:
+        values: The config's values.
+        search: The folders that modules are imported from, besides those of the named files.
+    """
     homes = [split_reference(reference)[0] for _, reference in references(values)]
     pending = [home for home in homes if isinstance(home, Path)]
     folders = list(dict.fromkeys([*(file.parent for file in pending), *search]))
@@ -39,7 +51,8 @@ def find_sources(values: Any, search: Sequence[Path]) -> Sources:
 
     def follow(module: str, among: Sequence[Path]) -> None:
         for folder in among:
-            if files := list(_module_files(folder, module)):
+            files = list(_module_files(folder, module))
+            if files:
                 pending.extend(files)
                 used.add(folder)
                 return
@@ -49,10 +62,12 @@ def find_sources(values: Any, search: Sequence[Path]) -> Sources:
             follow(home, folders)
     contents: dict[Path, bytes] = {}
     while pending:
-        if (file := pending.pop()) not in contents and file.is_file():
-            contents[file] = file.read_bytes()
-            for module, level in _imports(contents[file]):
-                follow(module, file.parents[level - 1 : level] if level else folders)
+        file = pending.pop()
+        if file in contents or not file.is_file():
+            continue
+        contents[file] = file.read_bytes()
+        for module, level in _imports(contents[file]):
+            follow(module, file.parents[level - 1 : level] if level else folders)
 
     root = Path(os.path.commonpath(used)) if used else folders[0]
     files = {file.relative_to(root).as_posix(): content for file, content in sorted(contents.items())}
@@ -60,14 +75,17 @@ def find_sources(values: Any, search: Sequence[Path]) -> Sources:
 
 
 def _module_files(folder: Path, module: str) -> Iterator[Path]:
-    """The files that importing `module` from `folder` would run."""
+    """Yields the files that importing `module` from `folder` would run."""
     for part in filter(str.isidentifier, module.split(".")):
         folder = folder / part
         yield from filter(Path.is_file, [folder / "__init__.py", folder.with_suffix(".py")])
 
 
 def _imports(source: bytes) -> Iterator[tuple[str, int]]:
-    """Read from the text, so that an import inside a function that hasn't run yet counts too."""
+    """Yields each imported module's name, and the number of dots before it.
+
+    They are read from the text, so that an import inside a function that hasn't run yet counts too.
+    """
     with contextlib.suppress(SyntaxError, ValueError):  # Importing the file reports these properly.
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
