@@ -6,8 +6,9 @@ from onward.cpu.allocator import restart_with_huge_pages
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["train"], ["resume"], ["profile"], ["sweep"]):
-        restart_with_huge_pages()  # Before the imports that it would repeat.
+    """Runs the command line, in a process with huge pages if the command trains."""
+    if len(sys.argv) > 1 and sys.argv[1] in ("train", "resume", "profile", "sweep"):
+        restart_with_huge_pages()  # This comes first, because a restart would repeat the imports.
     from onward.cli import app
 
     app.main()

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from onward.cluster import join
-from onward.cluster.join import Seat, find_seat, own_gpus
+from onward.cluster.join import GroupSpec, find_group, own_gpus
 from onward.cluster.layout import ProcessLayout
 from onward.errors import UsageError
 from onward.utils.distributed import is_lost_peer
@@ -24,17 +24,14 @@ SLURM = {
 }
 
 
-def test_a_task_of_a_slurm_step_finds_its_seat_and_each_start_its_own_port():
-    seat = find_seat(ProcessLayout(), SLURM)
-    assert (seat.coordinator.partition(":")[0], seat.size, seat.index, seat.on_host) == (
-        "rack2-gpu07",
-        7,
-        5,
-        (1, 2),
-    )
-    assert find_seat(ProcessLayout(), SLURM | {"SLURM_PROCID": "0"}).coordinator == seat.coordinator
-    assert find_seat(ProcessLayout(), SLURM | {"SLURM_RESTART_COUNT": "1"}).coordinator != seat.coordinator
-    assert find_seat(ProcessLayout(), SLURM | {"SLURM_GPUS_PER_TASK": "4"}).on_host == (0, 1)
+def test_a_task_of_a_slurm_step_finds_its_group_and_each_start_its_own_port():
+    spec = find_group(ProcessLayout(), SLURM)
+    assert (spec.coordinator.partition(":")[0], spec.size, spec.index) == ("rack2-gpu07", 7, 5)
+    assert (spec.local_index, spec.local_size) == (1, 2)
+    assert find_group(ProcessLayout(), SLURM | {"SLURM_PROCID": "0"}).coordinator == spec.coordinator
+    assert find_group(ProcessLayout(), SLURM | {"SLURM_RESTART_COUNT": "1"}).coordinator != spec.coordinator
+    bound = find_group(ProcessLayout(), SLURM | {"SLURM_GPUS_PER_TASK": "4"})
+    assert (bound.local_index, bound.local_size) == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -50,17 +47,17 @@ def test_a_task_of_a_slurm_step_finds_its_seat_and_each_start_its_own_port():
     ],
 )
 def test_a_batch_script_a_shell_and_a_single_node_stay_alone(layout, environ):
-    assert find_seat(layout, environ) is None
+    assert find_group(layout, environ) is None
 
 
 def test_skypilots_nodes_meet_at_the_first_and_a_tpu_is_left_to_jax(monkeypatch):
     nodes = {"SKYPILOT_NODE_IPS": "first\nsecond", "SKYPILOT_NODE_RANK": "1"}
-    seat = find_seat(ProcessLayout(), nodes | {"JAX_PLATFORMS": "cpu"})
-    assert (seat.coordinator.partition(":")[0], seat.size, seat.index) == ("first", 2, 1)
+    spec = find_group(ProcessLayout(), nodes | {"JAX_PLATFORMS": "cpu"})
+    assert (spec.coordinator.partition(":")[0], spec.size, spec.index) == ("first", 2, 1)
     monkeypatch.setattr(join.glob, "glob", lambda pattern: ["/dev/accel0"])
     monkeypatch.setattr(join.importlib.util, "find_spec", lambda name: name == "libtpu")
-    assert find_seat(ProcessLayout(), nodes) == Seat()
-    assert find_seat(ProcessLayout(), {"JAX_PLATFORMS": "cpu"}) is None
+    assert find_group(ProcessLayout(), nodes) == GroupSpec()
+    assert find_group(ProcessLayout(), {"JAX_PLATFORMS": "cpu"}) is None
 
 
 @pytest.mark.parametrize(
@@ -75,7 +72,8 @@ def test_skypilots_nodes_meet_at_the_first_and_a_tpu_is_left_to_jax(monkeypatch)
     ],
 )
 def test_processes_on_one_host_divide_its_gpus(on_host, devices, visible, own):
-    assert own_gpus(Seat(on_host=on_host), ProcessLayout(devices), {"CUDA_VISIBLE_DEVICES": visible}) == own
+    spec = GroupSpec(local_index=on_host[0], local_size=on_host[1])
+    assert own_gpus(spec, ProcessLayout(devices), {"CUDA_VISIBLE_DEVICES": visible}) == own
 
 
 @pytest.mark.parametrize(
@@ -110,7 +108,7 @@ def test_a_gpus_memory_is_taken_as_needed_up_to_the_cap(project, onward_cli, mon
 
 def test_tasks_that_would_each_start_a_group_are_refused():
     with pytest.raises(UsageError, match="has started 2 tasks"):
-        find_seat(
+        find_group(
             ProcessLayout(processes=2),
             {"SKYPILOT_NODE_IPS": "a b", "SKYPILOT_NODE_RANK": "0", "JAX_PLATFORMS": "cpu"},
         )

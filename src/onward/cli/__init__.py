@@ -1,1 +1,1 @@
-"""The `onward` command. One file per command: parse, call, print."""
+"""The `onward` command. Each subcommand parses its arguments, calls the library and prints."""

@@ -6,23 +6,9 @@ from typing import Annotated
 
 import typer
 
-from onward.cli import (
-    evaluate,
-    export,
-    failures,
-    init,
-    inspect,
-    predict,
-    profile,
-    prune,
-    report,
-    resume,
-    signals,
-    status,
-    sweep,
-    train,
-)
+from onward.cli import checkpoints, configs, failures, runs, train
 from onward.cpu.allocator import keep_freed_memory
+from onward.utils.processes import exit_on_signals
 from onward.version import __version__
 
 app = typer.Typer(
@@ -33,18 +19,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("init")(init.init)
+app.command("init")(configs.init)
 app.command("train")(train.train)
-app.command("resume")(resume.resume)
-app.command("eval")(evaluate.evaluate)
-app.command("predict")(predict.predict)
-app.command("status")(status.status)
-app.command("prune")(prune.prune)
-app.command("inspect")(inspect.inspect)
-app.command("profile")(profile.profile)
-app.command("export")(export.export)
-app.command("report")(report.report)
-app.command("sweep")(sweep.sweep)
+app.command("resume")(train.resume)
+app.command("eval")(checkpoints.evaluate)
+app.command("predict")(checkpoints.predict)
+app.command("status")(runs.status)
+app.command("prune")(checkpoints.prune)
+app.command("inspect")(configs.inspect)
+app.command("profile")(configs.profile)
+app.command("export")(checkpoints.export)
+app.command("report")(runs.report)
+app.command("sweep")(train.sweep)
 
 
 def _print_version(asked: bool) -> None:
@@ -63,9 +49,10 @@ def _root(
 
 
 def main() -> None:
+    """Sets up the process, runs the command, and turns an error into a message and an exit code."""
     keep_freed_memory()
     gc.set_threshold(10_000)  # Importing and tracing make little garbage, and many objects to look through.
-    signals.watch()
+    exit_on_signals()
     os.environ.setdefault("KERAS_BACKEND", "jax")
     try:
         app(prog_name="onward")

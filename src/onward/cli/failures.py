@@ -3,37 +3,33 @@
 import sys
 import traceback
 
-from onward.config.imports import is_users
+from onward.config.imports import user_frames
 from onward.errors import OnwardError
 from onward.logs.formatting import printable
 
+# JAX chains and annotates an error only to talk about its own frames.
+_JAX_NOTE = ("-----", "For simplicity, JAX has removed")
+
 
 def report(error: Exception, where: str = "") -> int:
-    """Returns the exit code."""
+    """Prints `error` to standard error, after the prefix `where`, and returns the exit code."""
     text, code = describe_failure(error)
     sys.stderr.write(printable(where) + text)
     return code
 
 
 def describe_failure(error: BaseException) -> tuple[str, int]:
+    """Returns the text to print for `error`, and the exit code."""
     summary = traceback.TracebackException.from_exception(error)
-    own_frames = [frame for frame in summary.stack[1:] if is_users(frame.filename)]
+    frames = user_frames(summary.stack)
     if isinstance(error, OnwardError):
-        where = f"\n  at {own_frames[-1].filename}, line {own_frames[-1].lineno}" if own_frames else ""
-        text, code = f"Error: {error}{where}\n", error.exit_code
-    elif own_frames or isinstance(error, SyntaxError):
-        summary.stack = traceback.StackSummary.from_list(own_frames)
-        # JAX chains and annotates an error only to talk about its own frames.
-        chained = summary.__cause__ is not None and not _is_about_jax(error.__cause__)
-        lines = [line for line in summary.format(chain=chained) if not line.startswith(_JAX_NOTE)]
-        text, code = "".join(lines), 1
+        where = f"\n  at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        return printable(f"Error: {error}{where}\n"), error.exit_code
+    if frames or isinstance(error, SyntaxError):
+        summary.stack = traceback.StackSummary.from_list(frames)
+        is_caused_by_jax = type(error.__cause__).__module__.startswith("jax")
+        chain = summary.__cause__ is not None and not is_caused_by_jax
+        lines = [line for line in summary.format(chain=chain) if not line.startswith(_JAX_NOTE)]
     else:
-        text, code = "".join(summary.format()), 1
-    return printable(text), code
-
-
-_JAX_NOTE = ("-----", "For simplicity, JAX has removed")
-
-
-def _is_about_jax(error: BaseException | None) -> bool:
-    return type(error).__module__.startswith("jax")
+        lines = list(summary.format())
+    return printable("".join(lines)), 1

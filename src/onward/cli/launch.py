@@ -1,19 +1,24 @@
-"""Runs the trainings of `train` and `resume`: here, in a group, or in processes that it starts."""
+"""Starts trainings: in this process, in a group, in supervised processes, or through a scheduler."""
 
 import dataclasses
 import os
 import uuid
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, NotRequired, TypedDict, Unpack
 
+from onward.cli.common import as_argument
 from onward.cli.failures import describe_failure, report
-from onward.cluster.join import check_platform, find_seat, join
+from onward.cluster.join import check_platform, find_group, join
+from onward.cluster.launcher import JobRequest, Launcher
 from onward.cluster.layout import ProcessLayout
-from onward.cluster.supervisor import DIVERGED, LAUNCH, LOST_A_PEER, SUPERVISOR, Supervisor
+from onward.cluster.skypilot import SkyPilot
+from onward.cluster.slurm import Slurm
+from onward.cluster.supervisor import DIVERGED, LAUNCH_VARIABLE, LOST_A_PEER, SUPERVISOR_VARIABLE, Supervisor
 from onward.config.environments import Chosen
 from onward.config.jobs import Job
 from onward.config.runtime import prepare
-from onward.errors import Interrupted, NonFiniteError, UsageError
+from onward.errors import Interrupted, NonFiniteError, UsageError, suggest
 from onward.runs.destination import Destination
 from onward.runs.folder import RunFolder
 from onward.utils.processes import end_with
@@ -23,11 +28,52 @@ if TYPE_CHECKING:
 
 Training = tuple[Job, Destination]
 
-_SECONDS_TO_FAIL_TOGETHER, _SECONDS_TO_END_TOGETHER = 5, 60
+_LAUNCHERS: dict[str, type[Launcher]] = {"slurm": Slurm, "skypilot": SkyPilot}
+_SECONDS_TO_FAIL_TOGETHER = 5
+_SECONDS_TO_END_TOGETHER = 60
 
 
-def new_launch() -> str:
-    return uuid.uuid4().hex
+class _TrainOptions(TypedDict):
+    fresh: NotRequired[bool]
+    accept_changes: bool
+    verbose: int
+
+
+def submit(
+    environment: Chosen, configs: list[Path], trainings: list[Training], arguments: list[str], dry_run: bool
+) -> None:
+    """Gives the environment's scheduler one job for each config. All are checked before any is submitted.
+
+    Args:
+        environment: The block of `envs.yaml` that names the scheduler.
+        configs: The config files.
+        trainings: The job and the run folder of each of those.
+        arguments: The rest of the `onward train` command, without the config and `--out`.
+        dry_run: Whether to print the jobs instead.
+    """
+    block = environment.settings.launcher or {}
+    name = str(block.get("name", ""))
+    rendered = []
+    with environment.blaming():
+        if name not in _LAUNCHERS:
+            raise UsageError(f"expected the scheduler's name. {suggest(name, _LAUNCHERS)}", "launcher.name")
+        launcher = _LAUNCHERS[name].parse(block, "launcher")
+        for config, (job, destination) in zip(configs, trainings, strict=True):
+            request = JobRequest(
+                config=as_argument(config),
+                arguments=arguments,
+                folder=destination.path,
+                root=environment.root,
+                platform=environment.settings.platform,
+                checkpoint=job.config.checkpoint,
+                launch_id=uuid.uuid4().hex,
+            )
+            rendered.append((request, launcher.render(request)))
+    for request, text in rendered:
+        if dry_run:
+            print(text)
+        else:
+            launcher.submit(request, text)
 
 
 def run(
@@ -35,44 +81,56 @@ def run(
     layout: ProcessLayout,
     command: list[str],
     environment: Chosen | None,
-    **how: Any,
+    **options: Unpack[_TrainOptions],
 ) -> int:
-    """Returns the exit code. `command` is this one without its layout, and `how` goes to each training."""
-    supervisor, launch = os.environ.pop(SUPERVISOR, None), os.environ.pop(LAUNCH, None) or new_launch()
-    config, platform = trainings[0][0].config, environment.settings.platform if environment else None
-    seat = find_seat(layout, os.environ | ({"JAX_PLATFORMS": "cpu"} if platform == "cpu" else {}))
-    if len({job.config.gpu_memory for job, _ in trainings}) > 1:
-        raise UsageError(
-            "The configs differ in gpu_memory, which holds for a whole process. Train them apart."
-        )
-    if supervisor:
-        end_with(int(supervisor))
-    if seat is None:  # In a group, the others would find the leader's lock.
+    """Trains each job in turn on this machine, and returns the exit code.
+
+    Args:
+        trainings: The jobs, each with its run folder.
+        layout: The devices and processes that were asked for.
+        command: This command without its layout's flags, for a supervisor to start its processes with.
+        environment: The block of `envs.yaml` that was chosen, if any.
+        **options: Passed to each training.
+    """
+    supervisor_pid = os.environ.pop(SUPERVISOR_VARIABLE, None)
+    is_supervised = bool(supervisor_pid)
+    launch = os.environ.pop(LAUNCH_VARIABLE, None) or uuid.uuid4().hex
+    config = trainings[0][0].config
+    platform = environment.settings.platform if environment else None
+    environ = dict(os.environ)
+    if platform == "cpu":
+        environ["JAX_PLATFORMS"] = "cpu"
+    spec = find_group(layout, environ)
+    if any(job.config.gpu_memory != config.gpu_memory for job, _ in trainings):
+        problem = "The configs differ in gpu_memory, which holds for a whole process."
+        raise UsageError(f"{problem} Train them apart.")
+    if supervisor_pid:
+        end_with(int(supervisor_pid))
+    if spec is None:  # In a group, the others would find the leader's lock.
         for _, destination in trainings:
             RunFolder(destination.path).check_available()
-    if not supervisor and (layout.local_processes > 1 or layout.restarts):
+    if not is_supervised and (layout.local_processes > 1 or layout.restarts):
         return Supervisor(command, layout, launch).run()
 
     simulated = layout.devices
-    if seat and isinstance(simulated, list):  # A host's processes divide the list among them.
-        simulated = max(1, len(simulated) // seat.on_host[1])
+    if spec and isinstance(simulated, list):  # A host's processes divide the list among them.
+        simulated = max(1, len(simulated) // spec.local_size)
     prepare(simulated, config.gpu_memory, platform)
 
-    def train_each(group: "ProcessGroup") -> int:
+    def train_in(group: "ProcessGroup") -> int:
         if environment and platform:
             with environment.blaming():
                 check_platform(platform)
-        code = _train_each(trainings, layout, launch, group, bool(supervisor), how)
-        return code if supervisor or code != DIVERGED else 1
+        code = _train_each(trainings, layout, launch, group, is_supervised, options)
+        return 1 if code == DIVERGED and not is_supervised else code
 
+    from onward.cluster.membership import open_group
     from onward.utils.distributed import ALONE
 
-    if seat is None:
-        return train_each(ALONE)
-    from onward.cluster.membership import open_group
-
-    join(seat, layout, config.stall_timeout.seconds or 0)
-    return _as_member(train_each, open_group(config.stall_timeout), bool(supervisor))
+    if spec is None:
+        return train_in(ALONE)
+    join(spec, layout, config.stall_timeout.seconds or 0)
+    return _run_as_member(train_in, open_group(config.stall_timeout), is_supervised)
 
 
 def _train_each(
@@ -81,16 +139,15 @@ def _train_each(
     launch: str,
     group: "ProcessGroup",
     is_supervised: bool,
-    how: dict[str, Any],
+    how: _TrainOptions,
 ) -> int:
     from onward.config import experiment
 
-    is_local = is_supervised and layout.coordinator is not None
-    flags = tuple(ProcessLayout(layout.devices, layout.processes if is_local else None).flags())
+    is_local_group = is_supervised and layout.coordinator is not None
+    flags = tuple(ProcessLayout(layout.devices, layout.processes if is_local_group else None).flags())
     # A group has been given its devices as it was joined, and uses them all.
-    jobs = [
-        dataclasses.replace(job, devices=layout.devices if group.size == 1 else None) for job, _ in trainings
-    ]
+    devices = layout.devices if group.size == 1 else None
+    jobs = [dataclasses.replace(job, devices=devices) for job, _ in trainings]
     for job in jobs[1:]:  # The first is checked as it starts. The others would only be hours later.
         experiment.check(job)
     codes = []
@@ -103,14 +160,15 @@ def _train_each(
             if group.is_leader:
                 report(error, where)
         except Exception as error:
-            if isinstance(error, UsageError) or group.size > 1:  # A mistake wants mending.
+            if isinstance(error, UsageError) or group.size > 1:  # A mistake should be mended first.
                 raise
             codes.append(report(error, where))
     return min(codes, default=0)
 
 
-def _as_member(work: Callable[["ProcessGroup"], int], group: "ProcessGroup", is_supervised: bool) -> int:
-    from onward.cluster.membership import leave, part, say
+def _run_as_member(work: Callable[["ProcessGroup"], int], group: "ProcessGroup", is_supervised: bool) -> int:
+    """Does `work`, and leaves the group afterwards however that ends. Returns the exit code."""
+    from onward.cluster.membership import exit_now, leave_group, write_error
     from onward.utils.distributed import LOST_PEER, is_lost_peer
 
     try:
@@ -120,15 +178,16 @@ def _as_member(work: Callable[["ProcessGroup"], int], group: "ProcessGroup", is_
     except BaseException as error:
         if is_lost_peer(error):
             if group.is_leader or not is_supervised:
-                say(f"Error: Process {group.index} stops, since {LOST_PEER}.")
-            leave(LOST_A_PEER if is_supervised else 1)
+                write_error(f"Error: Process {group.index} stops, since {LOST_PEER}.")
+            exit_now(LOST_A_PEER if is_supervised else 1)
         text, code = describe_failure(error)
         if group.is_leader:
-            say(text.rstrip())
-        # An error that every process has is said once, by the leader.
-        if not part(_SECONDS_TO_FAIL_TOGETHER) and not group.is_leader:
-            say(f"In process {group.index}: {text.rstrip()}")
-        leave(code)
-    if not part(_SECONDS_TO_END_TOGETHER):
-        leave(code)
+            write_error(text.rstrip())
+        # An error that every process has is printed once, by the leader.
+        all_have_left = leave_group(_SECONDS_TO_FAIL_TOGETHER)
+        if not all_have_left and not group.is_leader:
+            write_error(f"In process {group.index}: {text.rstrip()}")
+        exit_now(code)
+    if not leave_group(_SECONDS_TO_END_TOGETHER):
+        exit_now(code)
     return code

@@ -1,28 +1,28 @@
-"""`onward train`."""
+"""The commands that train: `train`, `resume` and `sweep`."""
 
+import json
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from onward.cli import options
-from onward.cli.options import AcceptChanges, DataDir, Quiet, Verbose, switches, verbosity
-from onward.errors import UsageError
-from onward.runs.destination import Destination
-
-if TYPE_CHECKING:
-    from onward.cli.launch import Training
-    from onward.config.environments import Chosen
+from onward.cli import common
+from onward.cli.common import AcceptChanges, DataDir, Devices, Quiet, Verbose, switches, verbosity
+from onward.cluster.layout import ProcessLayout
+from onward.config.runtime import read_devices
+from onward.errors import Interrupted, UsageError
+from onward.runs.destination import Destination, Fork
+from onward.runs.folder import RunFolder
+from onward.runs.locate import is_mirror, is_run
+from onward.utils.processes import stdout_to_stderr
 
 
 def train(
     arguments: Annotated[
         list[str],
         typer.Argument(
-            metavar="CONFIG|KEY=VALUE",
-            help="YAML or JSON files, and overrides such as optimizer.lr=1e-3.",
-            show_default=False,
+            metavar="CONFIG|KEY=VALUE", help="YAML or JSON files, and overrides such as optimizer.lr=1e-3."
         ),
     ],
     out: Annotated[
@@ -44,108 +44,197 @@ def train(
     here: Annotated[
         bool, typer.Option("--here", help="Train on this machine, without the launcher.")
     ] = False,
-    devices: options.Devices = None,
-    processes: options.Processes = None,
-    restarts: options.Restarts = None,
-    coordinator: options.Coordinator = None,
-    process_id: options.ProcessId = None,
+    devices: Devices = None,
+    processes: common.Processes = None,
+    restarts: common.Restarts = None,
+    coordinator: common.Coordinator = None,
+    process_id: common.ProcessId = None,
     quiet: Quiet = False,
     verbose: Verbose = False,
 ) -> None:
     """Train each config in turn, or go on where its run stopped."""
     from onward.cli import launch
-    from onward.cluster.layout import ProcessLayout
     from onward.config.environments import Environment, choose_environment
     from onward.config.jobs import job_from_file
     from onward.config.loader import split_arguments
-    from onward.config.runtime import read_devices
 
     level = verbosity(quiet, verbose)
     configs, overrides = split_arguments(arguments)
     if not configs:
-        raise UsageError(
-            "No config is given. Try `onward train config.yaml`, or `onward init DIR` to make one."
-        )
-    overrides += ([] if seed is None else [f"seed={seed}"]) + options.data_override(data_dir)
+        repair = "Try `onward train config.yaml`, or `onward init DIR` to make one."
+        raise UsageError(f"No config is given. {repair}")
+    if seed is not None:
+        overrides.append(f"seed={seed}")
+    overrides = common.with_data_dir(overrides, data_dir)
     environment = None if env is None else choose_environment(env, configs[0])
-    usual = environment.settings if environment else Environment()
-    layout = ProcessLayout(
-        read_devices(devices) or usual.devices,
-        processes or usual.processes,
-        coordinator,
-        process_id,
-        (usual.restarts or 0) if restarts is None else restarts,
-    )
-    folders = _folders(configs, out, (environment and environment.out_dir) or Path("runs"))
+    defaults = environment.settings if environment else Environment()
+    if restarts is None:
+        restarts = defaults.restarts or 0
+    chosen = read_devices(devices) or defaults.devices
+    layout = ProcessLayout(chosen, processes or defaults.processes, coordinator, process_id, restarts)
+    folders = _run_folders(configs, out, environment.out_dir if environment else None)
     trainings = [
         (job_from_file(path, overrides, environment, folder.name), Destination(folder))
         for path, folder in zip(configs, folders, strict=True)
     ]
-    _check_mirrors_differ(configs, trainings)
+    _check_mirrors_differ(configs, [job.config.checkpoint.mirror for job, _ in trainings])
+
     shared = [*overrides, *switches(fresh=fresh, accept_changes=accept_changes, quiet=quiet, verbose=verbose)]
-    shared += [] if env is None else [f"--env={env}", "--here"]
-    if environment and usual.launcher is not None and not here:
-        _submit(environment, configs, trainings, [*shared, *layout.flags()], dry_run)
+    if env is not None:
+        shared += [f"--env={env}", "--here"]
+    if environment and defaults.launcher is not None and not here:
+        launch.submit(environment, configs, trainings, [*shared, *layout.flags()], dry_run)
         return
-    command = ["train", *map(options.as_argument, configs), *shared, *([f"--out={out}"] if out else [])]
+    command = ["train", *map(common.as_argument, configs), *shared]
+    if out:
+        command.append(f"--out={out}")
     if dry_run:
-        places = "".join(f"# {shlex.quote(str(folder))}\n" for folder in folders if str(folder).isprintable())
-        print(f"# Nothing would be submitted. It would train on this machine, in:\n{places}", end="")
+        print("# Nothing would be submitted. It would train on this machine, in:")
+        for folder in folders:
+            if str(folder).isprintable():
+                print(f"# {shlex.quote(str(folder))}")
         print(shlex.join(["onward", *command, *layout.flags()]))
         return
-    how = {"fresh": fresh, "accept_changes": accept_changes, "verbose": level}
-    raise typer.Exit(launch.run(trainings, layout, command, environment, **how))
+    code = launch.run(
+        trainings, layout, command, environment, fresh=fresh, accept_changes=accept_changes, verbose=level
+    )
+    raise typer.Exit(code)
 
 
-def _submit(
-    environment: "Chosen",
-    configs: list[Path],
-    trainings: list["Training"],
-    arguments: list[str],
-    dry_run: bool,
-) -> None:
-    """One job for each config. All are made before the first is submitted."""
-    from onward.cli.launch import new_launch
-    from onward.cluster.launcher import Order
-    from onward.cluster.submitting import prepare
-
-    submissions = []
-    for config, (job, destination) in zip(configs, trainings, strict=True):
-        platform, checkpoint = environment.settings.platform, job.config.checkpoint
-        order = Order(
-            options.as_argument(config),
-            arguments,
-            destination.path,
-            environment.root,
-            platform,
-            checkpoint,
-            new_launch(),
-        )
-        submissions.append(prepare(environment, order))
-    for submission in submissions:
-        if dry_run:
-            print(submission.text)
-        else:
-            submission.submit()
-
-
-def _folders(configs: list[Path], out: Path | None, parent: Path) -> list[Path]:
+def _run_folders(configs: list[Path], out: Path | None, out_dir: Path | None) -> list[Path]:
     from onward.config.jobs import run_name
 
     if out and len(configs) == 1:
         return [out.expanduser()]
+    parent = out or out_dir or Path("runs")
     owners: dict[Path, Path] = {}
     for config in configs:
-        folder = (out or parent).expanduser() / run_name(config)
+        folder = parent.expanduser() / run_name(config)
         if folder in owners:
             raise UsageError(f"{owners[folder]} and {config} would both train in {folder}. Rename one.")
         owners[folder] = config
     return list(owners)
 
 
-def _check_mirrors_differ(configs: list[Path], trainings: list["Training"]) -> None:
+def _check_mirrors_differ(configs: list[Path], mirrors: list[str | None]) -> None:
     owners: dict[str, Path] = {}
-    for config, (job, _) in zip(configs, trainings, strict=True):
-        if (url := job.config.checkpoint.mirror) and owners.setdefault(url, config) != config:
+    for config, url in zip(configs, mirrors, strict=True):
+        if url in owners:
             repair = "Give each its own, as an environment's mirror_dir does."
             raise UsageError(f"{owners[url]} and {config} would both be mirrored to {url}. {repair}")
+        if url:
+            owners[url] = config
+
+
+def resume(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")],
+    overrides: common.Overrides = None,
+    start: Annotated[
+        str | None,
+        typer.Option("--from", metavar="STEP", help="Fork from this checkpoint: a step, best or latest."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The fork's folder. RUN itself is left alone.")] = None,
+    accept_changes: AcceptChanges = False,
+    data_dir: DataDir = None,
+    devices: Devices = None,
+    processes: common.Processes = None,
+    restarts: common.Restarts = None,
+    coordinator: common.Coordinator = None,
+    process_id: common.ProcessId = None,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Go on with a run's stored config, or fork a new run from one of its checkpoints."""
+    from onward.cli import launch
+    from onward.config.jobs import job_from_run
+
+    level = verbosity(quiet, verbose)
+    folder = RunFolder(run)
+    layout = ProcessLayout(read_devices(devices), processes, coordinator, process_id, restarts or 0)
+    if is_mirror(run):
+        repair = "Repeat the `onward train` command, which fetches it and goes on."
+        raise UsageError(f"{run} is a mirror. {repair}")
+    overrides = common.with_data_dir(overrides, data_dir)
+    job = job_from_run(folder, overrides, exact_code=False)
+    if start is not None and out is None:
+        raise UsageError(f"--from forks a new run, so that {run} loses nothing. Name its folder with --out.")
+    fork = None
+    if out is not None:
+        if out.resolve().is_relative_to(folder.path.resolve()):
+            raise UsageError(f"A fork can't be written into {run} itself. Give --out a folder outside it.")
+        fork = Fork(folder.path, start or "latest")
+        # The stored mirror is the parent's, so the fork must not write to it.
+        mirror = job.config.checkpoint.mirror
+        if mirror and mirror == folder.record().settings.get("checkpoint.mirror"):
+            job = job_from_run(folder, _with_mirror(overrides, None), exact_code=False)
+
+    command = ["resume", common.as_argument(Path(run)), *overrides]
+    command += switches(accept_changes=accept_changes, quiet=quiet, verbose=verbose)
+    if start:
+        command.append(f"--from={start}")
+    if out:
+        command.append(f"--out={out}")
+    trainings = [(job, Destination(RunFolder(out or run).path, fork=fork))]
+    code = launch.run(trainings, layout, command, None, accept_changes=accept_changes, verbose=level)
+    raise typer.Exit(code)
+
+
+def _with_mirror(overrides: list[str], url: str | None) -> list[str]:
+    others = [override for override in overrides if not override.startswith("checkpoint.mirror=")]
+    return [*others, f"checkpoint.mirror={json.dumps(url)}"]
+
+
+def sweep(
+    arguments: common.ConfigAndOverrides,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The trials' parent. Default: runs/<config name>-sweep."),
+    ] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="What to rank by. Default: the watched metric, or a loss."),
+    ] = None,
+    mode: Annotated[str | None, typer.Option(metavar="min|max", help="Which way is better.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Delete the grid's trials, and start over.")] = False,
+    accept_changes: AcceptChanges = False,
+    data_dir: DataDir = None,
+    devices: Devices = None,
+    as_json: common.Json = False,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Train every combination of some values, such as optimizer.lr=1e-3,3e-3 seed=0,1,2, and rank them."""
+    from onward.cli import launch
+    from onward.config.jobs import job_from_file, one_config, run_name
+    from onward.tools import sweep as tool
+
+    level = verbosity(quiet, verbose)
+    layout = ProcessLayout(read_devices(devices), processes=1)
+    config, overrides = one_config(common.with_data_dir(arguments, data_dir))
+    parent = (out or Path("runs", f"{run_name(config)}-sweep")).expanduser()
+    if is_run(str(parent)):
+        raise UsageError(f"{parent} is a run, and can't hold others. Give --out another folder.")
+    trials = tool.plan_trials(overrides)
+    trainings = []
+    for trial in trials:
+        job = job_from_file(config, trial.overrides)
+        mirror = job.config.checkpoint.mirror
+        if mirror:
+            job = job_from_file(config, _with_mirror(trial.overrides, f"{mirror.rstrip('/')}/{trial.name}"))
+        trainings.append((job, Destination(parent / trial.name)))
+    scoring = tool.Scoring.from_config(trainings[0][0].config, metric, mode)
+    before = {destination.path: tool.latest_start(destination.path) for _, destination in trainings}
+
+    try:
+        with stdout_to_stderr():
+            launch.run(trainings, layout, [], None, fresh=fresh, accept_changes=accept_changes, verbose=level)
+    except Interrupted:
+        proviso = " without --fresh" if fresh else ""
+        common.print_note(f"To go on with the whole sweep, repeat its command{proviso}.")
+        raise
+    outcomes = [tool.outcome_of(folder, start, scoring) for folder, start in before.items()]
+    ranking = tool.rank(trials, outcomes, scoring.watched)
+    result = {"metric": scoring.watched.metric, "mode": scoring.watched.mode, "ranking": ranking}
+    common.print_result(result, lambda _: tool.format_ranking(ranking, scoring), as_json)
+    states = {outcome["state"] for outcome in outcomes}
+    raise typer.Exit(0 if states - {"diverged"} == {"finished"} else 1)

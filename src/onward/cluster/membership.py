@@ -13,14 +13,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from onward.config.imports import is_users
+from onward.config.imports import user_frames
 from onward.duration import Span
 from onward.utils.distributed import ProcessGroup, whole, world
+from onward.utils.processes import SHOW_CURSOR
 
-_SECONDS_TO_SPEAK = 2.0
+_SECONDS_FOR_OTHERS_TO_REPORT = 2.0
 
 
 def open_group(stall_timeout: Span) -> ProcessGroup:
+    """Connects the devices of the group that `join` joined, and watches it for stalls from then on."""
     with _stdout_muted():  # The CPU's collectives announce their connections there.
         group = world()
         # They also give up on a process that is 30 seconds late, but only at the first meeting.
@@ -33,47 +35,49 @@ def open_group(stall_timeout: Span) -> ProcessGroup:
 
 
 def _watch(group: ProcessGroup, limit: Span) -> None:
-    """The main thread may be waiting inside XLA, where nothing can interrupt it."""
+    """Ends the process on a stall. The main thread may be inside XLA, where nothing can interrupt it."""
     assert limit.seconds is not None
     while group.silence() < limit.seconds:
         time.sleep(min(1, limit.seconds / 10))
-    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    own = [frame for frame in frames[1:] if is_users(frame.filename)]
-    where = (
-        f"is in {own[-1].name}, at {own[-1].filename}, line {own[-1].lineno}"
-        if own
-        else "is in no code of yours"
-    )
-    repair = " If a step, a callback or a save may take that long, raise stall_timeout." * group.is_leader
-    say(f"Error: The group has stalled for {limit}. Process {group.index} {where}.{repair}")
-    time.sleep(_SECONDS_TO_SPEAK)  # The others are about to say where they are.
-    leave(1)
+    main_frame = sys._current_frames()[threading.main_thread().ident or 0]
+    frames = user_frames(traceback.extract_stack(main_frame))
+    where = "no code of yours"
+    if frames:
+        where = f"{frames[-1].name}, at {frames[-1].filename}, line {frames[-1].lineno}"
+    message = f"Error: The group has stalled for {limit}. Process {group.index} is in {where}."
+    if group.is_leader:
+        message += " If a step, a callback or a save may take that long, raise stall_timeout."
+    write_error(message)
+    time.sleep(_SECONDS_FOR_OTHERS_TO_REPORT)  # The others are about to say where they are.
+    exit_now(1)
 
 
-def part(seconds: float) -> bool:
-    """Leaves the group in order, if every other process does so within this time."""
-    parted = threading.Event()
+def leave_group(seconds: float) -> bool:
+    """Shuts down `jax.distributed`, and returns whether every other process did so within `seconds`."""
+    has_left = threading.Event()
 
     def shut_down() -> None:
         with contextlib.suppress(RuntimeError):
             jax.distributed.shutdown()
-            parted.set()
+            has_left.set()
 
     threading.Thread(target=shut_down, daemon=True).start()
-    return parted.wait(seconds)
+    return has_left.wait(seconds)
 
 
-def leave(code: int) -> NoReturn:
-    """Python's own exit would wait for the other processes."""
+def exit_now(code: int) -> NoReturn:
+    """Ends the process at once, because Python's own exit would wait for the other processes."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
     os._exit(code)
 
 
-def say(line: str) -> None:
+def write_error(line: str) -> None:
+    """Writes a line straight to standard error, past any live progress bar."""
+    prefix = SHOW_CURSOR if os.isatty(2) else ""
     with contextlib.suppress(OSError):
-        os.write(2, ("\x1b[?25h" * os.isatty(2) + line + "\n").encode(errors="replace"))
+        os.write(2, f"{prefix}{line}\n".encode(errors="replace"))
 
 
 @contextlib.contextmanager

@@ -20,93 +20,102 @@ from onward.runs.locate import NoRun, is_mirror, status_at
 from onward.runs.mirror.store import Unreachable
 from onward.runs.record import Record
 from onward.utils.files import writing
+from onward.utils.processes import stdout_to_stderr
 
 LOG_NAME = "evaluations.jsonl"
-_SECONDS_BETWEEN_LOOKS = {False: 0.2, True: 5.0}  # At a folder, and at a mirror.
+_FOLDER_POLL_SECONDS = 0.2
+_MIRROR_POLL_SECONDS = 5.0
 
 
 class Watcher:
+    """Follows a run, and evaluates each checkpoint that its log doesn't have yet.
+
+    Args:
+        place: A run folder, or its mirror's URL. The run needn't have begun.
+        overrides: Overrides for the run's config.
+        devices: The devices to evaluate on.
+        log: The file that results are appended to. By default it is in the run folder.
+    """
+
     def __init__(self, place: str, overrides: Sequence[str], devices: Devices, log: Path | None) -> None:
-        self._place, self._overrides, self._devices, self._given_log = place, overrides, devices, log
         if log:
             _check_log(log)
-        self._open = contextlib.ExitStack()
+        self.log = log or _default_log(place)
+        self._place = place
+        self._overrides = overrides
+        self._devices = devices
+        self._exit_stack = contextlib.ExitStack()
         self._evaluator: trained.Evaluator | None = None
-        self._start: tuple[str | None, int] = (None, 0)
+        self._start: tuple[str | None, int] = (None, 0)  # The run's ID, and how often it has started.
         self._has_missed = False
-        self._warn, self._said = Display(verbose=0).warn, ""
-
-    @property
-    def log(self) -> Path:
-        """A mirror has one writer, so its evaluations go to the working folder."""
-        name = self._place.rstrip("/").rpartition("/")[2]
-        usual = (
-            Path(f"{name}-{LOG_NAME}") if is_mirror(self._place) else RunFolder(self._place).path / LOG_NAME
-        )
-        return self._given_log or usual
+        self._warn = Display(verbose=0).warn
+        self._last_notice = ""
 
     def rows(self, patience: float) -> Iterator[Row]:
-        """Until the run has finished, or has been stopped for `patience` seconds: it may be restarted."""
-        passed_over: set[tuple[str, int]] = set()
+        """Yields each checkpoint's step and metrics, until the run has finished.
+
+        A run that has stopped may be restarted, so it is given up on only after `patience` seconds.
+        """
+        skipped: set[tuple[str, int]] = set()
         last_alive = time.monotonic()
-        with self._open:
+        with self._exit_stack:
             while True:
                 status = self._status()
+                state = status["state"]
                 subject = self._subject_of(status)
-                if is_alive := status["state"] in ("running", "unknown"):
+                is_alive = state in ("running", "unknown")
+                if is_alive:
                     last_alive = time.monotonic()
                 logged = read_rows(self.log) if self.log.is_file() else []
-                done = passed_over | {(str(row.get("of")), int(row["step"])) for row in logged}
-                if due := [step for step in status["checkpoints"] if (subject, step) not in done]:
+                done = skipped | {(str(row.get("of")), int(row["step"])) for row in logged}
+                due = [step for step in status["checkpoints"] if (subject, step) not in done]
+                if due:
                     # The oldest is the next to be deleted, so a watcher that has missed one takes the newest.
                     step = due[-1] if self._has_missed and is_alive else due[0]
                     with contextlib.suppress(Unreachable):
                         row = self._evaluate(step, subject)
-                        yield from [row] if row else []
-                        passed_over |= set() if row else {(subject, step)}
+                        if row:
+                            yield row
+                        else:
+                            skipped.add((subject, step))
                         continue
-                elif not is_alive and (
-                    status["state"] == "finished" or time.monotonic() - last_alive >= patience
-                ):
-                    self._warn(
-                        f"The run is {status['state']}, at step {status['step']:,}. The log is {self.log}."
-                    )
+                elif state == "finished" or (not is_alive and time.monotonic() - last_alive >= patience):
+                    self._warn(f"The run is {state}, at step {status['step']:,}. The log is {self.log}.")
                     return
-                time.sleep(_SECONDS_BETWEEN_LOOKS[is_mirror(self._place)])
+                time.sleep(_MIRROR_POLL_SECONDS if is_mirror(self._place) else _FOLDER_POLL_SECONDS)
 
     def _subject_of(self, status: dict[str, Any]) -> str:
-        """Stands for the run and the overrides. Each start may have other code, and so is built anew."""
-        if "id" in status and (start := (status["id"], status["starts"])) != self._start:
-            self._open.close()
-            self._evaluator, self._start = None, start
-        return digest(json.dumps([self._start[0], sorted(self._overrides)]).encode())[:12]
+        """Returns a digest of the run's ID and the overrides, which marks their rows in the log."""
+        start = (status["id"], status["starts"]) if "id" in status else self._start
+        if start != self._start:  # Each start may have other code, so the evaluator is built anew.
+            self._exit_stack.close()
+            self._evaluator = None
+            self._start = start
+        return digest(json.dumps([start[0], sorted(self._overrides)]).encode())[:12]
 
     def _status(self) -> dict[str, Any]:
         run = RunFolder(self._place)
+        notice = f"Waiting for a run to begin at {self._place}."
         try:
-            if not is_mirror(self._place) and Record.read(run.path) is None and run.is_vacant():
-                raise NoRun("")
-            return status_at(self._place)
-        except (NoRun, Unreachable) as error:
-            news = (
-                f"{error} Waiting for it."
-                if isinstance(error, Unreachable)
-                else f"Waiting for a run to begin at {self._place}."
-            )
-            if news != self._said:
-                self._warn(news)
-            self._said = news
-            return {"state": "unknown", "checkpoints": []}
+            if is_mirror(self._place) or Record.read(run.path) is not None or not run.is_vacant():
+                return status_at(self._place)
+        except Unreachable as error:
+            notice = f"{error} Waiting for it."
+        except NoRun:
+            pass
+        if notice != self._last_notice:
+            self._warn(notice)
+        self._last_notice = notice
+        return {"state": "unknown", "checkpoints": []}
 
     def _evaluate(self, step: int, subject: str) -> Row | None:
+        """Evaluates and logs one checkpoint. Returns None if it is gone or damaged."""
         try:
-            with contextlib.redirect_stdout(
-                sys.stderr
-            ):  # What the user's code prints is no part of the result.
+            with stdout_to_stderr():
                 if self._evaluator is None:
                     which = "latest" if self._has_missed else str(step)
                     opening = trained.evaluating(self._place, self._overrides, which, self._devices)
-                    self._evaluator = self._open.enter_context(opening)
+                    self._evaluator = self._exit_stack.enter_context(opening)
                     if self._has_missed:
                         self._evaluator.trainer.restore(self._place, step)
                 else:
@@ -114,31 +123,31 @@ class Watcher:
         except Unreachable:
             raise
         except Exception as error:  # Orbax has errors of its own for a file that vanishes.
-            is_gone = step not in self._status()["checkpoints"]
-            if not is_gone and not isinstance(error, CheckpointError):
+            if step not in self._status()["checkpoints"]:
+                self._has_missed = True
+                self._warn(f"Step {step:,} was deleted before its turn came.")
+            elif isinstance(error, CheckpointError):
+                self._warn(f"{error} It is left out.")
+            else:
                 raise
-            self._has_missed |= is_gone
-            self._warn(
-                f"Step {step:,} was deleted before its turn came." if is_gone else f"{error} It is left out."
-            )
             return None
-        with contextlib.redirect_stdout(sys.stderr):
+        with stdout_to_stderr():
             row = {"step": step} | only_numbers(self._evaluator.metrics())
-        with (
-            writing(self.log),
-            contextlib.closing(MetricsFile(self.log, first_step=sys.maxsize)) as file,
-        ):
+        with writing(self.log), contextlib.closing(MetricsFile(self.log, first_step=sys.maxsize)) as file:
             file.write({**row, "of": subject})
         return row
 
 
+def _default_log(place: str) -> Path:
+    if is_mirror(place):  # A mirror has one writer, so its evaluations go to the working folder.
+        name = place.rstrip("/").rpartition("/")[2]
+        return Path(f"{name}-{LOG_NAME}")
+    return RunFolder(place).path / LOG_NAME
+
+
 def _check_log(log: Path) -> None:
     """Appending cuts off what isn't a whole row, so the file must be such a log."""
-    if (
-        log.name == RunFolder("").metrics.name
-        or log.suffix != ".jsonl"
-        or (log.is_file() and log.stat().st_size and not read_rows(log))
-    ):
-        raise UsageError(
-            f"--log {log} must be a .jsonl file that is new, or that --watch wrote. Choose another."
-        )
+    has_valid_name = log.suffix == ".jsonl" and log.name != RunFolder("").metrics.name
+    if not has_valid_name or (log.is_file() and log.stat().st_size > 0 and not read_rows(log)):
+        problem = f"--log {log} must be a .jsonl file that is new, or that --watch wrote."
+        raise UsageError(f"{problem} Choose another.")

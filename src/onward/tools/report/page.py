@@ -5,7 +5,7 @@ import hashlib
 import html
 import importlib.resources
 from collections.abc import Iterable, Sequence
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
@@ -15,41 +15,44 @@ from onward.tools.report.runs import SPEED, Run, differing_settings, scored_metr
 from onward.utils.extras import require
 from onward.version import __version__
 
-MARK = '<!doctype html>\n<meta name="generator" content="Onward'
+_MARK = '<!doctype html>\n<meta name="generator" content="Onward'
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b52ab", "#6b6b6b")
-_DASHES = ("solid", "dash", "dot", "dashdot")
+# These are Plotly's line styles, each with the nearest style of a CSS border.
+_DASHES = {"solid": "solid", "dash": "dashed", "dot": "dotted", "dashdot": "double"}
 _TITLES = {
     SPEED: "throughput, in examples per second",
     "perf/data_wait": "share of the time spent waiting for data",
 }
 
 
+def is_report(path: Path) -> bool:
+    """Whether the file begins as the pages that `render` returns do."""
+    with path.open("rb") as file:
+        return file.read(len(_MARK)) == _MARK.encode()
+
+
 def render(runs: Sequence[Run]) -> str:
-    own = importlib.resources.files("onward.tools.report")
-    scripts = [
-        require("plotly.offline", "report", "A report").get_plotlyjs(),
-        (own / "page.js").read_text("utf-8"),
-    ]
-    hashes = " ".join(
-        f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts
-    )
-    metrics = sorted({metric for run in runs for metric in run.curves}, key=_place_of)
-    data = {
-        "runs": [
-            {"name": run.name, **_style(index), "restarts": run.restarts} for index, run in enumerate(runs)
-        ],
-        "charts": [{"title": _TITLES.get(m, m), "curves": [_curve(run, m) for run in runs]} for m in metrics],
-    }
+    """Returns the HTML of a page that compares `runs`, with its scripts and styles inside it."""
+    assets = importlib.resources.files("onward.tools.report")
+    plotly = require("plotly.offline", "report", "A report").get_plotlyjs()
+    script = (assets / "page.js").read_text("utf-8")
+    metrics = sorted({metric for run in runs for metric in run.curves}, key=_chart_order)
+    lines = [{"name": run.name, **_style(index), "restarts": run.restarts} for index, run in enumerate(runs)]
+    charts = []
+    for metric in metrics:
+        curves = [_curve(run, metric) for run in runs]
+        charts.append({"title": _TITLES.get(metric, metric), "curves": curves})
     title = html.escape(runs[0].name) if len(runs) == 1 else f"{len(runs):,} runs"
     # No name can end the script element that holds the data, and only these two scripts may run.
-    content = to_json(data).replace("<", "\\u003c")
-    return f"""{MARK} {__version__}">
+    content = to_json({"runs": lines, "charts": charts}).replace("<", "\\u003c")
+    hashes = f"{_script_hash(plotly)} {_script_hash(script)}"
+    return f"""{_MARK} {__version__}">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data: blob:">
 <title>{title} · Onward</title>
-<style>{(own / "page.css").read_text("utf-8")}</style>
+<style>{(assets / "page.css").read_text("utf-8")}</style>
 <h1>{title}</h1>
 {_summary(runs)}
 {_settings(runs)}
@@ -58,33 +61,36 @@ def render(runs: Sequence[Run]) -> str:
 <label><input type="checkbox" id="log-scale"> Logarithmic scale</label></p>
 <div id="charts">{"" if metrics else "<p>Nothing has been logged yet.</p>"}</div>
 <script type="application/json" id="data">{content}</script>
-<script>{scripts[0]}</script>
-<script>{scripts[1]}</script>
+<script>{plotly}</script>
+<script>{script}</script>
 """
 
 
-def _place_of(metric: str) -> tuple[int, bool, str, bool]:
-    """A metric's sets side by side, with the loss first and the machine's own figures last."""
+def _script_hash(script: str) -> str:
+    digest = hashlib.sha256(script.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"
+
+
+def _chart_order(metric: str) -> tuple[bool, bool, bool, str, bool]:
+    """Puts a metric's sets side by side, with the loss first and the machine's own figures last."""
     group, _, name = metric.partition("/")
-    return (
-        (2 if group == "perf" else 0 if name else 1),
-        name != "loss",
-        _TITLES.get(metric, name or group),
-        group != "train",
-    )
+    is_perf = group == "perf"
+    has_no_set = not is_perf and not name
+    return is_perf, has_no_set, name != "loss", _TITLES.get(metric, name or group), group != "train"
 
 
 def _style(index: int) -> dict[str, str]:
-    return {"colour": _COLOURS[index % len(_COLOURS)], "dash": _DASHES[index // len(_COLOURS) % len(_DASHES)]}
+    cycle, colour = divmod(index, len(_COLOURS))
+    return {"colour": _COLOURS[colour], "dash": list(_DASHES)[cycle % len(_DASHES)]}
 
 
-def _curve(run: Run, metric: str) -> dict[str, Any] | None:
+def _curve(run: Run, metric: str) -> dict[str, object] | None:
     if metric not in run.curves:
         return None
     steps, values = thinned(run.curves[metric])
     finite = np.isfinite(values)
 
-    def on_the_curve(places: Any) -> dict[str, Any]:
+    def on_the_curve(places: list[int] | np.ndarray) -> dict[str, object]:
         heights = np.interp(places, steps[finite], values[finite]) if finite.any() else np.zeros(len(places))
         return {"x": np.asarray(places, int), "y": heights}
 
@@ -93,19 +99,20 @@ def _curve(run: Run, metric: str) -> dict[str, Any] | None:
 
 
 def _summary(runs: Sequence[Run]) -> str:
-    scored, rows = scored_metrics(runs), []
+    scored = scored_metrics(runs)
     scores = {metric: [run.best(metric, mode) for run in runs] for metric, mode in scored.items()}
+    rows = []
     for index, run in enumerate(runs):
         reason = html.escape(run.status["reason"] or "")
         why = f'<small class="reason" title="{reason}">{reason}</small>'
         switch = f'<input type="checkbox" data-run="{index}" checked>'
+        speed = "" if run.speed is None else f"{run.speed:,.0f}"
         cells = [
             f"<th><label>{switch} {_label(index, run)}</label></th>",
             f'<td class="text">{html.escape(run.status["state"])} {why}</td>',
             f"<td>{run.step:,} <small>of {run.record.total_steps:,}</small></td>",
             *(_score(found[index], found, scored[metric]) for metric, found in scores.items()),
-            f"<td>{'' if run.speed is None else f'{run.speed:,.0f}'}</td>",
-            f"<td>{format_seconds(run.seconds)}</td><td>{len(run.restarts)}</td>",
+            f"<td>{speed}</td><td>{format_seconds(run.seconds)}</td><td>{len(run.restarts)}</td>",
         ]
         rows.append("".join(cells))
     bests = [f"{'lowest' if mode == 'min' else 'highest'} {metric}" for metric, mode in scored.items()]
@@ -116,29 +123,31 @@ def _score(own: tuple[float, int] | None, everyones: list[tuple[float, int] | No
     if own is None:
         return "<td></td>"
     values = [each[0] for each in everyones if each]
-    tag = "b" if len(values) > 1 and own[0] == (min if mode == "min" else max)(values) else "span"
+    best = min(values) if mode == "min" else max(values)
+    tag = "b" if len(values) > 1 and own[0] == best else "span"
     return f"<td><{tag}>{format_value(own[0])}</{tag}> <small>at {own[1]:,}</small></td>"
 
 
 def _settings(runs: Sequence[Run]) -> str:
     if len(runs) == 1:
         return ""
-    if not (differing := differing_settings(runs)):
+    differing = differing_settings(runs)
+    if not differing:
         return '<h2>Settings that differ</h2><p class="note">None.</p>'
-
-    def cell(value: str | None) -> str:
-        return f'<td class="text">{"<small>not set</small>" if value is None else html.escape(value)}</td>'
-
-    rows = (
-        f"<th>{_label(index, run)}</th>" + "".join(cell(values[index]) for values in differing.values())
-        for index, run in enumerate(runs)
-    )
+    rows = []
+    for index, run in enumerate(runs):
+        row = f"<th>{_label(index, run)}</th>"
+        for values in differing.values():
+            value = values[index]
+            text = "<small>not set</small>" if value is None else html.escape(value)
+            row += f'<td class="text">{text}</td>'
+        rows.append(row)
     return f"<h2>Settings that differ</h2>{_table('settings', ['run', *differing], rows)}"
 
 
 def _label(index: int, run: Run) -> str:
     style = _style(index)
-    line = {"solid": "solid", "dot": "dotted", "dash": "dashed", "dashdot": "double"}[style["dash"]]
+    line = _DASHES[style["dash"]]
     return f'<i style="border-top: 3px {line} {style["colour"]}"></i>{html.escape(run.name)}'
 
 

@@ -1,0 +1,180 @@
+"""The commands that make a config or try one out, and keep no run: `init`, `inspect` and `profile`."""
+
+import dataclasses
+import os
+import shlex
+import sys
+from collections import Counter
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from onward.cli.common import ConfigAndOverrides, DataDir, Devices, Json, print_result, with_data_dir
+from onward.config.runtime import read_devices
+from onward.errors import UsageError, listing
+from onward.logs.formatting import format_amount, format_facts, format_table, format_value
+from onward.utils.processes import stdout_to_stderr
+
+_STARTER_FILES = ("config.yaml", "model.py", "data.py")
+_STARTER_INPUTS = "points.npy"
+_BARS = "▁▂▃▄▅▆▇█"
+_GRADIENT_PROBLEMS = {
+    "none": "The loss doesn't depend on these, so they can't learn",
+    "zero": "These get a gradient of zero so far, which a weight that starts at zero can explain",
+    "not finite": "These get a gradient that isn't finite",
+}
+
+
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write it.")]) -> None:
+    """Write a starter project that trains as it is."""
+    import numpy as np
+
+    names = [*_STARTER_FILES, _STARTER_INPUTS]
+    taken = listing(name for name in names if os.path.lexists(folder / name))
+    if taken:
+        raise UsageError(f"{folder} already has {taken}. Nothing was written. Choose another folder.")
+    starter = resources.files("onward.cli") / "starter"
+    points = np.array([[0.5, 0.0], [0.0, 0.5], [-0.5, 0.0], [0.0, -0.5]], np.float32)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in _STARTER_FILES:
+            (folder / name).write_bytes((starter / f"{name}.txt").read_bytes())
+        np.save(folder / _STARTER_INPUTS, points)
+    except OSError as error:
+        raise UsageError(f"Could not write to {folder}: {error.strerror}. Choose another folder.") from None
+    command = f"onward train {shlex.quote(str(folder / 'config.yaml'))}"
+    print(f"Wrote {listing(names)} to {folder}. To train: {command}", file=sys.stderr)
+
+
+def profile(
+    arguments: ConfigAndOverrides,
+    steps: Annotated[
+        int, typer.Option(metavar="N", min=1, max=10_000, help="How many updates to trace.")
+    ] = 20,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where the trace goes. Default: profiles/<config name>."),
+    ] = None,
+    data_dir: DataDir = None,
+    devices: Devices = None,
+    as_json: Json = False,
+) -> None:
+    """Trace a few updates, and show where their time goes. No run is kept."""
+    from onward.config.jobs import job_from_arguments
+
+    job, name = job_from_arguments(with_data_dir(arguments, data_dir), read_devices(devices))
+
+    from onward.tools import profile as tool
+
+    with stdout_to_stderr():
+        found = tool.profile(job, steps, (out or Path("profiles", name)).expanduser())
+    print_result(dataclasses.asdict(found), lambda _: str(found), as_json)
+
+
+def inspect(
+    arguments: ConfigAndOverrides,
+    pictures: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write the batches' pictures there, as PNG files.")
+    ] = None,
+    data_dir: DataDir = None,
+    devices: Devices = None,
+    as_json: Json = False,
+) -> None:
+    """Show a config's first batches, parameters, learning rate and cost, without training."""
+    from onward.config.jobs import job_from_arguments
+
+    job, _ = job_from_arguments(with_data_dir(arguments, data_dir), read_devices(devices))
+
+    from onward.tools import inspect as tool
+
+    with stdout_to_stderr():
+        found = tool.inspect(job, pictures)
+    print_result(found, _format_inspection, as_json)
+
+
+def _format_inspection(found: dict[str, Any]) -> str:
+    source = f"{found['examples']:,} examples" if found["examples"] else "a stream"
+    batches = _format_batches(found["batches"])
+    sections = [f"The first batches of {found['total_steps']:,}, from {source}\n{batches}"]
+    if found["pictures"]:
+        sections.append(f"Pictures: {listing(found['pictures'])}")
+    sections.append(_format_parameters(found["parameters"], found["devices"]))
+    sections.append(_format_learning_rate(found["learning_rate"]))
+    if found["buckets"]:
+        sections.append(_format_buckets(found["buckets"]))
+    sections.append(_format_cost(found["update"]))
+    return "\n\n".join(sections)
+
+
+def _format_shape(shape: list[int]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"
+
+
+def _format_batches(batches: list[dict[str, Any]]) -> str:
+    rows = []
+    for batch in batches:
+        for field in batch["fields"]:
+            values = [f"{value:.3g}" if isinstance(value, float) else str(value) for value in field["values"]]
+            texts = {"shape": _format_shape(field["shape"]), "values": " ".join(values)}
+            rows.append({"batch": batch["step"], **field, **texts})
+    return format_table(rows)
+
+
+def _format_parameters(arrays: list[dict[str, Any]], devices: str) -> str:
+    rows = []
+    sizes: Counter[str] = Counter()
+    for array in arrays:
+        row = {name: array[name] for name in ("name", "shape", "dtype", "size", "kind")}
+        row["shape"] = _format_shape(array["shape"])
+        axes = [axis or "-" for axis in array["sharding"] or ()]
+        row["sharding"] = " x ".join(axes) or "whole"
+        has_norm = array["gradient"] == "ok"
+        row["gradient"] = format_value(array["gradient_norm"]) if has_norm else array["gradient"]
+        rows.append(row)
+        sizes[array["kind"]] += array["size"]
+    totals = f"{sizes['trained']:,} trained, {sizes['frozen']:,} frozen and {sizes['buffer']:,} in buffers"
+    lines = [f"Parameters: {totals}, on {devices}", format_table(rows)]
+    for problem, explanation in _GRADIENT_PROBLEMS.items():
+        names = [array["name"] for array in arrays if array["gradient"] == problem]
+        if names:
+            lines.append(f"{explanation}: {listing(names)}.")
+    return "\n".join(lines)
+
+
+def _format_learning_rate(samples: list[dict[str, Any]]) -> str:
+    rates = [sample["lr"] for sample in samples]
+    if not rates:
+        return "Learning rate: inside the optimizer, so not known"
+    if len(set(rates)) == 1:
+        return f"Learning rate: {rates[0]:.4g} throughout"
+    peak = max(rates)
+    curve = ""
+    for rate in rates:
+        is_drawable = peak != 0 and 0 <= rate <= peak
+        curve += _BARS[round(rate / peak * (len(_BARS) - 1))] if is_drawable else "?"
+    quarters = [(len(rates) - 1) * quarter // 4 for quarter in range(5)]
+    rows = [samples[index] for index in sorted({*quarters, rates.index(peak)})]
+    return f"Learning rate\n{curve}\n{format_table(rows)}"
+
+
+def _format_buckets(buckets: dict[str, Any]) -> str:
+    widths = "; ".join(f"{name} to {listing(each, 20)}" for name, each in buckets["widths"].items())
+    rows = []
+    for bucket in buckets["used"]:
+        row = {f"width of {name}": width for name, width in bucket["widths"].items()}
+        rows.append(row | {"batches": bucket["batches"], "padding": f"{bucket['padding']:.1%}"})
+    padding = f"{buckets['padding']:.1%} of the first {buckets['batches']:,} batches is padding"
+    return f"Buckets: {widths}. {padding}\n{format_table(rows)}"
+
+
+def _format_cost(cost: dict[str, Any]) -> str:
+    state = format_amount(cost["state_bytes"], "B")
+    working = format_amount(cost["working_bytes"], "B")
+    total = format_amount(cost["total_bytes"], "B")
+    facts = {
+        "arithmetic": f"{format_amount(cost['flops'], 'FLOP')} in matrix products and convolutions",
+        "memory": f"{total} on each device, of which {state} is state and {working} working space",
+    }
+    return f"One update, on the first batch\n{format_facts(facts)}"
