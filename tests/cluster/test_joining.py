@@ -1,8 +1,10 @@
 """Which group a process takes itself to be in. Hosts are only named here, and never contacted."""
 
+import inspect
 import os
 import socket
 
+import jax
 import pytest
 
 from onward.cluster import join
@@ -118,6 +120,33 @@ def test_a_port_that_is_taken_is_explained(project, onward_cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         group = ["--coordinator", f"127.0.0.1:{taken.getsockname()[1]}", "--processes", 2, "--process-id", 0]
         assert "Address already in use" in onward_cli("train", project, *group, code=1).err
+
+
+def test_jax_still_has_the_private_names_that_keep_a_group_to_loopback():
+    global_state, make_cpu_client, make_collectives = join._import_jax_internals()
+    assert hasattr(global_state, "client")
+    assert next(iter(inspect.signature(make_cpu_client).parameters)) == "collectives"
+    assert "hostname" in make_collectives.__doc__  # A compiled function has its signature only there.
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "jax._src.distributed.global_state",
+        "jax._src.xla_bridge.make_cpu_client",
+        "jaxlib._jax.make_gloo_tcp_collectives",
+    ],
+)
+def test_without_one_of_them_a_local_group_is_refused_before_it_listens(name, monkeypatch):
+    def listen(*arguments, **options):
+        pytest.fail("It began to listen.")
+
+    monkeypatch.setattr(socket, "create_server", listen)
+    monkeypatch.setattr(jax.distributed, "initialize", listen)
+    monkeypatch.delattr(name)
+    message = f"loopback only.*{name.rpartition('.')[2]}.*Install an older JAX"
+    with pytest.raises(UsageError, match=message):
+        join.join(GroupSpec("127.0.0.1:9", 2, 0), ProcessLayout(), stall_seconds=60)
 
 
 def test_the_users_own_lost_connection_is_not_taken_for_a_lost_process():

@@ -1,6 +1,5 @@
 """Finds the group that this process belongs to, and joins it through `jax.distributed`."""
 
-import contextlib
 import dataclasses
 import functools
 import glob
@@ -10,7 +9,8 @@ import re
 import socket
 import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from onward.cluster.layout import ProcessLayout
 from onward.errors import OnwardError, UsageError
@@ -133,10 +133,12 @@ def join(spec: GroupSpec, layout: ProcessLayout, stall_seconds: float) -> None:
         stall_seconds: The config's `stall_timeout`, from which JAX's own timeouts follow.
 
     Raises:
-        OnwardError: The coordinator's port is taken.
+        OnwardError: The coordinator's port is taken, or this JAX can't be kept to loopback.
     """
     import jax
 
+    if spec.is_local:
+        _import_jax_internals()  # If they are gone, fail before anything listens.
     # That service would take SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
     if spec.index == 0 and spec.coordinator:
@@ -178,15 +180,27 @@ def _keep_to_loopback() -> None:
 
     They would listen on the address of the host's name, and JAX has no setting for that.
     """
-    with contextlib.suppress(ImportError):
+    from jax.extend.backend import register_backend_factory
+
+    global_state, make_cpu_client, make_collectives = _import_jax_internals()
+    collectives = make_collectives(global_state.client, hostname=LOOPBACK)
+    factory = functools.partial(make_cpu_client, collectives)
+    register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+
+
+def _import_jax_internals() -> tuple[Any, Callable[..., Any], Callable[..., Any]]:
+    """Returns the private names of JAX's that `_keep_to_loopback` needs."""
+    try:
         from jax._src.distributed import global_state
         from jax._src.xla_bridge import make_cpu_client
-        from jax.extend.backend import register_backend_factory
         from jaxlib._jax import make_gloo_tcp_collectives
-
-        collectives = make_gloo_tcp_collectives(global_state.client, hostname=LOOPBACK)
-        factory = functools.partial(make_cpu_client, collectives)
-        register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+    except ImportError as error:
+        raise UsageError(
+            "A group on one machine must listen on loopback only, and the installed JAX lacks a private "
+            f"name that Onward needs for that: {error}. Install an older JAX or a newer Onward, or train "
+            "in one process, with --devices N."
+        ) from None
+    return global_state, make_cpu_client, make_gloo_tcp_collectives
 
 
 def check_platform(wanted: str) -> None:
