@@ -37,6 +37,25 @@ def test_a_released_format_opens_and_resumes(version, onward_cli, tmp_path):
     assert [step for step, _ in tensorboard_scalars(run)["val/loss"]] == steps_with(expected, "val/loss")
 
 
+@pytest.mark.parametrize("kind", ["table", "stream", "ragged"])
+def test_a_released_run_goes_on_with_what_it_learnt_from_its_data(kind, onward_cli, tmp_path):
+    """The table's run has used up some patience, and the stream's has a loss scale."""
+    fixture = shutil.copytree(ROOT / f"tests/fixtures/format-2-{kind}", tmp_path / kind)
+    expected = [json.loads(line) for line in (fixture / "left-alone.jsonl").read_text().splitlines()]
+    err = onward_cli("resume", fixture / "run").err
+    assert "going on from step 7" in err and "Changed from step" not in err
+    tolerance = 1e-2 if kind == "stream" else 1e-3  # It computes in float16.
+    assert logged(fixture / "run") == [pytest.approx(row, rel=tolerance) for row in expected]
+
+
+def test_a_released_table_is_read_as_it_was_in_training(onward_cli, tmp_path):
+    fixture = shutil.copytree(ROOT / "tests/fixtures/format-2-table", tmp_path / "table")
+    (tmp_path / "new.csv").write_text("colour,width,id\nblue,9,broad\nred,1,slim\n")
+    onward_cli("predict", fixture / "run", tmp_path / "new.csv", "--out", tmp_path / "kinds.csv")
+    rows = [line.split(",")[:2] for line in (tmp_path / "kinds.csv").read_text().splitlines()]
+    assert rows == [["id", "kind"], ["broad", "wide"], ["slim", "narrow"]]
+
+
 def test_a_released_mirror_is_read_and_gone_on_from(onward_cli, tmp_path):
     fixture = ROOT / "tests/fixtures/format-2"
     mirror = shutil.copytree(fixture / "run", tmp_path / "mirror")
