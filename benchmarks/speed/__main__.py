@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from benchmarks.speed import jobs
 from benchmarks.speed.preparing import prepare
-from benchmarks.speed.tables import BARE, ONWARD, RESTART, START, Rounds, print_aims, print_table
+from benchmarks.speed.tables import BARE, ONWARD, RESTART, START, Rounds, print_summary, print_table
 from benchmarks.speed.timing import Timing, time_command, time_script
 
 # Keras stacks the batches of one execution, which buckets of different widths rule out.
@@ -88,7 +88,7 @@ def main() -> None:
         results = measure(options.jobs, options.rounds, folder)
         rate = max(rate, matrix_product_rate())
         print(f"The peak is {rate / 1e9:.0f} GFLOP/s, on {jax.devices()[0].device_kind}.")
-        print_aims(results)
+        print_summary(results)
         for name, rounds in results.items():
             print_table(jobs.JOBS[name], rounds, rate, folder)
         for name, rounds in results.items():

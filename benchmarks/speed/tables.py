@@ -9,8 +9,6 @@ from benchmarks.speed import jobs
 from benchmarks.speed.timing import Timing
 
 BARE, ONWARD, START, RESTART = "bare `jax.jit` loop", "`onward train`", "start", "restart"
-# Over the bare loop, and over the faster of Keras and Lightning.
-AIMS = {"mlp": (1.6, 1.1), "conv": (1.5, 1.0), "lstm": (1.3, 1.0), "gpt": (1.4, 1.1)}
 
 Rounds = dict[str, list[Timing]]
 
@@ -19,17 +17,14 @@ def spread(values: Sequence[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
-def print_aims(results: dict[str, Rounds]) -> None:
-    _print_head(
-        f"{ONWARD}'s speed over", "the bare loop's", "aim", "the faster of Keras and Lightning", "aim"
-    )
-    for job in filter(AIMS.__contains__, results):
-        leads = {name: statistics.median(_leads(results[job], name)) for name in _tools(results[job])}
+def print_summary(results: dict[str, Rounds]) -> None:
+    _print_head(f"{ONWARD}'s speed over", "the bare loop's", "the faster of Keras and Lightning")
+    for job, rounds in results.items():
+        if job == "padded":
+            continue
+        leads = {name: statistics.median(_leads(rounds, name)) for name in _tools(rounds)}
         peers = [name for name in leads if name.startswith(("Keras", "Lightning")) and "tuned" not in name]
-        cells = [jobs.JOBS[job].title]
-        for lead, aim in zip((leads[BARE], min(map(leads.__getitem__, peers))), AIMS[job], strict=True):
-            cells += [f"{lead:.2f}", f"{aim}" + ", missed" * (lead < aim)]
-        _print_row(*cells)
+        _print_row(jobs.JOBS[job].title, f"{leads[BARE]:.2f}", f"{min(leads[name] for name in peers):.2f}")
 
 
 def print_table(job: jobs.Job, rounds: Rounds, rate: float, folder: Path) -> None:
