@@ -17,7 +17,7 @@ import psutil
 from flax import nnx
 
 import onward
-from onward.engine import program
+from onward.cpu import tuning
 from onward.train.loop import Loop
 
 Work = Callable[[], Any]
@@ -79,8 +79,8 @@ def commands() -> None:
 def logging_and_guard(sizes: tuple[int, ...], steps: int) -> None:
     data, usual, without = rows(6400, sizes[0]), trainer_for(*sizes), trainer_for(*sizes)
     with (
-        mock.patch.object(program, "_only_if", lambda _, change, state, __: change(state)),
-        mock.patch.object(program, "folded_squared_norm", lambda _: np.float32(0)),
+        mock.patch.object(tuning._CpuTuning, "apply_if", lambda _, __, change, state: change(state)),
+        mock.patch.object(tuning, "folded_squared_norm", lambda _: np.float32(0)),
     ):
         lap_seconds(without, data, steps, batch_size=64)  # It keeps the program that it compiles here.
     ratios = [
@@ -95,7 +95,7 @@ def checkpoint() -> None:
     trainer, save, held = trainer_for(4096, 4096, 4096), Loop.save, []
     with mock.patch.object(Loop, "save", lambda loop: held.append(1000 * seconds(lambda: save(loop)))):
         laps = lap_seconds(trainer, rows(64, 4096), 1, laps=201, batch_size=8, checkpoint={"every": 25})
-    periods, size = np.reshape(laps, (-1, 25)), sum(a.nbytes for a in trainer._learner.arrays().values())
+    periods, size = np.reshape(laps, (-1, 25)), sum(a.nbytes for a in trainer._core.state.flatten().values())
     show(f"a checkpoint of {size / 1e6:.0f} MB, ms that the loop waits", held[:-1], ".0f")
     lost = 1000 * (periods - np.median(periods[:, -8:])).sum(1)
     show("ms lost in all, with the writer's use of the cores", lost.tolist(), ".0f")

@@ -59,13 +59,12 @@ def resident(field):
 
 def measure(kind, variant):
     import onward
-    from onward.train.inference import learner_of
 
     model, batch = build(kind)
     sgd = onward.optimizer("sgd", 1e-4)
     trainer = onward.Trainer(model, lambda model, batch: model(batch["x"]) ** 2, sgd, **VARIANTS[variant])
-    learner = learner_of(trainer)
-    compiled = learner.trace_update(batch).lower().compile()
+    core = trainer._core
+    compiled = core.compiled.update.lower(*core.inputs(batch)).compile()
     before = resident("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak, which compiling has raised.
     loss = float(trainer.step(batch)["loss"])

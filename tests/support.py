@@ -79,7 +79,16 @@ def arrays_of(model):
 
 
 def weights_of(trainer):
-    return {name: np.array(array) for name, array in trainer._learner.weights().items()}
+    return {name: np.array(array) for name, array in trainer._core.state.weights().items()}
+
+
+def state_of(trainer):
+    """A copy of every array that a checkpoint would hold."""
+    return {name: np.array(array) for name, array in trainer._core.state.flatten().items()}
+
+
+def lowered_update(trainer, batch):
+    return trainer._core.compiled.update.lower(*trainer._core.inputs(batch))
 
 
 def near(expected, rel=1e-5, abs=1e-7):

@@ -62,7 +62,9 @@ def test_an_nnx_model_with_batchnorm_matches_flaxs_own_loop():
 
 def test_the_update_compiles_once_and_donates_its_state(compilations, tmp_path):
     trainer = onward.Trainer({"w": np.zeros(4), "b": 0.0}, regress, onward.optimizer("adam"), ema=0.9)
-    before = jax.tree.leaves([trainer._learner.state[group] for group in ("params", "optimizer", "ema")])
+    before = jax.tree.leaves(
+        [getattr(trainer._core.state, group) for group in ("params", "optimizer", "ema")]
+    )
     trainer.step(BATCHES[0])
     assert all(array.is_deleted() for array in before)
     trainer.step(BATCHES[1], lr=1e-5)
@@ -75,7 +77,7 @@ def test_the_update_compiles_once_and_donates_its_state(compilations, tmp_path):
     trainer.step(BATCHES[4])
     trainer.fit(blobs(), batch_size=8, duration=9, updates_per_dispatch=1, verbose=0)
     assert compilations.count("jit(_update)") == 1
-    before = jax.tree.leaves(trainer._learner.state["params"])
+    before = jax.tree.leaves(trainer._core.state.params)
     for duration in (19, 70):  # Chunks are a program of their own, whatever their length.
         trainer.fit(blobs(), batch_size=8, duration=duration, verbose=0)
     assert compilations.count("jit(_update)") == 2 and all(array.is_deleted() for array in before)

@@ -1,10 +1,11 @@
 """The base of every group of settings.
 
 A setting is declared once, as a field beside the code that uses it. That declaration checks the Python
-call and the config file, and is the setting's row in `docs/settings.md`.
+call and the config file, is the setting's row in `docs/settings.md`, and has the setting's traits.
 """
 
 import contextlib
+import enum
 import numbers
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self, get_args, get_origin
@@ -16,8 +17,20 @@ from pydantic_core import ErrorDetails
 from onward.errors import UsageError, brief, nearest, suggest
 
 
+class Trait(enum.Enum):
+    """What a declaration may say about a setting or a whole block, as in `Annotated[bool, Trait.HARMLESS]`.
+
+    A setting without a trait affects the weights. A run records it, a resume refuses to change it, and all
+    the processes of a group must agree on it.
+    """
+
+    HARMLESS = "It leaves the weights alone, up to rounding, so a resume may change it."
+    PER_MACHINE = "It names a place, which may differ between the processes of a group."
+    UNRECORDED = "It has no effect on any result, so a run neither records nor compares it."
+
+
 def as_whole(value: object) -> object:
-    # Lets through `1e3` and NumPy's integers, but not `true`.
+    """Lets `1e3` and NumPy's integers stand for an `int`, but not `true`."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0:
         return int(value)  # type: ignore[call-overload]
     return value
@@ -25,7 +38,9 @@ def as_whole(value: object) -> object:
 
 def as_list(value: object) -> object:
     """Lets one item stand for a list of it."""
-    return [value] if isinstance(value, str | int) else list(value) if isinstance(value, tuple) else value
+    if isinstance(value, str | int):
+        return [value]
+    return list(value) if isinstance(value, tuple) else value
 
 
 Whole = Annotated[int, pydantic.BeforeValidator(as_whole)]
@@ -43,7 +58,7 @@ _EXPECTED = {
 
 
 class Settings(pydantic.BaseModel):
-    """Typed, strict and immutable."""
+    """A block of settings. It is typed, strict and immutable."""
 
     model_config = pydantic.ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True
@@ -69,6 +84,21 @@ class Settings(pydantic.BaseModel):
                 for kind in get_args(field.annotation) or [field.annotation]:
                     if isinstance(kind, type) and issubclass(kind, Settings):
                         yield from kind.walk(f"{prefix}{name}.")
+
+    @classmethod
+    def has_trait(cls, key: str, trait: Trait) -> bool:
+        """Whether the setting at a dotted key, or a block around it, is declared with this trait."""
+        # A subclass may declare a field again to narrow its type, which doesn't change its traits.
+        fields = (each for base in cls.__mro__ if issubclass(base, Settings) for each in base.walk())
+        return any(trait in field.metadata and f"{key}.".startswith(f"{name}.") for name, field in fields)
+
+    def recorded(self) -> dict[str, Any]:
+        """The values that a run records."""
+        return {
+            key: value
+            for key, value in self.model_dump().items()
+            if not self.has_trait(key, Trait.UNRECORDED)
+        }
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -117,7 +147,7 @@ def _explain(error: ErrorDetails, key: str) -> UsageError:
     else:
         expected = _EXPECTED.get(error["type"]) or error["msg"].removeprefix("Input should be ")
         problem = f"expected {expected}, but got {describe(error['input'])}."
-    return UsageError(problem, key=".".join(filter(None, path)))
+    return UsageError(problem, key=".".join(part for part in path if part))
 
 
 def describe(value: object) -> str:

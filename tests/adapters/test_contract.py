@@ -1,6 +1,5 @@
 """What holds for a model of every library."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -8,7 +7,7 @@ import pytest
 
 import onward
 from tests.adapters.models import BUILDERS, MOMENTUM, NATIVE, PENALTY, call_natively
-from tests.support import blobs, logged, near, weights_of
+from tests.support import blobs, logged, lowered_update, near, weights_of
 
 BATCH = blobs(32)
 every_library = pytest.mark.parametrize("library", BUILDERS)
@@ -106,7 +105,7 @@ def test_frozen_weights_keep_their_bits_under_decay_and_hold_no_optimizer_state(
         trainer.step(BATCH)
     moved = {name for name in changed(start, weights_of(trainer)) if not name.startswith("state/")}
     assert moved == {name for name in start if name.startswith("head/")}
-    moments = [name for name in trainer._learner.arrays() if name.startswith("optimizer/")]
+    moments = [name for name in trainer._core.state.flatten() if name.startswith("optimizer/")]
     assert len(moments) == 1 + 2 * 2 and not any("block" in name for name in moments)
 
 
@@ -192,6 +191,4 @@ def test_a_teacher_of_any_library_is_in_evaluation_mode_and_can_change_without_c
 
 
 def lowered(trainer):
-    learner = trainer._learner
-    controls = jax.tree.map(jnp.asarray, trainer._usual_controls)
-    return learner.program.update.lower(learner.state, BATCH, None, controls).as_text()
+    return lowered_update(trainer, BATCH).as_text()

@@ -5,7 +5,9 @@ import optax
 import pytest
 
 import onward
-from tests.support import assert_close, blobs, near, weights_of
+from onward.checkpoint.format import write_checkpoint
+from onward.utils.trees import named_leaves
+from tests.support import assert_close, blobs, near, state_of, weights_of
 
 BATCH = blobs(16)
 
@@ -42,14 +44,18 @@ def test_stateful_layers_match_a_hand_written_loop(recompute):
     assert all(name.startswith("layers/") for name in weights_of(trainer))
 
 
-def test_a_save_that_numbered_the_states_arrays_still_fits():
-    trainer = onward.Trainer(build, loss)
-    layout, arrays = trainer._learner.program.objective.caller.hand_state, trainer._learner.snapshot()
+def test_a_save_that_numbered_the_states_arrays_still_fits(tmp_path):
+    trainer, other = onward.Trainer(build, loss, optax.sgd(0.1)), onward.Trainer(build, loss, optax.sgd(0.1))
+    trainer.step(BATCH)
+    layout, arrays = trainer._core.train_step.objective.model.hand_state, state_of(trainer)
     old = {name: array for name, array in arrays.items() if name.removeprefix("model/") not in layout.names}
-    old |= {f"model/state/{name}": leaf for name, leaf in onward.trees.named_leaves(trainer.state).items()}
-    conformed = trainer._learner.conformed(old)
-    assert conformed.keys() == arrays.keys()
-    assert all(np.array_equal(conformed[name], arrays[name]) for name in arrays)
+    old |= {f"model/state/{name}": np.array(leaf) for name, leaf in named_leaves(trainer.state).items()}
+    assert old.keys() != arrays.keys()
+    write_checkpoint(tmp_path / "old", old)
+    other.restore(tmp_path / "old")
+    restored = state_of(other)
+    assert restored.keys() == arrays.keys()
+    assert all(np.array_equal(restored[name], arrays[name]) for name in arrays)
 
 
 def test_a_model_and_its_state_move_between_trainers():

@@ -76,7 +76,7 @@ def test_a_shared_layer_is_frozen_by_any_of_its_paths():
     shared, inputs = layers.Dense(4, name="shared"), keras.Input((4,))
     first, second = (keras.Sequential([shared, layers.Dense(4)], name=name) for name in ("first", "second"))
     trainer = onward.Trainer(keras.Model(inputs, second(first(inputs))), classify, freeze="second")
-    assert sorted(trainer._learner.state["params"]) == ["first/dense/bias", "first/dense/kernel"]
+    assert sorted(trainer._core.state.params) == ["first/dense/bias", "first/dense/kernel"]
 
 
 def test_a_model_that_ends_in_a_softmax_is_refused_by_a_loss_of_logits():

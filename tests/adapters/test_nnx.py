@@ -60,7 +60,7 @@ def test_tied_weights_stay_tied():
     trainer.step(blobs(8))
     model = trainer.model
     assert model.first.kernel is model.second.kernel
-    assert list(onward.Trainer(Tied, classify, freeze="second")._learner.state["params"]) == ["first/bias"]
+    assert list(onward.Trainer(Tied, classify, freeze="second")._core.state.params) == ["first/bias"]
 
 
 def test_stacked_layers_draw_apart():

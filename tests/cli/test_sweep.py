@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onward.checkpoint.scores import Watched
+from onward.checkpoint.retention import Watched
 from onward.tools.sweep import plan_trials, rank
 from tests.support import ONWARD, fingerprint_of, finish, logged, record_of, start, wait_for
 

@@ -105,7 +105,7 @@ def test_a_watcher_that_retention_outruns_takes_the_newest_and_keeps_its_patienc
     project, onward_cli, monkeypatch
 ):
     onward_cli("train", project, "checkpoint.keep=9", "duration=25", "--out", "run")
-    now, status_at, build = [0], watch.status_at, trained.objects.build_trainer
+    now, status_at, build = [0], watch.status_at, trained.Experiment.trainer
 
     def slowly(*arguments):
         shutil.rmtree(min(Path("run/checkpoints").iterdir(), key=lambda path: int(path.name)))
@@ -115,7 +115,7 @@ def test_a_watcher_that_retention_outruns_takes_the_newest_and_keeps_its_patienc
     def sleep(seconds):
         now[0] += seconds
 
-    monkeypatch.setattr(trained.objects, "build_trainer", slowly)
+    monkeypatch.setattr(trained.Experiment, "trainer", slowly)
     monkeypatch.setattr(watch, "time", type("Clock", (), {"monotonic": lambda: now[0], "sleep": sleep}))
     monkeypatch.setattr(watch, "status_at", lambda place: status_at(place) | {"state": state})
     state, steps = "running", []

@@ -187,6 +187,7 @@ for name, mistake in {
     "saving": lambda: alone.save(f"alone-{index}"),
     "weights": lambda: onward.Trainer({"w": np.full(4, float(index))}, classify),
     "data": lambda: trainer.fit(blobs(40 + index), batch_size=8, duration=1),
+    "metric": lambda: trainer.fit(blobs(), batch_size=8, duration=1, early_stopping=f"set{index}/loss"),
 }.items():
     try:
         mistake()
@@ -209,3 +210,4 @@ def test_a_python_program_that_has_joined_a_group_trains_with_it(tmp_path):
     assert first["together"] == pytest.approx(first["alone"], rel=1e-4, abs=1e-5)
     assert "In process 1, the checksum of the model's w is" in first["weights"]
     assert "In process 1, data.train.(examples) is 41, and 40 in process 0" in first["data"]
+    assert "In process 1, early_stopping.metric is 'set1/loss', and 'set0/loss' in" in first["metric"]

@@ -13,7 +13,7 @@ from jax import lax
 
 import onward
 from onward.cpu.rewrite import rewritten
-from tests.support import assert_close
+from tests.support import assert_close, lowered_update
 
 
 def both(function, *arguments):
@@ -192,8 +192,8 @@ class Stack(nnx.Module):
     "options", [{}, {"microbatches": 4}, {"recompute": "first"}, {"microbatches": 2, "devices": 2}], ids=str
 )
 def test_every_convolution_in_a_loop_has_the_layout_of_the_fast_kernels(options):
-    learner = onward.Trainer(Stack(nnx.Rngs(0)), lambda m, b: m(b) ** 2, optax.sgd(0.1), **options)._learner
-    program = learner.trace_update(np.ones((8, 5, 5, 2), np.float32)).lower().compile().as_text()
+    trainer = onward.Trainer(Stack(nnx.Rngs(0)), lambda m, b: m(b) ** 2, optax.sgd(0.1), **options)
+    program = lowered_update(trainer, np.ones((8, 5, 5, 2), np.float32)).compile().as_text()
     assert set(re.findall(r"dim_labels=([\w>-]+)", program)) == {"b01f_01io->b01f"}
 
 

@@ -14,6 +14,7 @@ from PIL import Image
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import onward
+from onward.train.inference import make_eval_loader
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 4, 5), dtype=np.uint8)
 
@@ -21,7 +22,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (6, 4, 5), dtype=np.uint8)
 def read(path, **options):
     """Every field as the loss gets it, and the ids."""
     source = onward.load_data(path, **options)
-    batches = list(onward.Trainer({"w": 0.0}, lambda model, batch: 0.0)._intake.reader(source, 100, 0))
+    batches = list(make_eval_loader(onward.Trainer({"w": 0.0}, lambda model, batch: 0.0)._core, source, 100))
     return batches[0].fields | {"id": batches[0].identity.get("id")}
 
 

@@ -6,8 +6,7 @@ import pytest
 from flax import nnx
 
 import onward
-from onward.engine.learner import make_controls
-from tests.support import assert_close, blobs, line_trainer, regress
+from tests.support import assert_close, blobs, line_trainer, lowered_update, regress
 
 
 @pytest.mark.parametrize("microbatches", [1, 2, 4, 16])
@@ -41,9 +40,8 @@ def test_a_batch_that_does_not_divide_is_explained():
 def test_the_program_does_not_grow_with_the_microbatches():
     def count(layer, operation, microbatches):
         trainer = onward.Trainer(layer, lambda m, b: m(b) ** 2, optax.sgd(0.1), microbatches=microbatches)
-        learner = trainer._learner
         batch = np.ones((4 * microbatches, 5, 2))
-        lowered = learner.program.update.lower(learner.state, batch, None, make_controls())
+        lowered = lowered_update(trainer, batch)
         return lowered.compile().as_text().count(f" {operation}(")
 
     linear, conv = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Conv(2, 2, 3, rngs=nnx.Rngs(0))

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import onward
-from onward.engine.learner import make_controls
+from tests.support import lowered_update
 
 
 class Block(nnx.Module):
@@ -23,8 +23,8 @@ def test_microbatches_and_recomputation_each_need_a_third_of_the_memory_or_less(
     model, batch = nnx.Sequential(*(Block(kind, nnx.Rngs(i)) for i in range(16))), np.ones((64, 512, 8), "f4")
 
     def reserved(**options):
-        learner = onward.Trainer(model, lambda m, b: m(b) ** 2, optax.sgd(0.1), **options)._learner
-        compiled = learner.program.update.lower(learner.state, batch, None, make_controls()).compile()
+        trainer = onward.Trainer(model, lambda m, b: m(b) ** 2, optax.sgd(0.1), **options)
+        compiled = lowered_update(trainer, batch).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     whole = reserved()

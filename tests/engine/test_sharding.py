@@ -112,7 +112,7 @@ def test_with_fsdp_each_of_8_devices_holds_at_most_a_sixth_from_creation_to_rest
         return model
 
     def check(trainer):
-        arrays = trainer._learner.arrays().values()
+        arrays = trainer._core.state.flatten().values()
         assert max(bytes_by_device(arrays)) <= sum(array.nbytes for array in arrays) / 6
 
     def make(**layout):
@@ -145,7 +145,7 @@ def test_rules_split_a_weight_with_its_moments_and_the_loss_can_name_the_mesh():
     sharding = {"mesh": {"model": 4}, "rules": rules}
     trainer = onward.Trainer(Net, loss, onward.optimizer("adam", 0.01), devices=8, sharding=sharding, ema=0.9)
     trainer.step(blobs(6))
-    parts = {name: a.sharding.shard_shape(a.shape) for name, a in trainer._learner.arrays().items()}
+    parts = {name: a.sharding.shard_shape(a.shape) for name, a in trainer._core.state.flatten().items()}
     assert [part for name, part in parts.items() if name.endswith("hidden/kernel")] == [(4, 2)] * 4
     assert [part for name, part in parts.items() if name.endswith("head/kernel")] == [(2, 3)] * 4
     assert parts["model/hidden/bias"] == (8,)
@@ -177,7 +177,7 @@ def test_a_model_of_every_library_trains_split_and_comes_back(library, capsys):
         trainer.prune(0.5)
         trainer.step(blobs(16, seed=1))
     assert_agree(*map(weights_of, trainers))
-    assert any(not array.is_fully_replicated for array in trainers[1]._learner.weights().values())
+    assert any(not array.is_fully_replicated for array in trainers[1]._core.state.weights().values())
 
 
 @pytest.mark.parametrize("layout", [{"devices": 2}, {"devices": 2, "sharding": "fsdp"}], ids=str)

@@ -95,9 +95,8 @@ def test_a_finished_run_makes_no_update(run, compilations):
 
 def test_resuming_at_step_ten_million_reads_only_the_next_batches(tmp_path):
     far = line_trainer()
-    far._learner.load(
-        far._learner.snapshot() | {"counters/step": far._learner.snapshot()["counters/step"] + 10**7}, 0
-    )
+    state = far._core.state
+    far._core.state = state.replace(counters=state.counters | {"step": state.counters["step"] + 10**7})
     fit(tmp_path, far, duration=10**7 + 1)
     data = Examples(blobs())
     assert fit(tmp_path, data=data, duration=10**7 + 3).steps_done == 10**7 + 3

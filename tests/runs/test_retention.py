@@ -53,7 +53,7 @@ def test_a_best_whose_save_failed_is_saved_on_resume_and_costs_no_older_one(tmp_
 
     scores, checkpoint = [2, 5, 5, 1, 5, 5, 5], {"every": 3, "keep": 1, "best": "loss"}
     with monkeypatch.context() as patch, pytest.raises(onward.CheckpointError, match="hiccuped"):
-        patch.setattr("onward.runs.session.write_checkpoint", fail_at_step_four)
+        patch.setattr("onward.checkpoint.checkpointer.write_checkpoint", fail_at_step_four)
         fit(tmp_path, scores, checkpoint=checkpoint)
     assert (RunFolder(tmp_path).status()["best"], record_of(tmp_path)["state"]) == (1, "failed")
     fit(tmp_path, scores, checkpoint=checkpoint)

@@ -10,9 +10,9 @@ import pytest
 
 import onward
 from onward.cpu.chunks import Chunk
-from onward.data.loader import Feed
-from onward.engine.learner import Learner
+from onward.data.loader import Loader
 from onward.train import queue
+from onward.train.core import TrainerCore
 from tests.support import (
     Examples,
     Net,
@@ -30,14 +30,14 @@ from tests.support import (
 @pytest.fixture
 def lengths(monkeypatch):
     """Those of the dispatches, from a device that never runs dry and a clock that stands still."""
-    found, update = [], Learner.update
+    found, update = [], TrainerCore.update
 
     def counted(self, batch, *arguments):
         found.append(int(batch.count) if isinstance(batch, Chunk) else 1)
         return update(self, batch, *arguments)
 
-    monkeypatch.setattr(Learner, "update", counted)
-    monkeypatch.setattr(queue.Dispatcher, "is_idle", False)
+    monkeypatch.setattr(TrainerCore, "update", counted)
+    monkeypatch.setattr(queue.StepQueue, "is_idle", False)
     monkeypatch.setattr(queue, "_SECONDS_TO_GATHER", float("inf"))
     monkeypatch.setattr(queue, "_SECONDS_AHEAD", 1e6)
     monkeypatch.setattr(queue._Dispatch, "is_done", True)
@@ -51,7 +51,7 @@ def with_everything(model, batch):
 
 
 def test_chunks_of_any_length_give_the_same_bits_and_logs(tmp_path, monkeypatch, lengths, compilations):
-    data, read = blobs(80) | {"id": np.arange(80) * 3}, Feed.batch
+    data, read = blobs(80) | {"id": np.arange(80) * 3}, Loader.batch
     data["x"][17] = np.nan
 
     def train(name, chance, **options):
@@ -60,8 +60,8 @@ def test_chunks_of_any_length_give_the_same_bits_and_logs(tmp_path, monkeypatch,
         def some(most):
             return min(most, int(rng.geometric(chance))) if chance else most
 
-        monkeypatch.setattr(queue.Dispatcher, "is_idle", property(lambda _: rng.random() < chance))
-        monkeypatch.setattr(Feed, "batch", lambda feed, step, most=1: read(feed, step, some(most)))
+        monkeypatch.setattr(queue.StepQueue, "is_idle", property(lambda _: rng.random() < chance))
+        monkeypatch.setattr(Loader, "batch", lambda loader, step, most=1: read(loader, step, some(most)))
         trainer = onward.Trainer(Net, with_everything, onward.optimizer("adam", 0.01, schedule="cosine"))
         log = {"every": 20, "examples": True, "histograms": 40, "images": 40}
         out = tmp_path / name
@@ -178,8 +178,8 @@ def test_plain_arrays_give_the_batches_that_come_one_by_one_even_if_a_callback_c
 
 
 def test_a_batch_is_safe_from_a_transform_that_reuses_its_arrays(monkeypatch):
-    room, handed, update = np.empty((8, 4)), [], Learner.update
-    monkeypatch.setattr(Learner, "update", lambda *call: handed.append(call[1]["x"]) or update(*call))
+    room, handed, update = np.empty((8, 4)), [], TrainerCore.update
+    monkeypatch.setattr(TrainerCore, "update", lambda *call: handed.append(call[1]["x"]) or update(*call))
 
     def reusing(batch, rng):
         room[:] = batch["x"]

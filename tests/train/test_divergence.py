@@ -5,6 +5,7 @@ import optax
 import pytest
 
 import onward
+from onward.engine.state import make_controls
 from tests.support import (
     Examples,
     assert_close,
@@ -16,6 +17,7 @@ from tests.support import (
     regress,
     same_bits,
     saved_steps,
+    state_of,
 )
 
 QUIET = {"batch_size": 8, "verbose": 0}
@@ -40,20 +42,15 @@ def bad_at(*steps):
     return loss
 
 
-@pytest.mark.parametrize("backend", ["cpu", "gpu"])  # One branches, and the other selects.
-def test_a_bad_step_leaves_no_trace_in_any_array(backend):
-    trainer, usual = net_trainer(ema=0.9), net_trainer(ema=0.9)
+@pytest.mark.parametrize("cpu_rewrites", [True, False])  # One branches, and the other selects, like a GPU.
+def test_a_bad_step_leaves_no_trace_in_any_array(cpu_rewrites):
+    trainer, usual = net_trainer(ema=0.9, cpu_rewrites=cpu_rewrites), net_trainer(ema=0.9)
     usual.step(blobs(8))
-    trainer._learner.placement.platform = backend
     trainer.step(blobs(8))
     assert_close(trainer.model.head, usual.model.head)
-    before = trainer._learner.snapshot()
+    before = state_of(trainer)
     assert np.isnan(trainer.step(blobs(8) | {"x": poisoned(3)["x"][:8]})["loss"])
-    changed = {
-        name
-        for name, array in trainer._learner.snapshot().items()
-        if array.tobytes() != before[name].tobytes()
-    }
+    changed = {name for name, array in state_of(trainer).items() if array.tobytes() != before[name].tobytes()}
     assert changed == {"counters/step", "counters/skipped", "counters/streak"}
     assert (trainer.steps_done, trainer.steps_skipped) == (2, 1)
 
@@ -81,12 +78,10 @@ def test_by_default_it_stops_explains_and_saves_the_last_good_state(step, tmp_pa
 
 
 def test_updates_queued_behind_a_bad_one_change_nothing():
-    from onward.engine.learner import make_controls
-
     trainer, good = line_trainer(), line_trainer()
     for batch in (blobs(), poisoned(0), blobs(), blobs()):
-        trainer._learner.update(batch, make_controls(skips_allowed=0), None)
-    trainer._learner.release_halt()
+        trainer._core.update(batch, make_controls(skips_allowed=0))
+    trainer._core.release_halt()
     good.step(blobs())
     assert same_bits(trainer.model, good.model) and trainer.steps_done == 1
 

@@ -7,7 +7,8 @@ import jax
 import pytest
 
 import onward
-from onward.runs.session import Session
+from onward.logs.logger import FolderLogger
+from onward.runs.folder_run import FolderRun
 from onward.train import profiler
 from tests.support import Examples, blobs, fingerprint_of, line_trainer, logged, net_trainer, tensorboard_of
 
@@ -67,19 +68,19 @@ def test_time_goes_to_the_part_that_spent_it(tmp_path, monkeypatch):
     def spend(hours):
         spent[0] += 3600 * hours
 
-    def slowed(method, hours):
-        original = getattr(Session, method)
-        monkeypatch.setattr(Session, method, lambda *arguments: spend(hours) or original(*arguments))
+    def slowed(kind, method, hours):
+        original = getattr(kind, method)
+        monkeypatch.setattr(kind, method, lambda *arguments: spend(hours) or original(*arguments))
 
     clock = type("Clock", (), dict.fromkeys(["time", "monotonic"], lambda: time.time() + spent[0]))
     monkeypatch.setattr(profiler, "time", clock)
     monkeypatch.setattr("onward.train.data_monitor.time", clock)
-    monkeypatch.setattr("onward.train.queue.Dispatcher.is_idle", True)
-    slowed("log", 20)
-    slowed("save", 42)
+    monkeypatch.setattr("onward.train.queue.StepQueue.is_idle", True)
+    slowed(FolderLogger, "log", 20)
+    slowed(FolderRun, "save", 42)
     trainer = line_trainer()
-    update = trainer._learner.update
-    monkeypatch.setattr(trainer._learner, "update", lambda *arguments: spend(3) or update(*arguments))
+    update = trainer._core.update
+    monkeypatch.setattr(trainer._core, "update", lambda *arguments: spend(3) or update(*arguments))
     fit(trainer, tmp_path, Examples(blobs(), lambda reads: spend(1)), profile=[2, 7])
     hours = {name: seconds / 3600 for name, seconds in summary_in(tmp_path)["seconds_per_update"].items()}
     assert hours == pytest.approx({"data": 8, "compute": 3, "logging": 20 / 4, "saving": 42 / 6}, rel=0.01)

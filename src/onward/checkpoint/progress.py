@@ -5,61 +5,73 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from onward.checkpoint.scores import EarlyStopping, Score, Watched
+from onward.checkpoint.retention import Score
 from onward.logs.details import Detail
+
+EARLY_STOPPING = "early_stopping"
 
 
 @dataclass
 class Progress:
+    """Where a run is. Together with the `TrainState` of the same step, it is all that a resume needs."""
+
     step: int = 0
-    # False until this step's logging, evaluation and callbacks are done. A resumed run then repeats them.
-    settled: bool = True
-    seconds: float = 0.0  # Spent in the loop, over all starts.
-    window: dict[str, Any] = field(default_factory=dict)  # Training metrics not yet logged.
-    padding: tuple[int, int] = (0, 0)  # Padded positions and all of them, in the same steps.
+    tasks_done: bool = True  # Whether this step's tasks have run. If they haven't, a resume runs them.
+    seconds: float = 0.0  # The time in the loop, over all starts.
     stream: dict[str, Any] | None = None  # Where a stream is after this step.
-    lr: float | None = None  # Of the latest update.
-    grad_norm: float | None = None  # Of the latest step, unless that was skipped.
-    latest: dict[str, float] = field(default_factory=dict)
-    details: dict[str, Detail] = field(default_factory=dict)  # Of the latest update, until it is settled.
-    best: Score | None = None
-    plateau: Score | None = None  # The last gain that early stopping counted,
-    stale: int = 0  # and how many values have come since.
-    stop_reason: str | None = None
-    kept: list[int] = field(default_factory=list)  # Checkpoints that are never deleted.
     revision: int = 0  # How many of the run's accepted changes it has taken in.
 
+    # Training leaves these for the tasks.
+    window: dict[str, Any] = field(default_factory=dict)  # The sums of the metrics not yet logged.
+    padding: tuple[int, int] = (0, 0)  # The padded positions and all positions, in the same steps.
+    lr: float | None = None  # That of the latest update.
+    grad_norm: float | None = None  # That of the latest step, unless it was skipped.
+    details: dict[str, Detail] = field(default_factory=dict)  # Images and histograms not yet logged.
+
+    # Tasks remember things here, and steer the run.
+    latest: dict[str, float] = field(default_factory=dict)  # The latest value of every metric.
+    memory: dict[str, dict[str, Any]] = field(default_factory=dict)  # By the name of its task.
+    lr_scale: float = 1.0
+    loss_weight: float = 1.0
+    stop_reason: str | None = None
+
+    # These checkpoints are never deleted.
+    best: Score | None = None
+    kept: list[int] = field(default_factory=list)
+
+    @property
+    def first_step_to_log(self) -> int:
+        """A resume drops what the logs hold from this step on."""
+        return self.step + 1 if self.tasks_done else self.step
+
+    def decisions(self) -> dict[str, Any]:
+        """The fields by which tasks steer the run, and what they remember."""
+        return {name: getattr(self, name) for name in ("memory", "lr_scale", "loss_weight", "stop_reason")}
+
+    def protected_steps(self) -> set[int]:
+        """The checkpoints that must stay, however old they are."""
+        steps = {self.step, *self.kept}
+        if self.best:
+            steps.add(self.best.step)
+        return steps
+
+    def to_json(self) -> dict[str, Any]:
+        """In run format 2, which has keys of its own for early stopping's memory."""
+        saved = dataclasses.asdict(self)
+        saved["settled"] = saved.pop("tasks_done")
+        saved |= saved["memory"].pop(EARLY_STOPPING, {"plateau": None, "stale": 0})
+        for name, unused in {"memory": {}, "lr_scale": 1.0, "loss_weight": 1.0}.items():
+            if saved[name] == unused:
+                del saved[name]
+        return saved
+
     @classmethod
-    def from_saved(cls, saved: Mapping[str, Any]) -> "Progress":
-        scores = {name: saved[name] and Score(**saved[name]) for name in ("best", "plateau")}
-        details = {name: Detail(*each) for name, each in saved.get("details", {}).items()}
-        return cls(**{**saved, **scores, "details": details})
-
-    def saved(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    def watch_best(self, rule: Watched | None, metrics: Mapping[str, float]) -> None:
-        if rule and rule.metric in metrics and rule.improves(metrics[rule.metric], self.best):
-            self.best = rule.score(metrics[rule.metric], self.step)
-
-    def watch_plateau(self, rule: EarlyStopping | None, metrics: Mapping[str, float]) -> None:
-        if rule is None or rule.metric not in metrics:
-            return
-        if rule.improves(metrics[rule.metric], self.plateau, rule.min_gain):
-            self.plateau, self.stale = rule.score(metrics[rule.metric], self.step), 0
-            return
-        self.stale += 1
-        if self.stale >= rule.patience and not self.stop_reason:
-            since = f"since step {self.plateau.step:,}" if self.plateau else "at all"
-            self.stop_reason = f"{rule.metric} has not improved {since}"
-
-    def adopt(self, best: Watched | None, early_stopping: EarlyStopping | None, revision: int) -> None:
-        """Forgets what the settings of a resumed run no longer support."""
-        if not (best and best.owns(self.best)):
-            self.best = None
-        reopened = revision > self.revision and self.stop_reason is not None
-        if reopened or (self.plateau and not (early_stopping and early_stopping.owns(self.plateau))):
-            self.plateau, self.stale = None, 0
-        if reopened:
-            self.stop_reason = None
-        self.revision = revision
+    def from_json(cls, saved: Mapping[str, Any]) -> "Progress":
+        values = dict(saved)
+        values["tasks_done"] = values.pop("settled")
+        values["best"] = Score(**saved["best"]) if saved["best"] else None
+        values["details"] = {name: Detail(*each) for name, each in saved.get("details", {}).items()}
+        patience = {"plateau": values.pop("plateau"), "stale": values.pop("stale")}
+        if any(patience.values()):
+            values["memory"] = saved.get("memory", {}) | {EARLY_STOPPING: patience}
+        return cls(**values)

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from onward.cli import checkpoints, configs, failures, runs, train
-from onward.cpu.allocator import keep_freed_memory
 from onward.utils.processes import exit_on_signals
 from onward.version import __version__
 
@@ -50,7 +49,6 @@ def _root(
 
 def main() -> None:
     """Sets up the process, runs the command, and turns an error into a message and an exit code."""
-    keep_freed_memory()
     gc.set_threshold(10_000)  # Importing and tracing make little garbage, and many objects to look through.
     exit_on_signals()
     os.environ.setdefault("KERAS_BACKEND", "jax")

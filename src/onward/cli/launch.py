@@ -19,8 +19,8 @@ from onward.config.environments import Chosen
 from onward.config.jobs import Job
 from onward.config.runtime import prepare
 from onward.errors import Interrupted, NonFiniteError, UsageError, suggest
-from onward.runs.destination import Destination
 from onward.runs.folder import RunFolder
+from onward.runs.project import Destination
 from onward.utils.processes import end_with
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ def run(
     simulated = layout.devices
     if spec and isinstance(simulated, list):  # A host's processes divide the list among them.
         simulated = max(1, len(simulated) // spec.local_size)
-    prepare(simulated, config.gpu_memory, platform)
+    prepare(simulated, config, platform)
 
     def train_in(group: "ProcessGroup") -> int:
         if environment and platform:
@@ -141,7 +141,7 @@ def _train_each(
     is_supervised: bool,
     how: _TrainOptions,
 ) -> int:
-    from onward.config import experiment
+    from onward.config.experiment import build
 
     is_local_group = is_supervised and layout.coordinator is not None
     flags = tuple(ProcessLayout(layout.devices, layout.processes if is_local_group else None).flags())
@@ -149,12 +149,14 @@ def _train_each(
     devices = layout.devices if group.size == 1 else None
     jobs = [dataclasses.replace(job, devices=devices) for job, _ in trainings]
     for job in jobs[1:]:  # The first is checked as it starts. The others would only be hours later.
-        experiment.check(job)
+        with build(job) as experiment:
+            experiment.check()
     codes = []
     for job, (_, destination) in zip(jobs, trainings, strict=True):
         where = f"In {destination.path}: " if len(jobs) > 1 else ""
         try:
-            experiment.train(job, dataclasses.replace(destination, launch=launch, flags=flags), group, **how)
+            with build(job) as experiment:
+                experiment.train(dataclasses.replace(destination, launch=launch, flags=flags), group, **how)
         except NonFiniteError as error:  # One run's divergence is no reason to drop the others.
             codes.append(DIVERGED)
             if group.is_leader:

@@ -12,9 +12,9 @@ from onward.cli.common import AcceptChanges, DataDir, Devices, Quiet, Verbose, s
 from onward.cluster.layout import ProcessLayout
 from onward.config.runtime import read_devices
 from onward.errors import Interrupted, UsageError
-from onward.runs.destination import Destination, Fork
 from onward.runs.folder import RunFolder
 from onward.runs.locate import is_mirror, is_run
+from onward.runs.project import Destination, Fork
 from onward.utils.processes import stdout_to_stderr
 
 

@@ -1,213 +1,251 @@
-"""Trains from a config, through the same `fit` as a Python program."""
+"""Builds a config into the same objects that a Python program makes, and trains with the same `fit`."""
 
 import contextlib
-import dataclasses
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from onward.config import objects
-from onward.config.document import dump_yaml
+from onward.config.imports import resolve
 from onward.config.jobs import Job
-from onward.config.schema import Config
-from onward.config.values import map_texts, texts
-from onward.data.intake import Intake
-from onward.data.loader import Feed
-from onward.data.readers import check_path
+from onward.config.objects import bind, build_function, call, offer, resolve_arguments
+from onward.config.projects import make_project, saved_spec
+from onward.config.schema import Code, Data
+from onward.config.values import texts
+from onward.data import readers
+from onward.data.load import open_source
+from onward.data.loader import Loader, TrainingData
+from onward.data.pipeline import Stage
+from onward.data.schema import Spec, spec_from_json
 from onward.data.settings import Loading
-from onward.data.spec import FieldSpec, Spec
-from onward.engine.contract import UserFunction
+from onward.data.sources import Source
+from onward.data.split import split_source
+from onward.data.streams import Stream
+from onward.engine.loss import UserFunction
+from onward.engine.settings import TrainerSettings
+from onward.errors import UsageError
 from onward.logs.display import make_display
-from onward.runs.destination import Destination, Project
+from onward.optim.optimizers import HIDDEN_RATE, optimizer
+from onward.optim.settings import Recipe
 from onward.runs.folder import RunFolder
 from onward.runs.mirror.sync import has_checkpoint
-from onward.runs.record import Record
-from onward.train.inference import intake_of, learner_of
+from onward.runs.project import Destination
+from onward.train.callbacks import Callback
+from onward.train.core import TrainerCore
 from onward.train.monitor import say_notes
-from onward.train.plan import Plan
+from onward.train.plan import EvalSet, Plan
 from onward.train.settings import FitSettings
 from onward.trainer import Trainer
 from onward.utils.distributed import ProcessGroup
-
-
-def check(job: Job) -> None:
-    """Finds what is wrong with a config's names, arguments and data, without building its model."""
-    config = job.config
-    with job.active():
-        _check_early(job)
-        objects.bind(config.model.use, config.model.arguments, "model")
-        UserFunction(objects.build_function(config.loss, "loss"), "loss")
-        objects.build_optimizer(config)
-        parts = objects.build_training_parts(config)
-        Intake(objects.build_stage(config, "preprocess"))
-        transform, sets = objects.build_stage(config, "transform"), objects.build_eval_sets(config, parts)
-        Plan(parts["train"], config.data, transform, sets, objects.build_callbacks(config), config)
-
-
-def train(
-    job: Job,
-    destination: Destination,
-    group: ProcessGroup,
-    *,
-    fresh: bool = False,
-    accept_changes: bool,
-    verbose: int,
-) -> None:
-    config, out, fork = job.config, destination.path, destination.fork
-    with job.active():
-        _check_early(job)
-        optimizer = objects.build_optimizer(config)
-        parts = objects.build_training_parts(config)
-        data, eval_sets = parts["train"], objects.build_eval_sets(config, parts)
-        preprocess, transform = (objects.build_stage(config, role) for role in ("preprocess", "transform"))
-        # Reading a batch for its shapes would go back over data that a resumed run has used.
-        is_worth_it = data.runs_user_code and not fresh
-        spec = (
-            _read_spec(group.from_leader(lambda: _saved_spec(fork.run if fork else out)))
-            if is_worth_it
-            else {}
-        )
-        if not spec:
-            plan = Plan(data, config.data, transform, {}, [], config)
-            feed = Feed(Intake(preprocess), data, config.data, plan.transform, config.seed)
-            with contextlib.closing(make_display(verbose, group.is_leader)) as display:
-                feed.settle(0, None, display.working)
-            spec = feed.spec()
-        trainer = objects.build_trainer(config, job.devices, spec, preprocess, optimizer)
-        # Not on a resume, which doesn't need the source to be there any more.
-        if config.warm_start and (fresh or not (fork or group.from_leader(lambda: _has_begun(out, config)))):
-            trainer.warm_start(**dict(config.warm_start), verbose=verbose)
-        trainer.fit(
-            data,
-            transform=transform,
-            eval=eval_sets,
-            callbacks=objects.build_callbacks(config),
-            out=dataclasses.replace(destination, project=_project(job, out, spec)),
-            fresh=fresh,
-            accept_changes=accept_changes,
-            verbose=verbose,
-            **config.data.model_dump(include=set(Loading.model_fields)),
-            **config.model_dump(include=set(FitSettings.model_fields)),
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class Preview:
-    """A config's trainer and batches, as they are before the first update."""
-
-    trainer: Trainer
-    plan: Plan
-    feed: Feed
+from onward.utils.seeding import seed_globals
+from onward.utils.signatures import signature_of
 
 
 @contextlib.contextmanager
-def previewing(job: Job) -> Iterator[Preview]:
-    """It writes nothing, and leaves evaluation and callbacks out."""
+def build(job: Job) -> Iterator["Experiment"]:
+    """Imports a config's code while the block lasts, and finds the mistakes that are quick to find."""
     config = job.config
-    with job.active(), contextlib.closing(make_display(1)) as display:
-        _check_early(job)
-        optimizer, data = objects.build_optimizer(config), objects.build_training_parts(config)["train"]
-        preprocess, transform = (objects.build_stage(config, role) for role in ("preprocess", "transform"))
-        plan, intake = Plan(data, config.data, transform, {}, [], config), Intake(preprocess)
-        feed = Feed(intake, data, config.data, plan.transform, config.seed)
-        feed.settle(0, None, display.working)
-        display.close()
-        say_notes(display, [feed.pipeline.source])
-        trainer = objects.build_trainer(config, job.devices, feed.spec(), preprocess, optimizer)
-        if config.warm_start:
-            trainer.warm_start(**dict(config.warm_start))
-        intake_of(trainer).load(intake.saved())
-        learner_of(trainer).plan_for(plan.horizon)
-        yield Preview(trainer, plan, feed)
+    with job.active():
+        sets = {"train": config.data.train} | {
+            f"eval.{name}": data for name, data in config.data.eval.items()
+        }
+        for key, data in sets.items():
+            if data.path and "://" not in data.path:
+                readers.check_path(Path(data.path), f"data.{key}")
+            if data.use and config.data.dir:
+                _note_own_files(job, key, data.arguments, config.data.dir)
+        experiment = Experiment(job)
+        if config.predict:
+            UserFunction(experiment.predict_function(), "predict")
+        yield experiment
 
 
-def stored_spec(run: Path) -> Spec:
-    """The training data's fields as a run recorded them, if it has got as far as a checkpoint."""
-    return _read_spec(_saved_spec(run))
+class Experiment:
+    """The objects that a config describes. Each is built when it is first needed, inside `job.active()`."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.config = job.config
+
+    def check(self) -> None:
+        """Finds what is wrong with the config's names, arguments and data, without building its model."""
+        config = self.config
+        bind(config.model.use, config.model.arguments, "model")
+        UserFunction(build_function(config.loss, "loss"), "loss")
+        self.optimizer()
+        Plan(self.training_data, config, self.eval_sets(), self.callbacks())
+
+    def train(
+        self,
+        destination: Destination,
+        group: ProcessGroup,
+        *,
+        fresh: bool = False,
+        accept_changes: bool,
+        verbose: int,
+    ) -> None:
+        config = self.config
+        optimizer = self.optimizer()
+        source = self.splits["train"]
+        eval_sets = self.eval_sets()
+        data = self.training_data
+        spec: Spec = {}
+        # Reading a batch for its shapes would go back over data that a resumed run has used.
+        if source.runs_user_code and not fresh:
+            run = destination.fork.run if destination.fork else destination.path
+            spec = spec_from_json(group.from_leader(lambda: saved_spec(run)))
+        if not spec:
+            with contextlib.closing(make_display(verbose, group.is_leader)) as display:
+                spec = Loader(data, working=display.working).spec
+        trainer = self.trainer(spec, optimizer)
+        # A resumed run has its weights already, and doesn't need the source to be there any more.
+        if config.warm_start and (fresh or not group.from_leader(lambda: self._has_begun(destination))):
+            trainer.warm_start(**dict(config.warm_start), verbose=verbose)
+        callbacks = self.callbacks()
+        trainer._project = make_project(self.job, destination, spec)
+        trainer.fit(
+            source,
+            eval=eval_sets,
+            callbacks=callbacks,
+            out=destination.path,
+            fresh=fresh,
+            accept_changes=accept_changes,
+            verbose=verbose,
+            **self.fit_arguments(),
+        )
+
+    def preview(self) -> "Preview":
+        """The trainer and its batches before the first update, without evaluation or callbacks."""
+        optimizer = self.optimizer()
+        plan = Plan(self.training_data, self.config, {}, [])
+        with contextlib.closing(make_display(1)) as display:
+            loader = Loader(plan.data, working=display.working)
+        say_notes(display, [loader.pipeline.source])
+        trainer = self.trainer(loader.spec, optimizer)
+        if self.config.warm_start:
+            trainer.warm_start(**dict(self.config.warm_start))
+        return Preview(trainer, plan, loader)
+
+    def fit_arguments(self) -> dict[str, Any]:
+        """`fit`'s arguments for the batches, the duration and the settings that go with them."""
+        loading = self.config.data.model_dump(include=set(Loading.model_fields))
+        settings = self.config.model_dump(include=set(FitSettings.model_fields))
+        return {"transform": self.transform, **loading, **settings}
+
+    @functools.cached_property
+    def splits(self) -> dict[str, Source]:
+        """`train`, and the evaluation sets that are split from it."""
+        config = self.config
+        whole = self._source(config.data.train, "data.train")
+        return split_source(whole, config.data.split, config.seed) if config.data.split else {"train": whole}
+
+    @functools.cached_property
+    def preprocess(self) -> Any:
+        return self._function(self.config.data.preprocess, "data.preprocess")
+
+    @functools.cached_property
+    def transform(self) -> Any:
+        return self._function(self.config.data.transform, "data.transform")
+
+    @functools.cached_property
+    def training_data(self) -> TrainingData:
+        source = self.splits["train"]
+        stages = Stage.of(preprocess=self.preprocess, transform=self.transform)
+        return TrainingData(source, self.config.data, stages, self.config.seed)
+
+    def eval_sets(self) -> dict[str, EvalSet]:
+        config = self.config
+        sources = {name: self.splits[name] for name in config.data.split.shares} if config.data.split else {}
+        sources |= {name: self._source(data, f"data.eval.{name}") for name, data in config.data.eval.items()}
+        return {
+            name: EvalSet(source, **config.eval.of(name).model_dump()) for name, source in sources.items()
+        }
+
+    def callbacks(self) -> list[Callback]:
+        callbacks = []
+        for index, code in enumerate(self.config.callbacks):
+            function = build_function(code, f"callbacks.{index}", ("every",), **self._data_dir())
+            callbacks.append(Callback(function, str(code.every)))
+        return callbacks
+
+    def predict_function(self) -> Any:
+        return self._function(self.config.predict, "predict")
+
+    def optimizer(self) -> Any:
+        block = self.config.optimizer
+        if not block.use:
+            given = {
+                name: value for name, value in block.model_dump().items() if value is not None or name == "lr"
+            }
+            return optimizer(**resolve_arguments(given, "optimizer"))
+        factory = resolve(block.use, "optimizer")
+        takes = signature_of(factory).parameters if callable(factory) else {}
+        extras = block.model_fields_set & Recipe.model_fields.keys() - takes.keys()
+        if extras and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
+            repair = "Give `name` in place of `use`: adam, or {use: file.py:name} for a function of the rate."
+            raise UsageError(
+                f"{HIDDEN_RATE}, so Onward can't add this to it. {repair}", f"optimizer.{min(extras)}"
+            )
+        return call(block.use, block.model_dump(exclude_unset=True, exclude={"use"}), "optimizer")
+
+    def trainer(self, spec: Spec, optimizer: Any = None) -> Trainer:
+        """A new trainer, whose model is sized for data of this spec."""
+        config = self.config
+        preprocess = self.preprocess
+        builders: dict[str, Any] = {}
+        for key, code in {"model": config.model, "state": config.state, "context": config.context}.items():
+            if code:
+                builders[key] = offer(bind(code.use, code.arguments, key), code.arguments, {"spec": spec})
+        loss = build_function(config.loss, "loss")
+        seed_globals(config.seed)
+        settings = config.model_dump(include=set(TrainerSettings.model_fields))
+        devices = self.job.devices
+        return Trainer(
+            loss=loss, optimizer=optimizer, preprocess=preprocess, devices=devices, **builders, **settings
+        )
+
+    def _function(self, code: Code | None, key: str) -> Any:
+        return build_function(code, key) if code else None
+
+    def _source(self, data: Data, key: str) -> Source:
+        if data.use is None:
+            return readers.read(data.path, data.options, key)
+        seed_globals(self.config.seed)  # Each set is then the same, whichever others are loaded.
+        make = functools.partial(call, data.use, data.arguments, key, (), **self._data_dir())
+        label = f"the data from {data.use.rpartition('/')[2]}"
+        made = make()
+        return Stream(make, key, label, made) if isinstance(made, Iterator) else open_source(made, key, label)
+
+    def _data_dir(self) -> dict[str, str | Path]:
+        folder = self.config.data.dir
+        if not folder:
+            return {}
+        return {"data_dir": folder if "://" in folder else Path(folder)}
+
+    def _has_begun(self, destination: Destination) -> bool:
+        if destination.fork or RunFolder(destination.path).steps():
+            return True
+        mirror = self.config.checkpoint.mirror
+        return mirror is not None and has_checkpoint(mirror)
 
 
-def _saved_spec(run: Path) -> dict[str, Any]:
-    record = Record.read(run)
-    return record.project["spec"] if record and record.project and RunFolder(run).steps() else {}
+class Preview:
+    """A config's trainer as `fit` would set it up, for the commands that look inside."""
 
-
-def _read_spec(saved: dict[str, Any]) -> Spec:
-    return {name: FieldSpec.from_saved(field) for name, field in saved.items()}
-
-
-def _has_begun(out: Path, config: Config) -> bool:
-    if RunFolder(out).steps() or not config.checkpoint.mirror:
-        return bool(RunFolder(out).steps())
-    return has_checkpoint(config.checkpoint.mirror)
-
-
-def _check_early(job: Job) -> None:
-    """Finds what is quick to find, before the first slow thing is loaded."""
-    config = job.config
-    for key, data in {
-        "train": config.data.train,
-        **{f"eval.{n}": d for n, d in config.data.eval.items()},
-    }.items():
-        if data.path and "://" not in data.path:
-            check_path(Path(data.path), f"data.{key}")
-        if data.use and config.data.dir:
-            _note_own_files(job, key, data.arguments, config.data.dir)
-    if config.predict:
-        UserFunction(objects.build_function(config.predict, "predict"), "predict")
+    def __init__(self, trainer: Trainer, plan: Plan, loader: Loader) -> None:
+        self.trainer = trainer
+        self.plan = plan
+        self.loader = loader
+        self.core: TrainerCore = trainer._core
+        self.core.schema = loader.schema
+        self.core.train_step = self.core.train_step.for_horizon(plan.horizon)
 
 
 def _note_own_files(job: Job, key: str, arguments: dict[str, Any], data_dir: str) -> None:
     """It may be a vocabulary that belongs to the project, or the sample that stands in for the real data."""
     for path, text in texts(arguments):
-        if (
-            path[-1] != "use"
-            and Path(text).is_relative_to(job.project)
-            and not Path(text).is_relative_to(data_dir)
-        ):
+        is_own = Path(text).is_relative_to(job.project) and not Path(text).is_relative_to(data_dir)
+        if is_own and path[-1] != "use":
             make_display(0).warn(
                 f"data.{key} gets the project's own {text}, since {data_dir} has no such path."
             )
-
-
-def _project(job: Job, out: Path, spec: Spec) -> Project:
-    config, sources, code = job.config, job.sources, job.sources.with_loaded()
-    values = config.resolved()
-    imports = [
-        folder.relative_to(sources.root)
-        for folder in sources.import_folders
-        if folder.is_relative_to(sources.root)
-    ]
-    notes = {
-        "run": str(out.resolve()),
-        "root": str(sources.root),
-        "data_dir": config.data.dir,
-        "imports": list(map(str, imports)),
-        "spec": {name: field.saved() for name, field in spec.items()},
-    }
-    settings = {
-        key: values[key] for key in ("model", "loss", "predict", "state", "context", "optimizer", "callbacks")
-    }
-    settings["warm_start"] = config.warm_start and config.warm_start.model_dump(exclude_defaults=True)
-    settings["data"] = {
-        key: values["data"][key]
-        for key in ("train", "eval", "preprocess", "transform")
-        if values["data"][key] is not None
-    }
-    settings["data"] |= (
-        {"split": config.data.split.model_dump(exclude_none=True)} if config.data.split else {}
-    )
-    # A record takes null for "not set", but an argument of null overrides the code's default.
-    settings = {
-        key: block if key == "optimizer" else block and _spell_nulls(block) for key, block in settings.items()
-    }
-    paths = [Path(text) for _, text in texts(values) if text.startswith("/")]
-    inputs = [*job.draft.files, *(sources.root / name for name in code), *paths]
-    # Code is compared by its name and its text, wherever its file lies.
-    settings = map_texts(lambda key, text: text.rpartition("/")[2] if key == "use" else text, settings)
-    return Project(job.project, dump_yaml(values), settings, code, inputs, notes)
-
-
-def _spell_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _spell_nulls(item) for name, item in value.items()}
-    return "null" if value is None else value

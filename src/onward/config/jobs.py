@@ -27,6 +27,8 @@ from onward.utils.seeding import seed_globals
 
 @dataclass(frozen=True)
 class Job:
+    """A checked config, and where its code is."""
+
     draft: Draft
     config: Config
     project: Path  # The folder of the config file that began the run.
@@ -36,14 +38,10 @@ class Job:
     @contextlib.contextmanager
     def active(self, unneeded: tuple[str, ...] = ()) -> Iterator[None]:
         """Imports the user's code, but for the keys in `unneeded`. Errors within name the file and line."""
-        prepare(self.devices, self.config.gpu_memory)
-        with (
-            importing_from(self.sources.import_folders),
-            self.draft.blaming(
-                under_data=(*Loading.model_fields, "eval", "preprocess", "transform", "split")
-            ),  # `fit` has these at the top level.
-            _own_jax_options(),
-        ):
+        prepare(self.devices, self.config)
+        # `fit` has these at the top level.
+        under_data = (*Loading.model_fields, "eval", "preprocess", "transform", "split")
+        with importing_from(self.sources.import_folders), self.draft.blaming(under_data), _own_jax_options():
             if self.config.log.profile:
                 keep_own_names()
             # Always in one order and newly seeded, so that what a module draws is the same in every command.
@@ -81,7 +79,7 @@ def job_from_file(
 
 
 def job_from_arguments(arguments: Sequence[str], devices: Devices) -> tuple[Job, str]:
-    """Of a command that takes one config and its overrides, and the config's name."""
+    """The job of a command that takes one config and its overrides, and the config's name."""
     config, overrides = one_config(arguments)
     return dataclasses.replace(job_from_file(config, overrides), devices=devices), run_name(config)
 
@@ -105,7 +103,8 @@ def job_from_run(run: RunFolder, overrides: Sequence[str], exact_code: bool) -> 
         raise UsageError(
             f"{run.path} was begun from Python, so it has no config to rebuild it from. {repair}"
         )
-    here, notes = run.path.resolve(), record.project
+    here = run.path.resolve()
+    notes = record.project
 
     def beside(path: str) -> str:
         return os.path.normpath(here / os.path.relpath(path, notes["run"]))
@@ -114,18 +113,20 @@ def job_from_run(run: RunFolder, overrides: Sequence[str], exact_code: bool) -> 
         """Where `path` is now, if it moved along with the run."""
         return beside(path) if not os.path.exists(path) and os.path.exists(beside(path)) else path
 
-    old_root, digests, warn = Path(notes["root"]), record.environment["code"], Display(verbose=0).warn
+    warn = Display(verbose=0).warn
+    digests = record.environment["code"]
+    old_root = Path(notes["root"])
     root = Path(follow(notes["root"]))
     twin = Path(beside(notes["root"]))
     if twin != root and digests and all((twin / name).is_file() for name in digests):
         warn(f"Using the project in {root}, where it was trained, and not the one in {twin}.")
     if not all((root / name).is_file() for name in digests):
         root = here / run.source.name
-    elif exact_code and (
-        edited := [n for n, known in digests.items() if digest((root / n).read_bytes()) != known]
-    ):
-        warn(f"{root / edited[0]} has changed since it was trained with. Using the copy in {run.source}.")
-        root = here / run.source.name
+    elif exact_code:
+        edited = [name for name, known in digests.items() if digest((root / name).read_bytes()) != known]
+        if edited:
+            warn(f"{root / edited[0]} has changed since it was trained with. Using the copy in {run.source}.")
+            root = here / run.source.name
 
     def relocate(key: object, text: str) -> str:
         home, name = split_reference(text)
@@ -146,9 +147,9 @@ def _open_to_a_new_data_dir(data: dict[str, Any], project: str) -> None:
     folder = (data.get("dir") or project).rstrip("/") + "/"
 
     def mark(key: object, text: str) -> str:
-        return (
-            DataPath.of(text, text.removeprefix(folder)) if key != "use" and text.startswith(folder) else text
-        )
+        if key == "use" or not text.startswith(folder):
+            return text
+        return DataPath.of(text, text.removeprefix(folder))
 
     data |= map_texts(mark, {name: data[name] for name in ("train", "eval") if name in data})
 

@@ -3,10 +3,14 @@
 import contextlib
 import os
 import re
+from typing import TYPE_CHECKING
 
 from onward.config.compile_cache import use_compile_cache
-from onward.cpu.allocator import give_back_after_compiling
+from onward.cpu.allocator import give_back_after_compiling, keep_freed_memory
 from onward.errors import UsageError
+
+if TYPE_CHECKING:
+    from onward.config.schema import Config
 
 Devices = int | list[int] | None
 
@@ -26,25 +30,27 @@ def read_devices(text: str | None) -> Devices:
 
 
 def write_devices(devices: int | list[int]) -> str:
-    return (
-        str(devices) if isinstance(devices, int) else ",".join(map(str, devices)) + "," * (len(devices) == 1)
-    )
+    if isinstance(devices, int):
+        return str(devices)
+    return f"{devices[0]}," if len(devices) == 1 else ",".join(map(str, devices))
 
 
-def prepare(devices: Devices, gpu_memory: float | None, platform: str | None = None) -> None:
+def prepare(devices: Devices, config: "Config", platform: str | None = None) -> None:
+    """Sets up JAX's cache, its devices and their memory, and the allocator."""
     import jax
 
     use_compile_cache()
-    give_back_after_compiling()
+    if config.cpu_rewrites:
+        keep_freed_memory()
+        give_back_after_compiling()
     if platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes 75% of each GPU at once.
-    if gpu_memory is not None:
+    if config.gpu_memory is not None:
         os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # JAX refuses the older name beside the newer.
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(gpu_memory)
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(config.gpu_memory)
     if devices is not None:
         # Too late once the devices are in use. The trainer then says if there are too few.
+        count = devices if isinstance(devices, int) else max(devices) + 1
         with contextlib.suppress(RuntimeError):
-            jax.config.update(
-                "jax_num_cpu_devices", devices if isinstance(devices, int) else max(devices) + 1
-            )
+            jax.config.update("jax_num_cpu_devices", count)

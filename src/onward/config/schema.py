@@ -1,17 +1,16 @@
 """Every key of a config file. Those that Python has too are declared beside the code that uses them."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import pydantic
 from pydantic import Field
 
 from onward.data.settings import FileOptions, Loading, Split
 from onward.duration import Span, Time
-from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError, suggest
 from onward.optim.settings import OptimizerSettings
-from onward.settings import Settings, describe
-from onward.train.settings import CallbackSettings, EvalSettings, FitSettings
+from onward.settings import Settings, Trait, describe
+from onward.train.settings import CallbackSettings, EvalSettings, RunSettings
 from onward.warm_start.settings import WarmStart
 
 # Shown in this order, before the rest.
@@ -64,10 +63,10 @@ class Data(Open):
         if not isinstance(value, dict) or not value:
             raise UsageError(f"expected a file's path or {{use: data.py:load}}, but got {describe(value)}.")
         if value.get("use") is None:
-            for name in value.keys() - {"path", *FileOptions.model_fields}:
-                raise UsageError(
-                    f"unknown key. {suggest(name, ['path', 'use', *FileOptions.model_fields])}", str(name)
-                )
+            known = ["path", *FileOptions.model_fields]
+            for name in value:
+                if name not in known:
+                    raise UsageError(f"unknown key. {suggest(name, ['path', 'use', *known[1:]])}", str(name))
             if "path" not in value:
                 raise UsageError("required, but not given. Add the file's path.", "path")
             FileOptions.parse({name: item for name, item in value.items() if name not in ("path", "use")})
@@ -89,7 +88,7 @@ class DataSettings(Loading):
         description="A path, a URL, `{path: ..., option: value}`, or code that returns a data set."
     )
     eval: dict[str, Data] = Field({}, description="Evaluation sets by name, each written like `data.train`.")
-    dir: str | None = Field(
+    dir: Annotated[str | None, Trait.UNRECORDED] = Field(
         None,
         min_length=1,
         description="A folder or URL that relative data paths start from. Data functions and callbacks get "
@@ -107,11 +106,10 @@ class DataSettings(Loading):
 
     @pydantic.model_validator(mode="after")
     def _check_names_differ(self) -> Self:
-        for name in self.eval.keys() & (self.split.shares if self.split else {}).keys():
-            raise UsageError(
-                f"data.split makes a set of this name too. Rename one, or give data.eval.{name}=null.",
-                f"eval.{name}",
-            )
+        for name in self.eval:
+            if self.split and name in self.split.shares:
+                repair = f"Rename one, or give data.eval.{name}=null."
+                raise UsageError(f"data.split makes a set of this name too. {repair}", f"eval.{name}")
         return self
 
     @pydantic.field_validator("eval", mode="before")
@@ -143,12 +141,14 @@ class OptimizerBlock(OptimizerSettings):
     )
 
 
-class Config(TrainerSettings, FitSettings):
+class Config(RunSettings):
     model: Code = Field(description="A model's class, or a function that builds one.")
     loss: Code = Field(
         description="A function of `(model, batch)`, or such as `onward.losses:Classification`."
     )
-    predict: Code | None = Field(None, description='For `onward predict`. Defaults to `model(batch["x"])`.')
+    predict: Annotated[Code | None, Trait.HARMLESS] = Field(
+        None, description='For `onward predict`. Defaults to `model(batch["x"])`.'
+    )
     state: Code | None = Field(None, description="Builds the buffers that the loss passes by hand.")
     context: Code | None = Field(
         None, description="Builds the arrays or second model that the loss asks for."
@@ -158,10 +158,10 @@ class Config(TrainerSettings, FitSettings):
     optimizer: OptimizerBlock = OptimizerBlock()
     eval: EvalBlock = EvalBlock()
     callbacks: list[CallbackCode] = Field([], description="Each is `{use: file.py:name, every: 1 epoch}`.")
-    gpu_memory: float | None = Field(
+    gpu_memory: Annotated[float | None, Trait.UNRECORDED] = Field(
         None, gt=0, le=1, description="The share of each GPU's memory that may be taken."
     )
-    stall_timeout: Time = Field(
+    stall_timeout: Annotated[Time, Trait.UNRECORDED] = Field(
         Span(15, "minute"), description="A group of processes fails when it has made no step for this long."
     )
 
@@ -179,10 +179,10 @@ class Config(TrainerSettings, FitSettings):
 
     @pydantic.model_validator(mode="after")
     def _check_set_names(self) -> "Config":
-        for name in self.eval.sets.keys() - set(self.data.set_names):
-            raise UsageError(
-                f"data.eval has no such set. {suggest(name, self.data.set_names)}", f"eval.sets.{name}"
-            )
+        names = self.data.set_names
+        for name in self.eval.sets:
+            if name not in names:
+                raise UsageError(f"data.eval has no such set. {suggest(name, names)}", f"eval.sets.{name}")
         return self
 
     def resolved(self) -> dict[str, Any]:

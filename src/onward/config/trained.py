@@ -2,71 +2,78 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onward.config import objects
-from onward.config.experiment import stored_spec
+from onward.config.experiment import Experiment
 from onward.config.jobs import Job, job_from_run
+from onward.config.projects import saved_spec
 from onward.config.runtime import Devices
 from onward.config.schema import Config
 from onward.config.values import texts
 from onward.data import readers
-from onward.data.intake import Reader
 from onward.data.outputs import SUFFIXES, as_answers, name_outputs, stacked, write_outputs
 from onward.data.readers.csv_files import DELIMITERS
+from onward.data.schema import spec_from_json
 from onward.data.settings import FileOptions
-from onward.data.spec import Spec
 from onward.engine.mesh import choose_devices, mesh_shape
 from onward.engine.settings import DATA
 from onward.errors import UsageError, listing
 from onward.logs.display import Display
 from onward.runs.folder import RunFolder
 from onward.runs.locate import run_at
-from onward.train.inference import evaluate_source, intake_of, learner_of, predict_source, reader_of
+from onward.train import inference
+from onward.train.core import TrainerCore
 from onward.train.monitor import say_notes
 from onward.trainer import Trainer
 from onward.utils.files import appearing, writing
 
 
-@dataclass(frozen=True)
-class Opened:
-    job: Job
-    run: RunFolder
-    which: str
-    found: Path
+class TrainedRun:
+    """One checkpoint of a run, and the config that builds its trainer again."""
+
+    def __init__(self, job: Job, run: RunFolder, which: str, found: Path) -> None:
+        self.job = job
+        self.spec = spec_from_json(saved_spec(run.path))
+        self._run = run
+        self._which = which
+        self._found = found
 
     @property
     def checkpoint(self) -> Path:
         """A live run may have retired its latest while the data and the model were being made."""
-        return self.found if self.found.exists() else self.run.find(self.which)
+        return self._found if self._found.exists() else self._run.find(self._which)
 
+    @functools.cached_property
     def trainer(self) -> Trainer:
-        config = fitted_to_devices(self.job).config
-        preprocess = objects.build_stage(config, "preprocess")
-        trainer = objects.build_trainer(config, self.job.devices, stored_spec(self.run.path), preprocess)
+        """It has the checkpoint's weights and no optimizer. Ask for it inside `job.active()`."""
+        trainer = Experiment(fitted_to_devices(self.job)).trainer(self.spec)
         trainer.restore(self.checkpoint)
         return trainer
 
-
-@dataclass(frozen=True)
-class Evaluator:
-    """A checkpoint in a trainer, and the run's evaluation sets."""
-
-    job: Job
-    checkpoint: Path
-    trainer: Trainer
-    sets: Mapping[str, tuple[Reader, bool]]  # And whether each is evaluated with the average.
-    spec: Spec
-
     @property
-    def config(self) -> Config:
-        return self.job.config
+    def core(self) -> TrainerCore:
+        return self.trainer._core
+
+
+class Evaluator:
+    """A trained run, and a loader for each of its evaluation sets."""
+
+    def __init__(self, run: TrainedRun) -> None:
+        self.run = run
+        self._sets = Experiment(run.job).eval_sets()
+        self._loaders = {}
+        for name, each in self._sets.items():
+            batch_size = each.batch_size or run.job.config.data.batch_size
+            self._loaders[name] = inference.make_eval_loader(
+                run.core, each.data, batch_size, limit=each.max_batches
+            )
+        say_notes(Display(verbose=0), [loader.source for loader in self._loaders.values()])
 
     def metrics(self) -> dict[str, Any]:
         return self.measure(by_example=False)[0]
@@ -74,11 +81,14 @@ class Evaluator:
     def measure(self, by_example: bool) -> tuple[dict[str, Any], dict[str, dict[str, np.ndarray]]]:
         """The metrics, and each set's values by example."""
         metrics: dict[str, Any] = {}
-        tables, learner = {}, learner_of(self.trainer)
-        for name, (reader, ema) in self.sets.items():
-            with reader.compared_with(self.spec):
-                results, tables[name], _ = evaluate_source(learner, reader, ema=ema, by_example=by_example)
-            metrics |= {f"{name}/{metric}": value for metric, value in results.items()}
+        tables = {}
+        for name, loader in self._loaders.items():
+            with loader.compared_with(self.run.spec):
+                found = inference.evaluate(
+                    self.run.core, loader, ema=self._sets[name].ema, by_example=by_example
+                )
+            metrics |= {f"{name}/{metric}": value for metric, value in found.metrics.items()}
+            tables[name] = found.examples
         return metrics, tables
 
 
@@ -86,21 +96,8 @@ class Evaluator:
 def evaluating(
     place: str, overrides: Sequence[str], which: str, devices: Devices = None
 ) -> Iterator[Evaluator]:
-    with opened(place, overrides, which, devices) as found, _active_for_evaluation(job := found.job, place):
-        config = job.config
-        parts = objects.build_training_parts(config) if config.data.split else {}
-        given, trainer = objects.build_eval_sets(config, parts), found.trainer()
-        sets = {
-            name: (
-                reader_of(
-                    trainer, each.data, each.batch_size or config.data.batch_size, limit=each.max_batches
-                ),
-                each.ema,
-            )
-            for name, each in given.items()
-        }
-        say_notes(Display(verbose=0), (reader.source for reader, _ in sets.values()))
-        yield Evaluator(job, found.checkpoint, trainer, sets, stored_spec(found.run.path))
+    with opened(place, overrides, which, devices) as run, _active_for_evaluation(run.job, place):
+        yield Evaluator(run)
 
 
 def _active_for_evaluation(job: Job, place: str) -> contextlib.AbstractContextManager[None]:
@@ -116,7 +113,7 @@ def evaluate(
     """With a `table`, each example's values are written there."""
     with evaluating(place, overrides, which, devices) as evaluator:
         if table:
-            _check_output(table, "--per-example", (".csv", ".npz"), evaluator.job)
+            _check_output(table, "--per-example", (".csv", ".npz"), evaluator.run.job)
         metrics, tables = evaluator.measure(by_example=table is not None)
     if table:
         _write(table, stacked(tables, label="set"))
@@ -127,29 +124,30 @@ def predict(
     place: str, overrides: Sequence[str], which: str, devices: Devices, inputs: str, out: Path
 ) -> int:
     """Returns the number of examples."""
-    with opened(place, overrides, which, devices) as found:
-        return _predict(found, inputs, out)
+    with opened(place, overrides, which, devices) as run:
+        return _predict(run, inputs, out)
 
 
 NOT_FOR_PREDICTING = ("data.train", "data.eval", "data.transform", "optimizer", "callbacks")
 
 
-def _predict(found: Opened, inputs: str, out: Path) -> int:
-    job, config = found.job, found.job.config
-    _check_output(out, "--out", SUFFIXES, job, inputs)
+def _predict(run: TrainedRun, inputs: str, out: Path) -> int:
+    config = run.job.config
+    _check_output(out, "--out", SUFFIXES, run.job, inputs)
     data = readers.read(inputs, _reading_options(config, inputs), key="")
-    with job.active(NOT_FOR_PREDICTING):
-        function = objects.build_function(config.predict, "predict") if config.predict else None
-        trainer = found.trainer()
-        reader = reader_of(trainer, data, config.eval.batch_size or config.data.batch_size, labelled=False)
-        say_notes(Display(verbose=0), [reader.source])
-        with reader.compared_with(stored_spec(found.run.path)):
-            outputs, ids = predict_source(learner_of(trainer), reader, function, ema=config.eval.ema)
-    columns, encoding = name_outputs(outputs), intake_of(trainer).encoding
+    with run.job.active(NOT_FOR_PREDICTING):
+        function = Experiment(run.job).predict_function()
+        batch_size = config.eval.batch_size or config.data.batch_size
+        loader = inference.make_eval_loader(run.core, data, batch_size, labelled=False)
+        say_notes(Display(verbose=0), [loader.source])
+        with loader.compared_with(run.spec):
+            outputs, ids = inference.predict(run.core, loader, function, ema=config.eval.ema)
+    columns = name_outputs(outputs)
+    encoding = run.core.schema.encoding if run.core.schema else None
     if encoding and out.suffix.lower() == ".csv":
         columns = as_answers(columns, encoding, ids)
     _write(out, columns)
-    return len(reader.source)
+    return len(loader.source)
 
 
 def _reading_options(config: Config, inputs: str) -> FileOptions:
@@ -163,18 +161,19 @@ def _reading_options(config: Config, inputs: str) -> FileOptions:
 
 
 @contextlib.contextmanager
-def opened(place: str, overrides: Sequence[str], which: str, devices: Devices) -> Iterator[Opened]:
+def opened(place: str, overrides: Sequence[str], which: str, devices: Devices) -> Iterator[TrainedRun]:
     if any(override.startswith("warm_start") for override in overrides):
         problem = "warm_start applies where training begins, and this command uses the run's checkpoint."
         raise UsageError(f"{problem} To evaluate other weights, use Trainer.warm_start and evaluate.")
     with run_at(place, which) as (run, checkpoint):
         job = dataclasses.replace(job_from_run(run, overrides, exact_code=True), devices=devices)
-        yield Opened(job, run, which, checkpoint)
+        yield TrainedRun(job, run, which, checkpoint)
 
 
 def fitted_to_devices(job: Job) -> Job:
     """With a mesh that its devices can form."""
-    config, sharding = job.config, job.config.sharding
+    config = job.config
+    sharding = config.sharding
     if mesh_shape(sharding, len(choose_devices(job.devices))) is None:  # It was laid out for other devices.
         flat = {axis: -1 if axis == DATA else 1 for axis in [DATA, *sharding.mesh]}
         config = config.model_copy(

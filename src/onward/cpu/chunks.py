@@ -1,15 +1,18 @@
 """Several updates in one call. Their number is an argument, so one executable serves every length."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onward.engine.state import HALTED, Report, State
+from onward.utils.trees import PyTree
+
+State = TypeVar("State")
 
 _ALIGNMENT = 64  # The CPU backend reads such an array where it lies, and copies any other.
 
@@ -17,50 +20,67 @@ _ALIGNMENT = 64  # The CPU backend reads such an array where it lies, and copies
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Chunk:
-    batches: Any  # Each field has a first axis more, of which only `count` places are filled.
+    """The batches of several updates, stacked in room of a fixed capacity."""
+
+    batches: PyTree  # Each field has a first axis more, of which only `count` places are filled.
     count: Any
 
     @classmethod
-    def empty(cls, like: Any, capacity: int) -> "Chunk":
-        def room(field: Any) -> np.ndarray:
+    def empty(cls, like: PyTree, capacity: int) -> "Chunk":
+        def room(field: np.ndarray) -> np.ndarray:
             return _aligned((capacity, *field.shape), jax.dtypes.canonicalize_dtype(field.dtype))
 
         return cls(jax.tree.map(room, like), np.int32(0))
 
-    def plus(self, batch: Any, steps: int = 1) -> "Chunk":
+    def plus(self, batch: PyTree, steps: int = 1) -> "Chunk":
         """Copies the batch, or those of several steps, into the next places."""
         for room, field in zip(jax.tree.leaves(self.batches), jax.tree.leaves(batch), strict=True):
             room[self.count : self.count + steps] = np.reshape(field, (steps, *room.shape[1:]))
         return Chunk(self.batches, self.count + steps)
 
 
-def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, raw.data, offset=-raw.ctypes.data % _ALIGNMENT)
 
 
-def work_through(chunk: Chunk, state: State, update: Callable[[State, Any], Any]) -> tuple[State, Report]:
-    """The report's arrays get a first axis like the chunk's, but its pictures are the last update's."""
+def run_chunk(
+    chunk: Chunk,
+    state: State,
+    update: Callable[[State, PyTree], tuple[State, PyTree, PyTree]],
+    is_halted: Callable[[State], jax.Array],
+) -> tuple[State, PyTree, PyTree]:
+    """Makes an update for each of the chunk's batches, inside a trace, until the state is halted.
 
-    def batch_at(place: Any) -> Any:
+    Args:
+        chunk: The batches.
+        state: The state before the first.
+        update: Returns the next state, a report, and something that is wanted from the last update only.
+        is_halted: Whether to leave the remaining batches out.
+
+    Returns:
+        The last state, the reports with a first axis like the chunk's, and the last update's third result.
+        The places of the updates that weren't made hold zeros.
+    """
+
+    def batch_at(place: jax.Array | int) -> PyTree:
         return jax.tree.map(lambda field: jax.lax.dynamic_index_in_dim(field, place, 0, False), chunk.batches)
 
-    def body(carry: tuple[jax.Array, State, Any, Any]) -> Any:
+    def goes_on(carry: tuple[jax.Array, State, PyTree, PyTree]) -> jax.Array:
+        place, state, _, _ = carry
+        return jnp.logical_and(place < chunk.count, ~is_halted(state))
+
+    def body(carry: tuple[jax.Array, State, PyTree, PyTree]) -> tuple[jax.Array, State, PyTree, PyTree]:
         place, state, reports, _ = carry
-        state, report = update(state, batch_at(place))
-        images = report.pop("images")
-        reports = jax.tree.map(
-            lambda rows, row: jax.lax.dynamic_update_index_in_dim(rows, row, place, 0), reports, report
-        )
-        return place + 1, state, reports, images
+        state, report, latest = update(state, batch_at(place))
+        store = functools.partial(jax.lax.dynamic_update_index_in_dim, index=place, axis=0)
+        reports = jax.tree.map(store, reports, report)
+        return place + 1, state, reports, latest
 
-    def goes_on(carry: tuple[jax.Array, State, Any, Any]) -> Any:
-        return (carry[0] < chunk.count) & ~carry[1]["counters"]["halted"]
-
-    capacity, outline = len(jax.tree.leaves(chunk.batches)[0]), jax.eval_shape(update, state, batch_at(0))[1]
-    images = jax.tree.map(jnp.zeros_like, outline.pop("images"))
-    reports = jax.tree.map(lambda row: jnp.zeros((capacity, *row.shape), row.dtype), outline)
-    reports["outcome"] += HALTED
-    _, state, reports, images = jax.lax.while_loop(goes_on, body, (jnp.int32(0), state, reports, images))
-    return state, {**reports, "images": images}  # type: ignore[typeddict-item]
+    capacity = len(jax.tree.leaves(chunk.batches)[0])
+    _, report, latest = jax.eval_shape(update, state, batch_at(0))
+    latest = jax.tree.map(jnp.zeros_like, latest)
+    reports = jax.tree.map(lambda row: jnp.zeros((capacity, *row.shape), row.dtype), report)
+    _, state, reports, latest = jax.lax.while_loop(goes_on, body, (jnp.int32(0), state, reports, latest))
+    return state, reports, latest

@@ -11,19 +11,16 @@ from onward.data.fields import Ragged, by_field, field_name, named_tuple, names_
 from onward.data.sampler import Indices
 from onward.data.sources import ID, Source, is_list, is_text, plain
 from onward.errors import UsageError, listing
-from onward.utils.trees import KeyPath, named_leaves, path_name
+from onward.utils.trees import KeyPath, PyTree, named_leaves, path_name
 
 
-class UnexpectedlyRagged(UsageError):
-    """Where nothing has been settled yet, this is how ragged data is found."""
-
-
-def collate(examples: Sequence[Any], indices: Indices, source: Source) -> Any:
+def collate(examples: Sequence[Any], indices: Indices, source: Source) -> PyTree:
     """A nest of arrays, with a `Ragged` where the lengths differ."""
     flat = [_flatten(example, index, source) for example, index in zip(examples, indices, strict=True)]
 
     def uneven(position: int) -> UsageError:
-        one, other = (f"example {indices[i]} has {_outline(*flat[i])}" for i in (0, position))
+        one = f"example {indices[0]} has {_outline(*flat[0])}"
+        other = f"example {indices[position]} has {_outline(*flat[position])}"
         return source.error(f"has uneven examples: {one}, but {other}. {source.uneven_repair}")
 
     for position, (_, structure) in enumerate(flat):
@@ -35,12 +32,13 @@ def collate(examples: Sequence[Any], indices: Indices, source: Source) -> Any:
         try:
             return Ragged.of(rows) if odd else np.stack(rows)
         except ValueError:
-            raise uneven(next((i for i in odd if rows[i].shape[1:] != rows[0].shape[1:]), odd[0])) from None
+            misshapen = [position for position in odd if rows[position].shape[1:] != rows[0].shape[1:]]
+            raise uneven((misshapen or odd)[0]) from None
 
     return jax.tree.unflatten(flat[0][1], map(stack, zip(*(leaves for leaves, _ in flat), strict=True)))
 
 
-def _flatten(example: Any, index: int, source: Source) -> tuple[list[np.ndarray], Any]:
+def _flatten(example: PyTree, index: int, source: Source) -> tuple[list[np.ndarray], Any]:
     fields = plain(tuple(example) if _lists_fields(example) else example)
     leaves, structure = jax.tree.flatten(fields, lambda node: node is None or is_list(node))
     try:
@@ -50,7 +48,7 @@ def _flatten(example: Any, index: int, source: Source) -> tuple[list[np.ndarray]
         raise source.error(f"has a field in example {index} that is no array: {error} {repair}") from None
 
 
-def _lists_fields(example: Any) -> bool:
+def _lists_fields(example: PyTree) -> bool:
     """Whether it is `[x, y]`, and not one vector."""
     # Types first: asking NumPy about each of a thousand tokens would cost more than stacking them.
     if not is_list(example) or all(map(np.isscalar, {type(item): item for item in example}.values())):
@@ -63,7 +61,7 @@ def _outline(leaves: list[np.ndarray], structure: Any) -> str:
     return listing(f"{name}{list(leaf.shape)}" for name, leaf in fields.items())
 
 
-def lengths_in(fields: Any) -> dict[str, np.ndarray]:
+def lengths_in(fields: PyTree) -> dict[str, np.ndarray]:
     """Each example's length, in the fields that hold numbers and have one."""
     return {
         name: rows.lengths if isinstance(rows, Ragged) else np.full(len(rows), rows.shape[1])
@@ -72,11 +70,19 @@ def lengths_in(fields: Any) -> dict[str, np.ndarray]:
     }
 
 
-def pad(fields: Any, padding: Padding | None, source: Source) -> tuple[Any, tuple[int, int], dict[str, int]]:
+def has_ragged(fields: PyTree) -> bool:
+    """Whether a field of numbers needs padding."""
+    return any(isinstance(rows, Ragged) and not is_text(rows) for rows in jax.tree.leaves(fields))
+
+
+def pad(
+    fields: PyTree, padding: Padding | None, source: Source
+) -> tuple[PyTree, tuple[int, int], dict[str, int]]:
     """The fields with their masks, how many positions are padding out of how many, and the longest rows."""
     if padding is None and not any(isinstance(leaf, Ragged) for leaf in jax.tree.leaves(fields)):
         return fields, (0, 0), {}
-    leaves, ragged = by_field(fields), padding.widths if padding else {}
+    leaves = by_field(fields)
+    ragged = padding.widths if padding else {}
     lengths = {name: each for name, each in lengths_in(fields).items() if name in ragged}
     longest = {name: int(each.max()) for name, each in lengths.items()}
     widths = padding.widths_for(longest) if padding else {}
@@ -86,7 +92,8 @@ def pad(fields: Any, padding: Padding | None, source: Source) -> tuple[Any, tupl
 
     def fill(path: KeyPath, rows: np.ndarray | Ragged) -> Any:
         name = field_name(path)
-        if width := own_masks.get(name) or widths.get(name):
+        width = own_masks.get(name) or widths.get(name)
+        if width:
             rows = rows if isinstance(rows, Ragged) else Ragged.of(list(rows))
             if padding and name in padding.blanks and not rows.lengths.any():
                 dtype, shape = padding.blanks[name]
@@ -98,29 +105,33 @@ def pad(fields: Any, padding: Padding | None, source: Source) -> tuple[Any, tupl
             span = f"from {rows.lengths.min()} to {rows.lengths.max()}"
             problem = f"{source.label} has uneven examples: the lengths of {name!r} run {span}."
             repair = f"To pad and mask it, train with `ragged: [{name}]` beside the batch size."
-            raise UnexpectedlyRagged(f"{problem} Training began with that field even. {repair}", source.key)
+            raise UsageError(f"{problem} Training began with that field even. {repair}", source.key)
         return None if isinstance(rows, Ragged) else rows
 
     fields = jax.tree.map_with_path(fill, fields)
     for path, mask in masks.items():
         fields = _with_mask(fields, path, mask)
     total = sum(len(each) * widths[name] for name, each in lengths.items())
-    return fields, (total - sum(int(each.sum()) for each in lengths.values()), total), longest
+    real = sum(int(each.sum()) for each in lengths.values())
+    return fields, (total - real, total), longest
 
 
-def _with_mask(node: Any, path: KeyPath, mask: np.ndarray) -> Any:
+def _with_mask(node: PyTree, path: KeyPath, mask: np.ndarray) -> Any:
     if not path:
         return {"x": node, "x_mask": mask}
     if isinstance(node, dict):
         name = path[0].key
-        return node | ({name: _with_mask(node[name], path[1:], mask)} if path[1:] else {f"{name}_mask": mask})
-    names, place = names_in(node), getattr(path[0], "idx", None)
+        if len(path) == 1:
+            return node | {f"{name}_mask": mask}
+        return node | {name: _with_mask(node[name], path[1:], mask)}
+    names = names_in(node)
+    place = getattr(path[0], "idx", None)
     name = path[0].name if place is None else names[place]
     fields = _with_mask(dict(zip(names, node, strict=True)), (jax.tree_util.DictKey(name), *path[1:]), mask)
     return named_tuple(tuple(fields), tuple(fields.values()))
 
 
-def for_device(fields: Any, source: Source) -> Any:
+def for_device(fields: PyTree, source: Source) -> PyTree:
     """A device holds only numbers, so ids and file names reach the loss as `None`."""
 
     def keep(path: KeyPath, rows: np.ndarray) -> np.ndarray | None:
@@ -139,14 +150,17 @@ def for_device(fields: Any, source: Source) -> Any:
     return numeric
 
 
-def ids_in(fields: Any) -> dict[str, Any]:
+def ids_in(fields: PyTree) -> dict[str, np.ndarray]:
+    """The `id` field by name, or nothing if there is none."""
     ids = fields.get(ID) if isinstance(fields, dict) else None
-    return {ID: ids} if hasattr(ids, "shape") else {}
+    return {ID: ids} if ids is not None and hasattr(ids, "shape") else {}
 
 
-def split_ids(batch: Any) -> tuple[Any, dict[str, Any]]:
+def split_ids(batch: PyTree) -> tuple[PyTree, dict[str, Any]]:
     """A batch of the user's own as a device can take it, and its `id` field if it has one."""
     ids = batch.get(ID) if isinstance(batch, dict) else None
-    if ids is None or isinstance(ids, jax.Array):
-        return batch, {} if ids is None else {ID: ids}
-    return batch | {ID: None} if np.asarray(ids).dtype.kind in "SUTO" else batch, {ID: ids}
+    if ids is None:
+        return batch, {}
+    if not isinstance(ids, jax.Array) and np.asarray(ids).dtype.kind in "SUTO":
+        batch = batch | {ID: None}
+    return batch, {ID: ids}

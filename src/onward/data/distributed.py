@@ -11,27 +11,31 @@ from onward.data.fields import field_name
 from onward.data.pipeline import Batch, Pipeline, Request
 from onward.data.sources import ID
 from onward.utils.distributed import ProcessGroup
-from onward.utils.trees import KeyPath, count_rows
+from onward.utils.trees import KeyPath, PyTree, count_rows
 
 
 class Devices(Protocol):
+    """What the loaders need of the engine's `Placement`."""
+
     group: ProcessGroup
 
-    def batch(self, batch: Any, at_once: bool = False) -> Any: ...
+    def batch(self, batch: PyTree, at_once: bool = False) -> PyTree: ...
 
     def own_rows(self, rows: int) -> np.ndarray | None: ...
 
-    def from_own_rows(self, batch: Any, rows: int) -> Any: ...
+    def from_own_rows(self, batch: PyTree, rows: int) -> PyTree: ...
 
 
 @dataclass(frozen=True)
 class Share:
+    """This process's rows of each batch."""
+
     devices: Devices
     pipeline: Pipeline
     with_ids: bool
 
     def narrowed(self, request: Request) -> Request:
-        """A function of a whole batch may mix its rows, and so gets all of them."""
+        """The request for this process's rows. A function of a batch may mix rows, and so gets all."""
         own = self.devices.own_rows(len(request.indices))
         if own is None or any(stage.takes_batch for stage in self.pipeline.stages):
             return request
@@ -60,16 +64,18 @@ class Share:
 
         def widen(path: KeyPath, rows: np.ndarray) -> np.ndarray:
             name = field_name(path)
-            if (width := widths.get(name) or widths.get(name.removesuffix("_mask"))) is None:
+            width = widths.get(name) or widths.get(name.removesuffix("_mask"))
+            if width is None:
                 return rows
             gap = max(0, width - rows.shape[1])
             return np.pad(rows[:, :width], [(0, 0), (0, gap), *[(0, 0)] * (rows.ndim - 2)])
 
-        rows, read = len(batch.identity["index"]), len(everyones) * count_rows(batch.fields)
-        cells, used = rows * sum(widths.values()), int(everyones[:, 0].sum()) * rows // read
-        return batch._replace(
-            fields=jax.tree.map_with_path(widen, batch.fields), padding=(cells - used, cells)
-        )
+        rows = len(batch.identity["index"])
+        read = len(everyones) * count_rows(batch.fields)
+        cells = rows * sum(widths.values())
+        used = int(everyones[:, 0].sum()) * rows // read
+        fields = jax.tree.map_with_path(widen, batch.fields)
+        return batch._replace(fields=fields, padding=(cells - used, cells))
 
     def _all_ids(self, ids: np.ndarray, rows: int) -> np.ndarray:
         own: Any = self.devices.own_rows(rows)

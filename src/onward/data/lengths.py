@@ -1,9 +1,11 @@
 """Finds which fields are ragged, and how long each example is."""
 
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from onward.data.buckets import Padding
 from onward.data.collate import lengths_in
 from onward.data.fields import Ragged, by_field
 from onward.data.pipeline import Pipeline, Request
@@ -11,35 +13,54 @@ from onward.data.sources import Lengths
 from onward.data.streams import Working
 from onward.errors import UsageError, suggest
 
-_CHUNK = 256
+_EXAMPLES_AT_ONCE = 256
 
 
-def known_lengths(pipeline: Pipeline, named: Collection[str], working: Working) -> Lengths:
-    """Those of the ragged fields, where finding them runs no code of the user's or is known to be needed."""
-    stored = pipeline.source.lengths(named)
+class RaggedFields(NamedTuple):
+    """The fields that need padding. There are none if `lengths` is empty."""
+
+    lengths: Lengths
+    blanks: dict[str, Any]  # Each field's type and inner shape, which an empty example doesn't show.
+
+    def padding(self, buckets: int | list[int] | None) -> Padding | None:
+        return Padding.fitted(self.lengths, buckets, self.blanks) if self.lengths else None
+
+
+def quietly(label: str, done: int, total: int) -> None:
+    """Shows no progress."""
+
+
+def find_known(pipeline: Pipeline, named: Collection[str], working: Working) -> RaggedFields:
+    """The ragged fields, if finding them runs no code of the user's, or is known to be needed."""
+    source = pipeline.source
+    stored = source.lengths(named)
     if not pipeline.changes_examples and stored is not None and stored.keys() >= set(named):
-        return stored
-    is_list = stored is None and not pipeline.source.runs_user_code and not pipeline.changes_examples
-    return measure(pipeline, named, working) if stored or named or is_list else {}
+        return RaggedFields(stored, {})
+    is_plain_list = stored is None and not source.runs_user_code and not pipeline.changes_examples
+    if stored or named or is_plain_list:
+        return measure_all(pipeline, named, working)
+    return RaggedFields({}, {})
 
 
-def measure(pipeline: Pipeline, named: Collection[str], working: Working) -> Lengths:
-    """Reads every example once, as the first epoch would see it."""
-    source, size = pipeline.source, len(pipeline.source)
+def measure_all(pipeline: Pipeline, named: Collection[str], working: Working) -> RaggedFields:
+    """Reads every example once, as the first epoch would see it. The source remembers the result."""
+    source = pipeline.source
 
     def requests() -> Iterator[Request]:
-        for number, start in enumerate(range(0, size, _CHUNK)):
-            working(f"Measuring the lengths in {source.label}", start, size)
-            yield Request(np.arange(start, min(start + _CHUNK, size)), number, epoch=0)
+        for number, start in enumerate(range(0, len(source), _EXAMPLES_AT_ONCE)):
+            working(f"Measuring the lengths in {source.label}", start, len(source))
+            yield Request(np.arange(start, min(start + _EXAMPLES_AT_ONCE, len(source))), number, epoch=0)
 
     key = (pipeline.seed, *(id(stage.function) for stage in pipeline.stages), *sorted(named))
     if key not in source.measured:
-        source.measured[key] = lengths_of(pipeline, requests(), named)
-    return source.measured[key]
+        source.measured[key] = measure(pipeline, requests(), named)
+    return RaggedFields(*source.measured[key])
 
 
-def lengths_of(pipeline: Pipeline, requests: Iterable[Request], named: Collection[str]) -> Lengths:
+def measure(pipeline: Pipeline, requests: Iterable[Request], named: Collection[str]) -> RaggedFields:
+    """The fields whose lengths differ among these examples, and the `named` ones in any case."""
     parts = []
+    blanks = {}
     for request in requests:
         with pipeline.seeded(request):
             fields = pipeline.unpadded(request)
@@ -47,12 +68,11 @@ def lengths_of(pipeline: Pipeline, requests: Iterable[Request], named: Collectio
         for name, rows in by_field(fields).items():
             if name in parts[-1] and parts[-1][name].any():
                 inner = rows.values.shape[1:] if isinstance(rows, Ragged) else rows.shape[2:]
-                pipeline.source.blanks[name] = [str(rows.dtype), list(inner)]
-    lengths = {
-        name: np.concatenate([part[name] for part in parts])
-        for name in parts[0]
-        if all(name in p for p in parts)
-    }
-    for name in set(named) - lengths.keys():
-        raise UsageError(f"no field named {name!r} has a length. {suggest(name, lengths)}", "ragged")
-    return {name: each for name, each in lengths.items() if name in named or each.min() != each.max()}
+                blanks[name] = [str(rows.dtype), list(inner)]
+    common = [name for name in parts[0] if all(name in part for part in parts)]
+    for name in named:
+        if name not in common:
+            raise UsageError(f"no field named {name!r} has a length. {suggest(name, common)}", "ragged")
+    lengths = {name: np.concatenate([part[name] for part in parts]) for name in common}
+    ragged = {name: each for name, each in lengths.items() if name in named or each.min() != each.max()}
+    return RaggedFields(ragged, blanks)

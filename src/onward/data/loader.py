@@ -1,92 +1,212 @@
-"""The training batches, by step."""
+"""Turns a step into its training batch."""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from onward.data.buckets import Padding
-from onward.data.collate import UnexpectedlyRagged
 from onward.data.distributed import Devices, Share
-from onward.data.intake import Intake, quietly
-from onward.data.lengths import known_lengths, lengths_of, measure
+from onward.data.lengths import RaggedFields, find_known, measure, measure_all, quietly
 from onward.data.load import open_source
 from onward.data.pipeline import Batch, Pipeline, Request, Stage
 from onward.data.sampler import BucketedOrder, ShuffledOrder
+from onward.data.schema import Schema, Spec, spec_of
 from onward.data.settings import Loading
-from onward.data.sources import Lengths, Source
-from onward.data.spec import Spec, spec_of
+from onward.data.sources import Source
 from onward.data.streams import Position, Stream, Working
 from onward.data.workers import Prefetcher
 from onward.errors import UsageError
 from onward.utils.trees import named_leaves
 
-_STREAM_SAMPLE = 1024  # The examples that a ragged stream's widths are chosen from.
+_STREAM_SAMPLE = 1024  # A ragged stream's widths are chosen from so many examples.
 
 
-class Feed:
-    """`settle` comes first: it finds what the intake doesn't know yet, and tells it."""
+@dataclass(frozen=True)
+class TrainingData:
+    """The training examples, and all that decides their batches."""
+
+    source: Source
+    settings: Loading
+    stages: tuple[Stage, ...]  # `preprocess` and then `transform`, where they are given.
+    seed: int
+
+    def __post_init__(self) -> None:
+        size = self.source.size
+        if size and self.settings.batch_size > size:
+            problem = f"{self.settings.batch_size} is more than the {size} examples in {self.source.label}."
+            raise UsageError(f"{problem} Use {size} or less.", "batch_size")
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Where a run's batches go. A loader without one reads whole batches on the calling thread."""
+
+    devices: Devices
+    end: int  # Workers read no further than this step.
+    with_ids: bool  # Whether the processes of a group tell each other their examples' ids.
+    on_host: bool  # Whether workers leave a batch on the host, and don't copy it to the devices.
+
+
+class Loader:
+    """The training batches by step. Close it to end its workers.
+
+    Making one reads the batch at `step`, and learns from the data whatever `schema` doesn't say.
+
+    Args:
+        data: The examples, and how to batch them.
+        schema: What earlier training learnt from the data. At step 0 everything is learnt anew.
+        step: The first step whose batch will be asked for.
+        position: Where a stream was at that step.
+        delivery: The devices to make batches for, by workers if `data` has any.
+        working: Shows the progress of measuring or replaying.
+
+    Attributes:
+        schema: How the data is read. Evaluation and prediction read theirs the same way.
+        spec: The shape and type of each field.
+    """
 
     def __init__(
-        self, intake: Intake, source: Source, loading: Loading, transform: Stage | None, seed: int
+        self,
+        data: TrainingData,
+        schema: Schema | None = None,
+        step: int = 0,
+        position: Position | None = None,
+        delivery: Delivery | None = None,
+        working: Working = quietly,
     ) -> None:
-        self._intake, self._raw, self._loading, self._seed = intake, source, loading, seed
-        self._stages = intake.stages + ((transform,) if transform else ())
-        self._cursor = source.cursor(loading.batch_size, seed) if isinstance(source, Stream) else None
-        self._order = ShuffledOrder(source.size or loading.batch_size, loading.batch_size, seed)
-        self._first: tuple[int, Batch] | None = None  # Compiling looks at a batch before training uses it.
-        self._ahead: tuple[int, Batch] | None = None
-        self._prefetcher: Prefetcher | None = None
+        self.data = data
+        source = data.source
+        batch_size = data.settings.batch_size
+        known = schema if step else None
+        encoding = known.encoding if known and known.encoding else source.own_encoding()
+        padding = known.padding if known else None
+        self.pipeline = Pipeline(source.encoded(encoding), data.seed, data.stages, padding)
+        self._order = ShuffledOrder(source.size or batch_size, batch_size, data.seed)
+        self._cursor = source.cursor(batch_size, data.seed) if isinstance(source, Stream) else None
         self._share: Share | None = None
-        self.pipeline = Pipeline(source, seed, self._stages)
-
-    def settle(self, step: int, position: Position | None, working: Working) -> None:
-        intake, loading = self._intake, self._loading
-        if step == 0:
-            intake.load(None)
-        intake.encoding = intake.encoding or self._raw.own_encoding()
-        self.pipeline = Pipeline(self._raw.encoded(intake.encoding), self._seed, self._stages, intake.padding)
+        self._prefetcher: Prefetcher | None = None
+        self._ahead: tuple[int, Batch] | None = None
         if self._cursor:
             self._cursor.seek(step, position, working)
-        named = {*loading.ragged, *(intake.padding.widths if intake.padding else ())}
+        # It is kept, because the dry run looks at this batch before training uses it.
+        self._first_step = step
+        self._first = self._read_first(known, working)
+        self.schema = Schema(encoding, self.pipeline.padding, data.settings.buckets)
+        self.spec = self.schema.describe(spec_of(self._first.fields))
+        if delivery:
+            self._deliver(delivery)
+
+    def batch(self, step: int, most: int = 1) -> Batch:
+        """The batch that follows `step` earlier ones. Plain arrays give `most` batches at the cost of few."""
+        ahead = self._ahead
+        self._ahead = None
+        if step == self._first_step:
+            batch = self._first
+        elif ahead and ahead[0] == step and ahead[1].steps <= most:
+            batch = ahead[1]
+        elif most > 1 and self._can_gather:
+            batch = self._gather(step, most)
+        elif self._prefetcher:
+            batch = self._prefetcher.get(step)
+        else:
+            batch = self.pipeline(self._request(step))
+        return self._share.joined(batch) if self._share else batch
+
+    def look_ahead(self, step: int, most: int) -> None:
+        """Prepares what `batch` will be asked for next, where that is quick and runs no user code."""
+        if most > 1 and self._can_gather:
+            self._ahead = step, self._gather(step, most)
+
+    def consumed(self, step: int) -> Position | None:
+        """Lets a stream forget the batches before `step`, and returns its position there."""
         if not self._cursor:
-            self._pad_to(known_lengths(self.pipeline, named, working))
-        is_outdated = self._cursor and loading.buckets != intake.buckets
-        if (is_outdated or not self.pipeline.padding) and (named or loading.buckets):
-            self._pad_to(self._measure(step, named, working))
+            return None
+        self._cursor.forget_before(step)
+        return self._cursor.position(step)
+
+    @property
+    def queue_fill(self) -> float:
+        """The share of the workers' queue that was ready for the latest batch."""
+        return self._prefetcher.fill if self._prefetcher else 0.0
+
+    def close(self) -> None:
+        """Ends the workers. From here on, the calling thread reads."""
+        if self._prefetcher:
+            self._prefetcher.close()
+        self._prefetcher = None
+
+    def _read_first(self, known: Schema | None, working: Working) -> Batch:
+        """Chooses the padding. Examples are all read for it only if something shows that they are ragged."""
+        buckets = self.data.settings.buckets
+        named = set(self.data.settings.ragged)
+        if self.pipeline.padding:
+            named |= self.pipeline.padding.widths.keys()
+        if not self._cursor:
+            self._pad(find_known(self.pipeline, named, working))
+        # A stream keeps the widths that it began with, since its next examples might suggest others.
+        is_outdated = self._cursor and known and buckets != known.buckets
+        if (named or buckets) and (is_outdated or not self.pipeline.padding):
+            self._pad(self._measure(named, working))
             if not self.pipeline.padding:
                 raise UsageError("no field's examples differ in their length. Remove the setting.", "buckets")
-        try:
-            self._first = step, self.pipeline(self._request(step))
-        except UnexpectedlyRagged:
-            if intake.is_settled or self.pipeline.padding:
-                raise
-            self._pad_to(self._measure(step, named, working))
-            self._first = step, self.pipeline(self._request(step))
-        intake.padding, intake.buckets, intake.is_settled = self.pipeline.padding, loading.buckets, True
+        if known is None and not self.pipeline.padding:
+            batch = self.pipeline.batch_if_even(self._request(self._first_step))
+            if batch is not None:
+                return batch
+            self._pad(self._measure(named, working))
+        return self.pipeline(self._request(self._first_step))
 
-    def _measure(self, step: int, named: set[str], working: Working) -> Lengths:
+    def _measure(self, named: set[str], working: Working) -> RaggedFields:
         if not self._cursor:
-            return measure(self.pipeline, named, working)
-        requests = [self._request(step)]
+            return measure_all(self.pipeline, named, working)
+        requests = [self._request(self._first_step)]
         with contextlib.suppress(Exception):  # A stream's end or failure is for its own step to report.
-            while len(requests) * self._loading.batch_size < _STREAM_SAMPLE:
-                requests.append(self._request(step + len(requests)))
-        return lengths_of(self.pipeline, requests, named)
+            while len(requests) * self.data.settings.batch_size < _STREAM_SAMPLE:
+                requests.append(self._request(self._first_step + len(requests)))
+        return measure(self.pipeline, requests, named)
 
-    def _pad_to(self, lengths: Lengths) -> None:
-        if not lengths:
-            return
-        buckets, longest = self._loading.buckets, max(int(each.max()) for each in lengths.values())
-        if isinstance(buckets, list) and buckets[-1] < longest:
-            problem = f"the last width is {buckets[-1]}, but an example has a length of {longest}."
+    def _pad(self, ragged: RaggedFields) -> None:
+        settings = self.data.settings
+        longest = max((int(each.max()) for each in ragged.lengths.values()), default=0)
+        if isinstance(settings.buckets, list) and settings.buckets[-1] < longest:
+            problem = f"the last width is {settings.buckets[-1]}, but an example has a length of {longest}."
             raise UsageError(f"{problem} Add a width, or cut examples short in `preprocess`.", "buckets")
-        padding = Padding.fitted(lengths, buckets, self.pipeline.source.blanks)
+        padding = ragged.padding(settings.buckets)
+        if padding is None:
+            return
         self.pipeline = dataclasses.replace(self.pipeline, padding=padding)
         if not self._cursor:
-            self._order = BucketedOrder(padding.buckets_of(lengths), self._loading.batch_size, self._seed)
+            self._order = BucketedOrder(
+                padding.buckets_of(ragged.lengths), settings.batch_size, self.data.seed
+            )
+
+    def _deliver(self, delivery: Delivery) -> None:
+        devices = delivery.devices
+        if devices.group.size > 1:
+            self._share = Share(devices, self.pipeline, delivery.with_ids)
+            request = self._request(self._first_step)
+            if request.whole is not None:
+                self._first = self.pipeline(request)
+        workers = self.data.settings.workers
+        if not workers.count:
+            return
+
+        def place(batch: Batch) -> Batch:
+            if self._share or delivery.on_host:
+                return batch
+            return batch._replace(fields=devices.batch(batch.fields, at_once=True))
+
+        self._first = place(self._first)
+        self._prefetcher = Prefetcher(self.pipeline, workers, self._request, place, delivery.end)
+        try:
+            if workers.kind == "process":
+                _check_agreement(self._first, self._prefetcher.get(self._first_step))
+        except BaseException:
+            self.close()
+            raise
 
     def _request(self, step: int) -> Request:
         if self._cursor:
@@ -97,101 +217,53 @@ class Feed:
             request = Request(self._order.indices(step), step, step // self._order.steps_per_epoch)
         return self._share.narrowed(request) if self._share else request
 
-    def start(self, end: int, devices: Devices, with_ids: bool, on_host: bool = False) -> None:
-        """From here on, batches are made for these devices, and by workers if there are any.
-
-        Workers also copy them there, unless they are wanted `on_host`.
-        """
-        assert self._first is not None
-        (step, first), workers, is_alone = self._first, self._loading.workers, devices.group.size == 1
-        self._share = None if is_alone else Share(devices, self.pipeline, with_ids)
-        if (request := self._request(step)).whole is not None:
-            first = self.pipeline(request)
-
-        def place(fields: Any) -> Any:
-            return devices.batch(fields, at_once=True) if is_alone and not on_host else fields
-
-        self._first = step, first._replace(fields=place(first.fields)) if workers.count else first
-        if workers.count:
-            self._prefetcher = Prefetcher(self.pipeline, workers, self._request, place, end)
-            if workers.kind == "process":
-                _check_agreement(self._first[1], self._prefetcher.get(step))
-
-    def batch(self, step: int, most: int = 1) -> Batch:
-        """The batch that follows `step` earlier ones. Plain arrays give `most` batches at the cost of few."""
-        ahead, self._ahead = self._ahead, None
-        if self._first and self._first[0] == step:
-            batch = self._first[1]
-        elif ahead and ahead[0] == step and ahead[1].steps <= most:
-            batch = ahead[1]
-        elif most > 1 and self._can_join:
-            batch = self._joined(step, most)
-        else:
-            batch = self._prefetcher.get(step) if self._prefetcher else self.pipeline(self._request(step))
-        return self._share.joined(batch) if self._share else batch
-
-    def look_ahead(self, step: int, most: int) -> None:
-        """Prepares what `batch` will be asked for next, where that is quick and runs no user code."""
-        if most > 1 and self._can_join:
-            self._ahead = step, self._joined(step, most)
-
     @property
-    def _can_join(self) -> bool:
+    def _can_gather(self) -> bool:
         return self.pipeline.only_gathers and not (self._prefetcher or self._share)
 
-    def _joined(self, step: int, steps: int) -> Batch:
+    def _gather(self, step: int, steps: int) -> Batch:
         indices = np.concatenate([self._order.indices(each) for each in range(step, step + steps)])
         return self.pipeline(Request(indices, step))._replace(steps=steps)
-
-    def queue_fill(self) -> float | None:
-        return self._prefetcher.fill if self._prefetcher else None
-
-    def consumed(self, step: int) -> Position | None:
-        """Where a stream is after `step` batches, however far it has been read ahead."""
-        if not self._cursor:
-            return None
-        self._cursor.forget_before(step)
-        return self._cursor.position(step)
-
-    def spec(self) -> Spec:
-        assert self._first is not None
-        spec, padding, encoding = spec_of(self._first[1].fields), self.pipeline.padding, self._intake.encoding
-        for field, widths in padding.widths.items() if padding else ():
-            for name in spec.keys() & {field, f"{field}_mask"}:
-                spec[name] = dataclasses.replace(
-                    spec[name], shape=(max(widths), *spec[name].shape[1:]), ragged=True
-                )
-        if encoding and encoding.get("classes") and "y" in spec:
-            spec["y"] = dataclasses.replace(spec["y"], classes=tuple(encoding["classes"]))
-        return spec
-
-    def close(self) -> None:
-        """Ends the workers. From here on, the calling thread reads."""
-        if self._prefetcher:
-            self._prefetcher.close()
-        self._prefetcher = None
 
 
 def _check_agreement(ours: Batch, theirs: Batch) -> None:
     """A worker imports the user's modules anew, and so misses whatever was put into them since."""
-    own, other = (
-        {name: np.asarray(rows).tobytes() for name, rows in named_leaves(batch.fields).items()}
-        for batch in (ours, theirs)
-    )
-    for name in (name for name in own | other if own.get(name) != other.get(name)):
-        problem = f"a worker process made the first batch's {name!r} differently from the trainer."
-        cause = "The data may read a module's variable that was set at run time, or a generator of its own."
+
+    def contents(batch: Batch) -> dict[str, bytes]:
+        return {name: np.asarray(rows).tobytes() for name, rows in named_leaves(batch.fields).items()}
+
+    own = contents(ours)
+    other = contents(theirs)
+    differing = [name for name in own | other if own.get(name) != other.get(name)]
+    if differing:
         raise UsageError(
-            f"{problem} {cause} Keep such values in the data set, and draw from `rng`.", "workers"
+            f"a worker process made the first batch's {differing[0]!r} differently from the trainer. "
+            "The data may read a module's variable that was set at run time, or a generator of its own. "
+            "Keep such values in the data set, and draw from `rng`.",
+            "workers",
         )
 
 
-def data_spec(data: Any, preprocess: Callable[..., Any] | None = None) -> Spec:
-    """Each field's `shape` without the batch axis, its `dtype`, any `classes`, and whether it is `ragged`.
+def data_spec(data: object, preprocess: Callable[..., Any] | None = None) -> Spec:
+    """Describes a dataset's fields, so that you can size a model from its data.
 
-    It is what a config gives a model as `spec`, were `data` the training data.
+    The result is what a config gives a model as `spec`, if `data` is the training data.
+
+    >>> spec = data_spec({"x": np.zeros((100, 28, 28), np.float32), "y": np.arange(100)})
+    >>> spec["x"].shape, spec["x"].ragged
+    ((28, 28), False)
+
+    Args:
+        data: Anything that `Trainer.fit` can train on.
+        preprocess: A function that changes each example or batch, as given to `Trainer`.
+
+    Returns:
+        For each field, its `shape` without the batch axis, its `dtype`, the names of its `classes` if the
+        data has them, and whether it is `ragged`.
+
+    Raises:
+        UsageError: The data can't be read, or its examples can't be stacked into a batch.
     """
     source = open_source(data, "data")
-    feed = Feed(Intake(preprocess), source, Loading(batch_size=min(source.size or 32, 32)), None, seed=0)
-    feed.settle(0, None, quietly)
-    return feed.spec()
+    settings = Loading(batch_size=min(source.size or 32, 32))
+    return Loader(TrainingData(source, settings, Stage.of(preprocess=preprocess), seed=0)).spec

@@ -9,15 +9,18 @@ import jax
 import numpy as np
 
 from onward.data.buckets import Padding
-from onward.data.collate import collate, for_device, ids_in, pad
+from onward.data.collate import collate, for_device, has_ragged, ids_in, pad
 from onward.data.sampler import Indices
 from onward.data.sources import Source, is_list, plain
 from onward.errors import UsageError, listing
 from onward.utils.seeding import borrowed_globals
 from onward.utils.signatures import function_name, named_parameters, requested
+from onward.utils.trees import PyTree
 
 
 class Request(NamedTuple):
+    """Which examples make up a batch."""
+
     indices: Indices
     number: int  # The step, or in evaluation the batch's place.
     epoch: int | None = None  # None outside training.
@@ -27,7 +30,9 @@ class Request(NamedTuple):
 
 
 class Batch(NamedTuple):
-    fields: Any
+    """The arrays that the loss gets, and what the host needs to know about them."""
+
+    fields: PyTree
     identity: dict[str, np.ndarray]  # Each example's `index`, and its `id` if the data has one.
     padding: tuple[int, int]  # Positions that are padding, and all positions.
     longest: Mapping[str, int] = {}  # In each ragged field.
@@ -48,11 +53,17 @@ class Stage:
 
     def __init__(self, function: Callable[..., Any], role: str) -> None:
         requested(function, role, ("example", "rng") if role == "transform" else ("example",), offered=())
-        self.function, self.role = function, role
+        self.function = function
+        self.role = role
         self.takes_batch = next(iter(named_parameters(function)), "") == "batch"
 
-    def __call__(self, value: Any, words: list[int], indices: Any, source: Source) -> Any:
-        rng = [np.random.default_rng(words)] if self.role == "transform" else []
+    @classmethod
+    def of(cls, **functions: Callable[..., Any] | None) -> tuple["Stage", ...]:
+        """A stage for each function that is given, by role."""
+        return tuple(cls(function, role) for role, function in functions.items() if function is not None)
+
+    def __call__(self, value: PyTree, seeds: list[int], indices: Any, source: Source) -> PyTree:
+        rng = [np.random.default_rng(seeds)] if self.role == "transform" else []
         try:
             result = self.function(value, *rng)
         except Exception as error:
@@ -67,6 +78,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Pipeline:
+    """Reads a request's examples, changes each, stacks and pads them, and then changes the batch."""
+
     source: Source
     seed: int
     stages: tuple[Stage, ...] = ()
@@ -90,47 +103,40 @@ class Pipeline:
             fields = self.source.columns(request.indices)
             return Batch(fields, self._index(request) | ids_in(fields), (0, 0))
         with self.seeded(request):
-            return self.batch(request)
+            return self.unseeded(request)
+
+    def batch_if_even(self, request: Request) -> Batch | None:
+        """The batch, or None if the examples of one of its fields differ in their length."""
+        with self.seeded(request):
+            fields = self.unpadded(request)
+            return None if has_ragged(fields) else self._finish(request, fields)
+
+    def unseeded(self, request: Request) -> Batch:
+        """The batch, with the global generators left alone. This is for threads, which share them."""
+        return self._finish(request, self.unpadded(request))
 
     def seeded(self, request: Request) -> contextlib.AbstractContextManager[None]:
+        """Seeds the global generators for this request, if any of the user's code might draw from them."""
         if not self.stages and not self.source.runs_user_code:
             return contextlib.nullcontext()
         purpose = "evaluate" if request.epoch is None else "train"
-        # Or every process of a group would draw the same numbers for its own rows.
-        purpose += f" from row {request.first_row}" if request.first_row else ""
+        if request.first_row:  # Otherwise every process of a group would draw the same for its own rows.
+            purpose += f" from row {request.first_row}"
         return borrowed_globals(self.seed, purpose, request.number)
 
-    def _index(self, request: Request) -> dict[str, np.ndarray]:
-        return {"index": self.source.origin(request.indices if request.whole is None else request.whole)}
-
-    def batch(self, request: Request) -> Batch:
-        source, indices = self.source, self.source.origin(request.indices)
-        fields, padding, longest = pad(self.unpadded(request), self.padding, source)
-        ids = ids_in(fields)
-        for stage in self.stages:
-            if stage.takes_batch:
-                fields = stage(fields, [self.seed, request.epoch or 0, request.number], indices, source)
-                # Copied, since it may fill the same arrays again while these still wait for the device.
-                fields = jax.tree.map(lambda rows: np.asarray(rows).copy(), plain(fields), is_leaf=is_list)
-                if any(rows.shape[:1] != indices.shape for rows in jax.tree.leaves(fields)):
-                    raise UsageError(
-                        f"it must return {len(indices)} rows in every field, as it got.", stage.role
-                    )
-        return Batch(
-            for_device(fields, source), self._index(request) | ids | ids_in(fields), padding, longest
-        )
-
-    def unpadded(self, request: Request) -> Any:
-        source, indices = self.source, self.source.origin(request.indices)
-        if not self.changes_examples and (columns := source.columns(request.indices)) is not None:
+    def unpadded(self, request: Request) -> PyTree:
+        """The request's examples, changed and stacked, with a `Ragged` where their lengths differ."""
+        columns = None if self.changes_examples else self.source.columns(request.indices)
+        if columns is not None:
             return columns
-        examples = request.examples or source.examples(request.indices)
+        indices = self.source.origin(request.indices)
+        examples = request.examples or self.source.examples(request.indices)
         if self.changes_examples:
             pairs = zip(examples, indices.tolist(), strict=True)
             examples = [self._change(example, index, request.epoch or 0) for example, index in pairs]
-        return collate(examples, indices, source)
+        return collate(examples, indices, self.source)
 
-    def _change(self, example: Any, index: int, epoch: int) -> Any:
+    def _change(self, example: PyTree, index: int, epoch: int) -> PyTree:
         # A function that works in place must not change the data for later epochs.
         example = jax.tree.map(_copy, plain(example), is_leaf=_is_row)
         for stage in self.stages:
@@ -138,16 +144,29 @@ class Pipeline:
                 example = stage(example, [self.seed, epoch, index], index, self.source)
         return example
 
+    def _finish(self, request: Request, fields: PyTree) -> Batch:
+        indices = self.source.origin(request.indices)
+        fields, padding, longest = pad(fields, self.padding, self.source)
+        identity = self._index(request) | ids_in(fields)
+        for stage in self.stages:
+            if not stage.takes_batch:
+                continue
+            fields = stage(fields, [self.seed, request.epoch or 0, request.number], indices, self.source)
+            # It is copied, since the stage may fill the same arrays again while these wait for the device.
+            fields = jax.tree.map(lambda rows: np.asarray(rows).copy(), plain(fields), is_leaf=is_list)
+            if any(rows.shape[:1] != indices.shape for rows in jax.tree.leaves(fields)):
+                raise UsageError(f"it must return {len(indices)} rows in every field, as it got.", stage.role)
+        return Batch(for_device(fields, self.source), identity | ids_in(fields), padding, longest)
+
+    def _index(self, request: Request) -> dict[str, np.ndarray]:
+        return {"index": self.source.origin(request.indices if request.whole is None else request.whole)}
+
 
 def _is_row(node: Any) -> bool:
     return is_list(node) and bool(node) and isinstance(node[0], int | float | str)
 
 
-def _copy(leaf: Any) -> Any:
-    return (
-        leaf.copy()
-        if isinstance(leaf, np.ndarray | list)
-        else leaf.clone()
-        if hasattr(leaf, "clone")
-        else leaf
-    )
+def _copy(leaf: object) -> object:
+    if isinstance(leaf, np.ndarray | list):
+        return leaf.copy()
+    return leaf.clone() if hasattr(leaf, "clone") else leaf

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from onward.duration import Span, Time
 from onward.errors import UsageError
-from onward.settings import Count, Settings, Whole, as_list, as_whole, describe
+from onward.settings import Count, Settings, Trait, Whole, as_list, as_whole, describe
 from onward.utils.patterns import Patterns
 
 MAX_BUCKETS = 256
@@ -42,15 +42,15 @@ class Loading(Settings):
         None, description="How many widths ragged fields are padded to, or a list of the widths."
     )
     ragged: Patterns = Field([], description="Fields to pad and mask, even if the first batch is even.")
-    workers: Workers = Workers()
+    workers: Annotated[Workers, Trait.UNRECORDED] = Workers()
 
     @pydantic.field_validator("buckets")
     @classmethod
     def _check_buckets(cls, given: Any) -> Any:
-        is_list = isinstance(given, list | tuple)
-        numbers: Any = [as_whole(each) for each in (given if is_list else [given])]
         if given is None:
             return None
+        is_list = isinstance(given, list | tuple)
+        numbers: list[Any] = [as_whole(each) for each in (given if is_list else [given])]
         if not numbers or any(type(number) is not int or number < 1 for number in numbers):
             raise UsageError(
                 f"expected a count such as 8, or widths such as [32, 64], but got {describe(given)}."

@@ -38,11 +38,15 @@ class Prefetcher:
         pipeline: Pipeline,
         settings: Workers,
         request: Callable[[int], Request],
-        place: Callable[[Any], Any],
+        place: Callable[[Batch], Batch],
         end: int,
     ) -> None:
-        self._pipeline, self._settings, self._request, self._place = pipeline, settings, request, place
-        self._end, self._depth = end, settings.ahead or 2 * settings.count
+        self._pipeline = pipeline
+        self._settings = settings
+        self._request = request
+        self._place = place
+        self._end = end
+        self._depth = settings.ahead or 2 * settings.count
         self._tasks: queue.SimpleQueue[tuple[Request, Future[Batch]] | None] = queue.SimpleQueue()
         self._pending: dict[int, tuple[Request | None, Future[Batch]]] = {}
         self._processes: list[WorkerProcess] = []
@@ -51,8 +55,9 @@ class Prefetcher:
         if settings.kind == "process":
             packed = pack(pipeline)
             self._processes = [WorkerProcess(packed, pipeline.source) for _ in range(settings.count)]
-        for make in list[Any](self._processes) or [pipeline.batch] * settings.count:
-            # Daemons, since a thread that is stuck in the user's code can't be ended.
+        for number in range(settings.count):
+            make = self._processes[number] if self._processes else pipeline.unseeded
+            # They are daemons, since a thread that is stuck in the user's code can't be ended.
             threading.Thread(target=self._work, args=(make,), name="onward-data", daemon=True).start()
 
     def get(self, step: int) -> Batch:
@@ -88,12 +93,10 @@ class Prefetcher:
         return True
 
     def _work(self, make: Callable[[Request], Batch]) -> None:
-        while task := self._tasks.get():
-            request, future = task
+        for request, future in iter(self._tasks.get, None):
             if future.set_running_or_notify_cancel():
                 try:
-                    batch = make(request)
-                    future.set_result(batch._replace(fields=self._place(batch.fields)))
+                    future.set_result(self._place(make(request)))
                 except BaseException as error:
                     future.set_exception(error)
 
@@ -107,25 +110,21 @@ class Prefetcher:
 
 
 class WorkerProcess:
+    """A worker's process, seen from the trainer. Calling it with a request returns the batch."""
+
     def __init__(self, pipeline: bytes, source: Source) -> None:
         self._unsent: bytes | None = pipeline
         self._source = source
         self._busy = threading.Lock()
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         ours, theirs = socket.socketpair()
+        arguments = [str(theirs.fileno()), str(os.getpid())]
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "onward.data.worker_main",
-                    str(theirs.fileno()),
-                    str(os.getpid()),
-                ],
+                [sys.executable, "-P", "-m", "onward.data.worker_main", *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ
-                | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": search_path},
                 start_new_session=True,  # Ctrl-C is for the trainer, which saves and then ends its workers.
             )
         self._connection = Connection(ours.detach())
@@ -142,9 +141,9 @@ class WorkerProcess:
         except (EOFError, OSError):
             code = self._process.wait()
             cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            hint = " The system does that when memory runs out: use fewer workers." * (
-                code == -signal.SIGKILL
-            )
+            hint = ""
+            if code == -signal.SIGKILL:
+                hint = " The system does that when memory runs out: use fewer workers."
             examples = listing(self._source.origin(request.indices), 256)
             raise OnwardError(
                 f"A data worker (process {self._process.pid}) {cause}, at step {request.number + 1}.{hint}\n"
@@ -163,13 +162,15 @@ class WorkerProcess:
             self._connection.close()
 
 
-def pack(value: Any) -> bytes:
+def pack(value: object) -> bytes:
+    """Pickles a value for a worker process."""
     # A config's file whose own name was taken has a module that no other process can import.
     private = [module for name, module in list(sys.modules.items()) if name.startswith("onward_user_")]
     for module in private:
         cloudpickle.register_pickle_by_value(module)
+    file = io.BytesIO()
     try:
-        _Pickler(file := io.BytesIO()).dump(value)
+        _Pickler(file).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         repair = "Open files and connections when an example is first read, or use `kind: thread`."
         raise UsageError(
@@ -198,5 +199,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _map_again(file: str, shape: Any, dtype: Any, offset: int, strides: Any) -> np.ndarray:
+def _map_again(
+    file: str, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int, strides: Any
+) -> np.ndarray:
     return np.ndarray(shape, dtype, np.memmap(file, np.uint8, "r"), offset, strides)

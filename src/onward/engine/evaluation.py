@@ -1,78 +1,114 @@
 """Evaluation and prediction over many batches, each read while the device works on the next."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from onward.engine.contract import Context
-from onward.engine.program import Program
-from onward.engine.state import State
+from onward.engine.compiled import jit
+from onward.engine.loss import Context, Measurement, UserFunction
+from onward.engine.state import Purpose, TrainState, derive_key
+from onward.engine.step import TrainStep
 from onward.errors import UsageError, listing
-from onward.metrics import Tallies
-from onward.utils.images import Images
-from onward.utils.trees import Arrays, count_rows, named_leaves
+from onward.utils.trees import PyTree, count_rows, named_leaves, widened
+
+T = TypeVar("T")
 
 
-def evaluate(
-    program: Program, state: State, batches: Iterable[Any], context: Context | None
-) -> Iterator[tuple[Tallies, Arrays, dict[str, Images]]]:
-    """Each batch's tallies, its values by example, and its pictures."""
-    placed = enumerate(map(program.placement.batch, batches))
-    return _one_behind(program.evaluate(state, batch, context, index) for index, batch in placed)
+class Evaluator:
+    """Runs a train step's model in evaluation mode. It holds no arrays, and changes no state."""
+
+    def __init__(self, train_step: TrainStep) -> None:
+        self._train_step = train_step
+        self._objective = train_step.objective
+        self._placement = train_step.placement
+        self._measure = jit(train_step, self._evaluate, out_shardings=self._placement.whole)
+        # It is bounded, since a caller may pass a new lambda each time.
+        self._compiled_predictor = functools.lru_cache(maxsize=8)(self._compile_predictor)
+
+    def evaluate(
+        self, state: TrainState, batches: Iterable[PyTree], context: Context | None
+    ) -> Iterator[Measurement]:
+        """What the loss comes to on each batch."""
+        placed = enumerate(map(self._placement.batch, batches))
+        return _one_behind(self._measure(state, batch, context, index) for index, batch in placed)
+
+    def predict(
+        self,
+        state: TrainState,
+        batches: Iterable[PyTree],
+        context: Context | None,
+        function: Callable[..., Any] | None,
+    ) -> PyTree:
+        """What `function` returns for all the batches, as NumPy arrays with a row for each example."""
+        predictor = self._compiled_predictor(function)
+
+        def predict_batch(index: int, batch: PyTree) -> PyTree:
+            output = predictor(state, self._placement.batch(batch), context, index)
+            rows = count_rows(batch)
+            for name, array in named_leaves(output).items():
+                if array.shape[:1] != (rows,):
+                    problem = f"for a batch of {rows}, its output {name!r} has shape {array.shape}."
+                    raise UsageError(f"{problem} Return one row for each example.", "predict")
+            return output
+
+        outputs = _one_behind(predict_batch(index, batch) for index, batch in enumerate(batches))
+        return concatenate(map(jax.device_get, outputs))
+
+    def predictor(self, function: Callable[..., Any] | None) -> Callable[..., PyTree]:
+        """`function` as a pure function of `(state, batch, context, index)`, not yet compiled."""
+        # A ready loss knows how to call the model.
+        function = function or getattr(self._objective.loss.function, "outputs", _call_on_x)
+        user = UserFunction(function, "predict")
+        half = self._objective.model.mode.dtype
+
+        def predict(state: TrainState, batch: PyTree, context: Context | None, index: int) -> PyTree:
+            key = derive_key(state.counters["seed"], Purpose.EVALUATE, index)
+            outputs, _ = self._objective.call(user, state, batch, context, key, training=False)
+            # NumPy and most files have no bfloat16.
+            return jax.tree.map(lambda y: widened(y) if half and y.dtype == half else y, outputs)
+
+        return predict
+
+    def _compile_predictor(self, function: Callable[..., Any] | None) -> Any:
+        return jit(self._train_step, self.predictor(function), out_shardings=self._placement.whole)
+
+    def _evaluate(self, state: TrainState, batch: PyTree, context: Context | None, index: int) -> Measurement:
+        key = derive_key(state.counters["seed"], Purpose.EVALUATE, index)
+        return self._objective.measure(state, batch, context, key, dropped=None)._replace(buffers={})
 
 
-def predict(
-    program: Program,
-    state: State,
-    batches: Iterable[Any],
-    context: Context | None,
-    function: Callable[..., Any] | None,
-) -> Any:
-    predictor = predictor_of(program, function)
+def concatenate(batches: Iterable[PyTree]) -> PyTree:
+    """Joins the batches' rows. Arrays whose width follows the padding are filled with zeros to the widest."""
 
-    def checked(index: int, batch: Any) -> Any:
-        output = predictor(state, program.placement.batch(batch), context, index)
-        for name, array in named_leaves(output).items():
-            if array.shape[:1] != (rows := count_rows(batch),):
-                problem = f"for a batch of {rows}, its output {name!r} has shape {array.shape}."
-                raise UsageError(f"{problem} Return one row for each example.", "predict")
-        return output
+    def join(*parts: np.ndarray) -> np.ndarray:
+        widest = np.max([rows.shape for rows in parts], axis=0)[1:]
+        padded = []
+        for rows in parts:
+            gaps = [(0, 0), *((0, gap) for gap in widest - rows.shape[1:])]
+            padded.append(np.pad(rows, gaps) if np.any(gaps) else rows)
+        return np.concatenate(padded)
 
-    return joined(map(jax.device_get, _one_behind(checked(*numbered) for numbered in enumerate(batches))))
+    return jax.tree.map(join, *batches)
 
 
-def predictor_of(program: Program, function: Callable[..., Any] | None) -> Any:
-    # A ready loss knows how to call the model.
-    return program.predictor(function or getattr(program.objective.loss.function, "outputs", _call_on_x))
-
-
-def joined(parts: Iterable[Any]) -> Any:
-    def join(*batches: np.ndarray) -> np.ndarray:
-        widest = np.max([rows.shape for rows in batches], axis=0)[1:]
-        gaps = ([(0, 0), *((0, gap) for gap in widest - rows.shape[1:])] for rows in batches)
-        return np.concatenate(
-            [np.pad(rows, gap) if np.any(gap) else rows for rows, gap in zip(batches, gaps, strict=True)]
-        )
-
-    return jax.tree.map(join, *parts)
-
-
-def _one_behind(results: Iterable[Any]) -> Iterator[Any]:
-    waiting: list[Any] = []
+def _one_behind(results: Iterable[T]) -> Iterator[T]:
+    """Yields each result only when the next has been started, so that the device never waits."""
+    waiting: list[T] = []
     for result in results:
         yield from waiting
         waiting = [result]
     yield from waiting
 
 
-def _call_on_x(model: Any, batch: Any) -> Any:
-    if not callable(model) or not isinstance(batch, Mapping) or "x" not in batch:
-        fields = listing(map(repr, named_leaves(batch)))
-        reason = (
-            f"the input has no field 'x', only {fields}" if callable(model) else "the model isn't callable"
-        )
-        problem = f"the default is model(batch['x']), but {reason}. Give a function of (model, batch)."
-        raise UsageError(problem, "predict")
-    return model(batch["x"])
+def _call_on_x(model: Any, batch: PyTree) -> PyTree:
+    if not callable(model):
+        reason = "the model isn't callable"
+    elif not isinstance(batch, Mapping) or "x" not in batch:
+        reason = f"the input has no field 'x', only {listing(map(repr, named_leaves(batch)))}"
+    else:
+        return model(batch["x"])
+    problem = f"the default is model(batch['x']), but {reason}. Give a function of (model, batch)."
+    raise UsageError(problem, "predict")

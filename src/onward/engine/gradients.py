@@ -1,84 +1,81 @@
-"""The gradient of a batch's loss, taken whole or in microbatches."""
+"""The gradient of a batch's loss, taken whole or accumulated over microbatches."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from onward.engine.loss import Measurement
 from onward.engine.sharding import Placement
+from onward.engine.state import TrainState
 from onward.errors import UsageError, sizes_near
-from onward.metrics import Tallies, ratio
-from onward.utils.images import Images
-from onward.utils.trees import Arrays, count_rows, named_leaves
+from onward.metrics import ratio
+from onward.utils.trees import Arrays, PyTree, count_rows, named_leaves
 
 WEIGHING = "weighing_microbatches"
 
 
-class Measurement(NamedTuple):
-    tallies: Tallies
-    examples: Arrays  # Each example's own value, for the metrics that have one.
-    images: dict[str, Images]
-    buffers: Arrays
-
-
-# (params, buffers, batch, key) -> Measurement
-Measure = Callable[[Arrays, Arrays, Any, jax.Array], Measurement]
-
-
 def differentiate(
-    measure: Measure,
-    params: Arrays,
-    buffers: Arrays,
-    batch: Any,
+    measure: Callable[[Arrays, Arrays, PyTree, jax.Array], Measurement],
+    state: TrainState,
+    batch: PyTree,
     key: jax.Array,
     microbatches: int,
     placement: Placement,
-    scale: jax.Array | None,
-    reached: set[str],
-) -> tuple[Arrays, Measurement]:
-    """The backward pass runs on the loss times `scale`, which is then divided out.
+) -> tuple[Arrays, Measurement, set[str]]:
+    """Differentiates the loss of `measure(params, buffers, batch, key)` with respect to `state.params`.
 
-    The names of the weights that it reaches are added to `reached`.
+    In float16, the backward pass runs on the loss times the state's loss scale, which is then divided out.
+
+    Returns:
+        The gradients, the whole batch's measurement, and the names of the weights that the loss depends on.
     """
+    scale = state.counters.get("loss_scale")
+    reached: set[str] = set()
 
-    def backward(buffers: Arrays, batch: Any, key: jax.Array, weights: jax.Array | None) -> Any:
+    def backward(
+        buffers: Arrays, batch: PyTree, key: jax.Array, weights: jax.Array | None
+    ) -> tuple[Arrays, Measurement]:
         def objective(params: Arrays) -> tuple[jax.Array, Measurement]:
-            measured = measure(noting_reach(params, reached), buffers, batch, key)
+            measured = measure(_noting_reach(params, reached), buffers, batch, key)
             loss = ratio(measured.tallies["loss"], weights)
             return loss if scale is None else loss * scale, measured
 
-        gradients, measured = jax.grad(objective, has_aux=True)(params)
+        gradients, measured = jax.grad(objective, has_aux=True)(state.params)
         if scale is not None:
             gradients = {name: (each / scale).astype(each.dtype) for name, each in gradients.items()}
         return placement.pin(gradients), measured
 
     if microbatches == 1:
-        return backward(buffers, batch, key, None)  # type: ignore[no-any-return]
+        gradients, measured = backward(state.buffers, batch, key, None)
+        return gradients, measured, reached
 
     parts = (placement.pin_microbatches(_split(batch, microbatches)), jax.random.split(key, microbatches))
 
     # Each term is divided by its weight in the whole batch, which must be known first. Where weights
     # come from masks in the data, the compiler drops the model from this pass.
-    def weigh(buffers: Arrays, part: tuple[Any, jax.Array]) -> tuple[Arrays, jax.Array]:
-        measured = measure(params, buffers, *part)
+    def weigh(buffers: Arrays, part: tuple[PyTree, jax.Array]) -> tuple[Arrays, jax.Array]:
+        measured = measure(state.params, buffers, *part)
         return measured.buffers, measured.tallies["loss"][1]
 
-    def accumulate(carry: tuple[Arrays, Arrays], part: tuple[Any, jax.Array]) -> Any:
-        gradients, measured = backward(carry[1], *part, weights)
-        return (jax.tree.map(jnp.add, carry[0], gradients), measured.buffers), measured[:3]
+    def accumulate(carry: tuple[Arrays, Arrays], part: tuple[PyTree, jax.Array]) -> PyTree:
+        total, buffers = carry
+        gradients, measured = backward(buffers, *part, weights)
+        return (jax.tree.map(jnp.add, total, gradients), measured.buffers), measured._replace(buffers={})
 
     with jax.named_scope(WEIGHING):
-        weights = jax.lax.scan(weigh, buffers, parts)[1].sum(0)
-    start = (jax.tree.map(jnp.zeros_like, params), buffers)
-    (gradients, buffers), (tallies, examples, images) = jax.lax.scan(accumulate, start, parts)
-    tallies = jax.tree.map(lambda sums: sums.sum(0), tallies)
-    images = jax.tree.map(lambda each_part: each_part[0], images)
-    return gradients, Measurement(tallies, jax.tree.map(jnp.ravel, examples), images, buffers)
+        weights = jax.lax.scan(weigh, state.buffers, parts)[1].sum(0)
+    start = (jax.tree.map(jnp.zeros_like, state.params), state.buffers)
+    (gradients, buffers), stacked = jax.lax.scan(accumulate, start, parts)
+    tallies = jax.tree.map(lambda sums: sums.sum(0), stacked.tallies)
+    images = jax.tree.map(lambda each_part: each_part[0], stacked.images)
+    examples = jax.tree.map(jnp.ravel, stacked.examples)
+    return gradients, Measurement(tallies, examples, images, buffers), reached
 
 
-def _split(batch: Any, parts: int) -> Any:
+def _split(batch: PyTree, parts: int) -> PyTree:
     rows = count_rows(batch)
     for name, leaf in named_leaves(batch).items():
         if leaf.ndim and len(leaf) != rows:
@@ -97,17 +94,20 @@ def _split(batch: Any, parts: int) -> Any:
     return jax.tree.map(split, batch)
 
 
-def noting_reach(params: Arrays, reached: set[str]) -> Arrays:
-    """`params` as they are. Tracing the backward pass adds to `reached`, and nothing to the program."""
+def _noting_reach(params: Arrays, reached: set[str]) -> Arrays:
+    """`params` as they are. Tracing the backward pass adds to `reached`, and nothing to the program.
+
+    This tells a weight that the loss doesn't depend on from one whose gradient happens to be zero.
+    """
 
     @jax.custom_vjp
     def identity(params: Arrays) -> Arrays:
         return params
 
-    def forward(params: Any) -> tuple[Arrays, None]:
+    def forward(params: dict[str, Any]) -> tuple[Arrays, None]:
         return {name: primal.value for name, primal in params.items()}, None
 
-    def backward(_: None, gradients: Any) -> tuple[Any]:
+    def backward(_: None, gradients: Arrays) -> tuple[Arrays]:
         reached.update(name for name, each in gradients.items() if not isinstance(each, SymbolicZero))
         return (gradients,)
 

@@ -7,10 +7,11 @@ from pydantic import Field
 
 from onward.errors import UsageError, suggest
 from onward.optim.settings import TargetedDropout
-from onward.settings import Count, Settings, Whole, as_list, describe
+from onward.settings import Count, Settings, Trait, Whole, as_list, describe
 from onward.utils.patterns import Patterns
 
-DATA, FSDP = "data", "fsdp"  # The mesh's axes that divide a batch. The second divides the state too.
+DATA = "data"  # The mesh's axis that divides a batch.
+FSDP = "fsdp"  # The axis that divides a batch and the state.
 
 
 class L2(Settings):
@@ -68,7 +69,8 @@ class Sharding(Settings):
 
     @pydantic.model_validator(mode="after")
     def _check_axes(self) -> Self:
-        sizes, known = list(self.mesh.values()), list(dict.fromkeys([DATA, *self.mesh]))
+        sizes = list(self.mesh.values())
+        known = list(dict.fromkeys([DATA, *self.mesh]))
         if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
             raise UsageError("a size is 1 or more. One axis may have -1, for the devices left.", "mesh")
         for pattern, entries in self.rules.items():
@@ -104,10 +106,15 @@ class TrainerSettings(Settings):
     )
     precision: Precision = Precision()
     targeted_dropout: TargetedDropout | None = None
-    sharding: Sharding = Sharding()
-    deterministic: bool = Field(False, description="Has a GPU use only kernels that repeat bit for bit.")
-    compiler_options: dict[str, bool | int | float | str] = Field(
+    sharding: Annotated[Sharding, Trait.HARMLESS] = Sharding()
+    deterministic: Annotated[bool, Trait.HARMLESS] = Field(
+        False, description="Has a GPU use only kernels that repeat bit for bit."
+    )
+    compiler_options: Annotated[dict[str, bool | int | float | str], Trait.HARMLESS] = Field(
         {}, description="XLA's options, such as `{xla_gpu_enable_latency_hiding_scheduler: true}`."
+    )
+    cpu_rewrites: Annotated[bool, Trait.HARMLESS] = Field(
+        True, description="`false` turns off Onward's speed-ups for the CPU, and runs JAX's own operations."
     )
 
     @pydantic.field_validator("freeze", "recompute", mode="before")

@@ -1,6 +1,5 @@
 """Puts the state and the batches on the devices. The compiler works out what has to pass between them."""
 
-import contextlib
 import copy
 import functools
 import math
@@ -16,26 +15,39 @@ from onward.engine.mesh import Split, Splits, choose_devices, describe_mesh, mak
 from onward.engine.settings import DATA, FSDP, Sharding
 from onward.errors import sizes_near
 from onward.utils.distributed import ALONE, world
-from onward.utils.trees import count_rows, is_key
+from onward.utils.trees import KeyPath, as_raw, count_rows, from_raw, is_key
 
 T = TypeVar("T")
 
 
 class Placement:
+    """Where each array goes. The rest of the engine is written as if for one device.
+
+    Attributes:
+        mesh: The devices.
+        platform: The platform that programs are written for.
+        group: The processes that the devices belong to.
+        whole: The sharding that gives every device all of an array.
+        is_chosen: Whether the user asked for these devices, or got them by default.
+        splits_state: Whether a device holds only a part of the state.
+    """
+
     def __init__(self, settings: Sharding, devices: Any) -> None:
         self.mesh = make_mesh(settings, choose_devices(devices))
-        self.platform = jax.default_backend()  # The one that programs are written for.
+        self.platform = jax.default_backend()
         self._is_named = settings != Sharding()
         self._is_plain = self.mesh.size == 1 and not self._is_named
         self._splits = Splits(settings, dict(self.mesh.shape))
         self._row_axes = tuple(axis for axis in (DATA, FSDP) if axis in self.mesh.shape)
-        self.whole, self._by_rows = self._sharding(()), self._sharding((self._row_axes,))
+        self.whole = self._sharding(())
+        self._by_rows = self._sharding((self._row_axes,))
         self.group = ALONE if self.whole.is_fully_addressable else world()
         self.is_chosen = devices is not None or self._is_named or self.group.size > 1
-        self.row_parts = self._splits.parts(self._row_axes)
+        self._row_parts = self._splits.parts(self._row_axes)
         self.splits_state = self.mesh.size > 1 and bool(self._splits.fsdp_axis or settings.rules)
 
     def for_model(self, arrays: Mapping[str, Any], strict: bool = True) -> "Placement":
+        """The same placement, with the sharding rules looked up among these arrays."""
         fitted = copy.copy(self)
         fitted._splits = self._splits.for_model(arrays, strict)
         return fitted
@@ -45,28 +57,29 @@ class Placement:
         other.platform = platform
         return other
 
-    @property
-    def is_one_cpu(self) -> bool:
-        return bool(self.platform == "cpu" and self.mesh.size == 1)
-
     def describe(self) -> str:
         text = f"{self.mesh.size} x {self.mesh.devices.flat[0].device_kind}"
-        text += f" in {self.group.size} processes" if self.group.size > 1 else ""
-        return text + (f", as {describe_mesh(self.mesh.shape)}" if len(self.mesh.shape) > 1 else "")
+        if self.group.size > 1:
+            text += f" in {self.group.size} processes"
+        if len(self.mesh.shape) > 1:
+            text += f", as {describe_mesh(self.mesh.shape)}"
+        return text
 
     def misfit(self, batch_size: int) -> str | None:
-        if not batch_size % self.row_parts:
+        """Why batches of this size can't be divided among the devices, or None if they can."""
+        if not batch_size % self._row_parts:
             return None
-        sizes = sizes_near(batch_size, self.row_parts)
-        return f"A batch of {batch_size} doesn't divide among {self.row_parts} devices. Use {sizes}."
+        sizes = sizes_near(batch_size, self._row_parts)
+        return f"A batch of {batch_size} doesn't divide among {self._row_parts} devices. Use {sizes}."
 
     def within(self, function: Callable[..., T]) -> Callable[..., T]:
         """Lets the user's code name the mesh's axes, as in `with_sharding_constraint(x, P("data"))`."""
+        if not self._is_named:
+            return function
 
         @functools.wraps(function)
         def wrapped(*arguments: Any) -> T:
-            mesh = jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
-            with mesh if self._is_named else contextlib.nullcontext():
+            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
                 return function(*arguments)
 
         return wrapped
@@ -78,7 +91,7 @@ class Placement:
         like an update's results. Otherwise the second update would compile again.
         """
 
-        def owned(leaf: Any, sharding: Any) -> Any:
+        def owned(leaf: Any, sharding: jax.sharding.Sharding) -> Any:
             if not isinstance(leaf, jax.Array) or getattr(leaf, "weak_type", False):
                 leaf = np.asarray(leaf)
             # While it changes the sharding, JAX shares a buffer even when told not to.
@@ -88,7 +101,7 @@ class Placement:
         return self._map(owned, tree)
 
     def place(self, tree: T) -> T:
-        """For arrays that are only read."""
+        """Puts arrays that are only read on the devices. Unlike `own`, it may share their memory."""
         return tree if self._is_plain else self._map(self._put, tree)
 
     def pin(self, tree: T) -> T:
@@ -111,25 +124,27 @@ class Placement:
         if isinstance(batch, Chunk):
             return self._chunk(batch)  # type: ignore[return-value]
         rows = count_rows(batch)
-        by_rows = self.whole if rows % self.row_parts else self._by_rows
+        by_rows = self.whole if rows % self._row_parts else self._by_rows
         return jax.tree.map(  # type: ignore[no-any-return]
             lambda leaf: self._put(leaf, by_rows if np.shape(leaf)[:1] == (rows,) else self.whole), batch
         )
 
     def _chunk(self, chunk: Chunk) -> Chunk:
         rows = jax.tree.leaves(chunk.batches)[0].shape[1]
-        by_rows = self.whole if rows % self.row_parts else self._sharding(((), self._row_axes))
+        by_rows = self.whole if rows % self._row_parts else self._sharding(((), self._row_axes))
         return Chunk(jax.device_put(chunk.batches, by_rows), jax.device_put(chunk.count, self.whole))
 
     def own_rows(self, rows: int) -> np.ndarray | None:
-        """Those of a batch that this process's devices take, unless they take all."""
-        if self.group.size == 1 or rows % self.row_parts:
+        """The rows of a batch that this process's devices take, or None if they take all."""
+        if self.group.size == 1 or rows % self._row_parts:
             return None
         places = self._by_rows.addressable_devices_indices_map((rows,)).values()
         own = np.unique(np.concatenate([np.arange(rows)[place] for place in places]))
         return own if len(own) < rows else None
 
     def from_own_rows(self, batch: T, rows: int) -> T:
+        """The whole batch on the devices, from the rows that each process has read."""
+
         def join(leaf: np.ndarray) -> Any:
             return jax.make_array_from_process_local_data(self._by_rows, leaf, (rows, *leaf.shape[1:]))
 
@@ -143,20 +158,18 @@ class Placement:
     def _map(self, function: Callable[[Any, Any], Any], tree: T) -> T:
         """`tree` holds flat dicts of arrays by name."""
 
-        def apply(path: Any, leaf: Any) -> Any:
+        def apply(path: KeyPath, leaf: Any) -> Any:
             if not self.splits_state or not path or is_key(leaf):
                 return function(leaf, self.whole)
             return function(leaf, self._sharding(self._splits.of(path[-1].key, np.shape(leaf))))
 
         return jax.tree.map_with_path(apply, tree)  # type: ignore[no-any-return]
 
-    def _put(self, leaf: Any, sharding: Any) -> Any:
+    def _put(self, leaf: Any, sharding: jax.sharding.Sharding) -> Any:
         if self.group.size == 1 or (isinstance(leaf, jax.Array) and not leaf.is_fully_addressable):
             return jax.device_put(leaf, sharding)
         if is_key(leaf):
-            return jax.random.wrap_key_data(
-                self._put(jax.random.key_data(leaf), sharding), impl=jax.random.key_impl(leaf)
-            )
+            return from_raw(self._put(as_raw(leaf), sharding), like=leaf)
         # `device_put` would first send the whole array to every process, to compare it.
         array = np.asarray(leaf)
         return jax.make_array_from_callback(array.shape, sharding, lambda place: array[place])

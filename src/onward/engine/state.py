@@ -1,79 +1,135 @@
-"""The one state that an update carries, and its form on the host and on disk."""
+"""What goes into an update and what comes out: the state, the controls and the report."""
 
+import dataclasses
 from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any, TypedDict
+from typing import Any, Self, TypedDict
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from onward.errors import UsageError
 from onward.metrics import Tallies
 from onward.utils.images import Images
 from onward.utils.trees import Arrays, as_raw, from_raw
 
+MAX_STEPS = 2**31 - 1
 MODEL = "model/"
 MODEL_GROUPS = ("params", "frozen", "buffers")
 
+# What became of an update. Zero is HALTED, so that a chunk's unused places count as nothing.
+HALTED, APPLIED, SKIPPED, OVERFLOWED = range(4)
 
-class State(TypedDict):
-    """Flat dicts only, so that a call to the update costs the same however the model is nested."""
+
+@dataclasses.dataclass(frozen=True)
+class TrainState:
+    """Every array that training carries from one update to the next.
+
+    Each field is a flat dict, so that calling the update costs the same however the model is nested.
+
+    Attributes:
+        params: The weights that are trained.
+        frozen: The weights and buffers that stay as they are.
+        buffers: The arrays that the model updates itself, such as BatchNorm's statistics.
+        optimizer: The optimizer's moments and counts.
+        ema: The moving average of `params`, or nothing.
+        counters: `step` counts batches consumed. `skipped` and `streak` count the non-finite ones, in all
+            and in a row. `halted` is set by the one that is too many, and turns every later update into
+            nothing. `seed` is here too, and so is the loss scale in float16.
+    """
 
     params: Arrays
     frozen: Arrays
     buffers: Arrays
     optimizer: Arrays
     ema: Arrays
-    # `step` counts batches consumed. `skipped` and `streak` count the non-finite ones, in all and in a
-    # row. `halted` is set by the one that is too many, and turns every later update into nothing.
     counters: Arrays
 
+    @property
+    def step(self) -> int:
+        """Reading it waits for the device, like `seed`."""
+        return int(self.counters["step"])
 
-def model_arrays(state: State) -> Arrays:
-    return state["params"] | state["frozen"] | state["buffers"]
+    @property
+    def seed(self) -> int:
+        return int(self.counters["seed"])
+
+    def replace(self, **groups: Arrays) -> Self:
+        return dataclasses.replace(self, **groups)
+
+    def model_arrays(self) -> Arrays:
+        """The model's weights and buffers by name."""
+        return self.params | self.frozen | self.buffers
+
+    def weights(self) -> Arrays:
+        """The model's arrays as a file holds them, with random keys as their raw data."""
+        return {name: as_raw(array) for name, array in self.model_arrays().items()}
+
+    def averaged(self) -> Self:
+        """The same state, with the moving average in place of the trained weights."""
+        params = {name: mean.astype(self.params[name].dtype) for name, mean in self.ema.items()}
+        return self.replace(params=params)
+
+    def flatten(self) -> Arrays:
+        """Every array under the name that it has in a checkpoint, with random keys as their raw data."""
+        flat: Arrays = {}
+        for group, arrays in vars(self).items():
+            flat |= {_saved_name(group, name): as_raw(array) for name, array in arrays.items()}
+        return flat
+
+    def unflatten(self, flat: Mapping[str, Any]) -> Self:
+        """The inverse of `flatten`: a state of this structure that holds the arrays of `flat`."""
+        groups = {}
+        for group, arrays in vars(self).items():
+            groups[group] = {name: from_raw(flat[_saved_name(group, name)], arrays[name]) for name in arrays}
+        return self.replace(**groups)
 
 
-def averaged(state: State) -> State:
-    """The same state, with the moving average in place of the weights."""
-    params = state["params"]
-    return {**state, "params": {name: mean.astype(params[name].dtype) for name, mean in state["ema"].items()}}
+# The order of a program's arguments can change its rounding, so released runs depend on this one.
+jax.tree_util.register_dataclass(
+    TrainState, data_fields=["buffers", "counters", "ema", "frozen", "optimizer", "params"], meta_fields=[]
+)
 
 
-def new_counters(seed: int) -> dict[str, Any]:
+def _saved_name(group: str, name: str) -> str:
+    # Whether an array is trained is the trainer's choice, so a checkpoint doesn't record it.
+    return MODEL + name if group in MODEL_GROUPS else f"{group}/{name}"
+
+
+def initial_counters(seed: int) -> dict[str, Any]:
     zero = np.int32(0)
     return {"seed": np.uint32(seed), "step": zero, "skipped": zero, "streak": zero, "halted": np.False_}
 
 
-def _saved_name(group: str, name: str) -> str:
-    # Whether an array is trained is the program's choice, so a checkpoint doesn't record it.
-    return MODEL + name if group in MODEL_GROUPS else f"{group}/{name}"
+class Controls(TypedDict):
+    """What may differ from one update to the next without compiling again."""
+
+    lr: jax.Array  # NaN leaves the learning rate to the schedule.
+    lr_scale: jax.Array  # It multiplies the schedule's learning rate.
+    loss_weight: jax.Array  # It multiplies the gradient.
+    skips_allowed: jax.Array  # So many non-finite steps in a row are skipped, and the next one halts.
 
 
-def _groups(state: State) -> Mapping[str, Arrays]:
-    return state  # type: ignore[return-value]
-
-
-def flatten(state: State) -> Arrays:
-    """Every array under the name that it has in a checkpoint, with random keys as their raw data."""
-    return {
-        _saved_name(group, name): as_raw(array)
-        for group, arrays in _groups(state).items()
-        for name, array in arrays.items()
-    }
-
-
-def unflatten(saved: Mapping[str, Any], like: State) -> State:
-    restored: Any = {
-        group: {name: from_raw(saved[_saved_name(group, name)], current) for name, current in arrays.items()}
-        for group, arrays in _groups(like).items()
-    }
-    return restored  # type: ignore[no-any-return]
-
-
-APPLIED, SKIPPED, HALTED, OVERFLOWED = range(4)
+def make_controls(
+    lr: ArrayLike = np.nan,
+    lr_scale: ArrayLike = 1.0,
+    loss_weight: ArrayLike = 1.0,
+    skips_allowed: int = MAX_STEPS,
+) -> Controls:
+    """The controls, in the same types however they were given, so that one executable takes them all."""
+    controls: Any = {"skips_allowed": np.int32(skips_allowed)}
+    for key, value in {"lr": lr, "lr_scale": lr_scale, "loss_weight": loss_weight}.items():
+        if np.ndim(value):
+            repair = "To weight examples, return onward.mean(errors, where=weights) from the loss."
+            raise UsageError(f"expected one number, but got shape {np.shape(value)}. {repair}", key)
+        controls[key] = value.astype(float) if isinstance(value, jax.Array) else np.asarray(value, float)
+    return controls  # type: ignore[no-any-return]
 
 
 class Report(TypedDict):
+    """What an update tells the host, whenever the host cares to look."""
+
     metrics: Arrays
     tallies: Tallies
     examples: Arrays
@@ -85,7 +141,7 @@ class Report(TypedDict):
 
 
 class Purpose(IntEnum):
-    """The numbers are part of every saved run: changing one changes its draws."""
+    """What a random key is for. The numbers are part of every saved run: changing one changes its draws."""
 
     BUILD = 0
     TRAIN = 1
@@ -94,4 +150,5 @@ class Purpose(IntEnum):
 
 
 def derive_key(seed: ArrayLike, purpose: Purpose, index: ArrayLike = 0) -> jax.Array:
+    """A random key that depends on nothing but its arguments, so that a resumed run draws the same."""
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), int(purpose)), index)

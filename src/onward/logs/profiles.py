@@ -13,9 +13,11 @@ from onward.logs.formatting import format_amount, format_facts, format_table
 from onward.logs.jsonl import to_json
 from onward.utils.files import write_atomically
 
-TRACE_NAME, SUMMARY_NAME = "perfetto_trace.json.gz", "summary.json"
+TRACE_NAME = "perfetto_trace.json.gz"
+SUMMARY_NAME = "summary.json"
 _OPERATIONS_SHOWN = 10
 _INSTRUCTION = re.compile(r"(?m)^\s*(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*)")
+_SCAFFOLDING = re.compile(r"(cond|while|body|closed_call|_one_update|propose)$|branch_")
 _CONTAINERS = {"while", "conditional", "call"}  # Their time is that of the operations inside them.
 
 
@@ -36,29 +38,23 @@ class Profile:
         write_atomically(Path(self.trace).with_name(SUMMARY_NAME), to_json(dataclasses.asdict(self)).encode())
 
     def __str__(self) -> str:
-        total = sum(filter(None, self.seconds_per_update.values()))
-        parts = {
-            f"  {name}": "none in these steps"
-            if part is None
-            else f"{1000 * part:.3f} ms ({part / total:.0%})"
-            for name, part in self.seconds_per_update.items()
-        }
-        for name, each in self.periodic.items():
-            parts[f"  {name}"] += f", from {1000 * each['seconds']:.3g} ms every {each['every']:,} updates"
-        reached = f", at {format_amount(self.flops_per_second or 0, 'FLOP/s')} while computing"
+        total = sum(part or 0 for part in self.seconds_per_update.values())
         facts = {
             "profile": f"steps {self.steps[0]:,} to {self.steps[1]:,}, on {self.devices}",
             "compiling": f"{self.compile_seconds:.2f} s",
             "one update": f"{1000 * total:.3f} ms",
-            **parts,
-            **(
-                {"evaluation": f"{self.evaluation_seconds:.2f} s, with callbacks and histograms"}
-                if self.evaluation_seconds > 0.005
-                else {}
-            ),
-            "arithmetic": f"{format_amount(self.flops_per_update, 'FLOP')} per update{reached}",
-            "trace": f"{self.trace}\nOpen it at ui.perfetto.dev, or in chrome://tracing.",
         }
+        for name, part in self.seconds_per_update.items():
+            facts[f"  {name}"] = "none in these steps"
+            if part is not None:
+                facts[f"  {name}"] = f"{1000 * part:.3f} ms ({part / total:.0%})"
+        for name, each in self.periodic.items():
+            facts[f"  {name}"] += f", from {1000 * each['seconds']:.3g} ms every {each['every']:,} updates"
+        if self.evaluation_seconds > 0.005:
+            facts["evaluation"] = f"{self.evaluation_seconds:.2f} s, with callbacks and histograms"
+        reached = f", at {format_amount(self.flops_per_second or 0, 'FLOP/s')} while computing"
+        facts["arithmetic"] = f"{format_amount(self.flops_per_update, 'FLOP')} per update{reached}"
+        facts["trace"] = f"{self.trace}\nOpen it at ui.perfetto.dev, or in chrome://tracing."
         rows = [
             {"share": f"{each['share']:.0%}", "ms": 1000 * each["seconds_per_update"]}
             | {name: each[name] for name in ("operation", "result", "source")}
@@ -98,14 +94,12 @@ def costliest_operations(trace: Path, program: str, steps: int) -> list[dict[str
 
 def _source(instruction: str) -> str:
     """JAX's name for it, such as `backward: encoder/dot_general`."""
-    if not (match := re.search(r'op_name="([^"]*)"', instruction)):
+    match = re.search(r'op_name="([^"]*)"', instruction)
+    if not match:
         return ""
-    direction = "backward: " if "transpose(" in match[1] else "forward: " if "jvp(" in match[1] else ""
     parts = re.sub(r"\w+\(|\)", "", match[1].partition("/")[2]).split("/")
-    return direction + "/".join(
-        [
-            part
-            for part in parts
-            if part and not re.match(r"(cond|while|body|closed_call|_one_update|_proposal)$|branch_", part)
-        ][-3:]
-    )
+    own = [part for part in parts if part and not _SCAFFOLDING.match(part)]
+    name = "/".join(own[-3:])
+    if "transpose(" in match[1]:
+        return f"backward: {name}"
+    return f"forward: {name}" if "jvp(" in match[1] else name

@@ -16,9 +16,11 @@ MAX_PROFILED_STEPS = 10_000
 
 def _read_range(value: object) -> tuple[int, int]:
     text = "-".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    if not (match := re.fullmatch(r"\s*(\d{1,10})\s*(?:-\s*(\d{1,10}))?\s*", text)):
+    match = re.fullmatch(r"\s*(\d{1,10})\s*(?:-\s*(\d{1,10}))?\s*", text)
+    if not match:
         raise UsageError(f"expected the first and the last step, as in 100-120, but got {describe(value)}.")
-    first, last = int(match[1]), int(match[2] or match[1])
+    first = int(match[1])
+    last = int(match[2] or match[1])
     if not 1 <= first <= last < first + MAX_PROFILED_STEPS:
         raise UsageError(
             f"{text} must count upward from 1 or more, over {MAX_PROFILED_STEPS:,} steps at most."

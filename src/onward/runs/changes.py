@@ -9,22 +9,7 @@ from typing import Any
 
 from onward.errors import brief
 from onward.runs.record import Record
-
-# These leave the weights alone, up to rounding. A setting that isn't listed is taken to affect them.
-_HARMLESS = {
-    "callbacks",
-    "checkpoint",
-    "compiler_options",
-    "deterministic",
-    "eval",
-    "log",
-    "nonfinite",
-    "nonfinite_limit",
-    "predict",
-    "sharding",
-    "time_limit",
-    "updates_per_dispatch",
-}
+from onward.settings import Settings, Trait
 
 
 @dataclass(frozen=True)
@@ -35,8 +20,11 @@ class Change:
     harmless: bool
 
     def __str__(self) -> str:
-        old, new = ("not set" if value is None else brief(value, 200) for value in (self.old, self.new))
-        return f"{self.key}: {old} -> {new}"
+        return f"{self.key}: {_shown(self.old)} -> {_shown(self.new)}"
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else brief(value, 200)
 
 
 def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -58,11 +46,26 @@ def _name_of(value: Any) -> Any:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def is_harmless(key: str) -> bool:
-    return key.partition(".")[0] in _HARMLESS
+def shared_by_all_processes(settings: Mapping[str, Any], declared: type[Settings]) -> dict[str, Any]:
+    """The settings that the processes of a group must agree on. A machine may keep its files elsewhere."""
+    keys = {key for key, _ in declared.walk()}
+    shared = {}
+    for key, value in settings.items():
+        # An argument for a reader or for the user's code has no declaration, so its value must tell.
+        is_place = declared.has_trait(key, Trait.PER_MACHINE) if key in keys else _names_places(value)
+        if not is_place:
+            shared[key] = value
+    return shared
 
 
-def compare(old: Record, new: Record) -> list[Change]:
+def _names_places(value: object) -> bool:
+    if isinstance(value, list):
+        return any(map(_names_places, value))
+    return isinstance(value, str) and (os.path.isabs(value) or "://" in value)
+
+
+def compare(old: Record, new: Record, declared: type[Settings]) -> list[Change]:
+    """Each setting that differs between two records, and whether it leaves the weights alone."""
     watched = new.settings.get("early_stopping.metric", "").partition("/")[0]
 
     def harmless(key: str) -> bool:
@@ -75,7 +78,7 @@ def compare(old: Record, new: Record) -> list[Change]:
             return not key.startswith(f"data.eval.{watched}.")  # Early stopping's data decides the end.
         if key == "duration":
             return new.total_steps >= old.total_steps
-        return is_harmless(key)
+        return declared.has_trait(key, Trait.HARMLESS)
 
     changes = [
         Change(key, old.settings.get(key), new.settings.get(key), harmless(key))
@@ -88,9 +91,10 @@ def compare(old: Record, new: Record) -> list[Change]:
 
 
 def _compare_schedules(old: Record, new: Record) -> list[Change]:
-    before, after = old.schedule or {}, new.schedule or {}
-    for step in filter(after.__contains__, before):
-        if not math.isclose(before[step], after[step], rel_tol=1e-3, abs_tol=1e-9):
+    before = old.schedule or {}
+    after = new.schedule or {}
+    for step in before:
+        if step in after and not math.isclose(before[step], after[step], rel_tol=1e-3, abs_tol=1e-9):
             # One that is stretched over a longer run keeps its peak, as nearly as the samples show it.
             same_peak = math.isclose(max(before.values()), max(after.values()), rel_tol=0.15)
             stretched = new.total_steps > old.total_steps and same_peak
@@ -98,7 +102,7 @@ def _compare_schedules(old: Record, new: Record) -> list[Change]:
     return []
 
 
-def _same(before: Any, after: Any, old: Record, new: Record) -> bool:
+def _same(before: object, after: object, old: Record, new: Record) -> bool:
     if json.dumps(before) == json.dumps(after) or before == after:  # The first is for NaN.
         return True
     if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
@@ -113,6 +117,5 @@ def _same(before: Any, after: Any, old: Record, new: Record) -> bool:
 
 
 def _ways_to(path: str, project: Mapping[str, Any]) -> set[str]:
-    return {
-        os.path.relpath(path, folder) for folder in (project["folder"], project.get("data_dir")) if folder
-    }
+    folders = (project["folder"], project.get("data_dir"))
+    return {os.path.relpath(path, folder) for folder in folders if folder}

@@ -20,7 +20,7 @@ _WHERE_USED = ("equinox", "keras")
 
 def describe_environment(devices: str, code: Mapping[str, bytes], project: Path) -> dict[str, Any]:
     versions = {"onward": __version__, "python": platform.python_version()}
-    for library in (*_LIBRARIES, *filter(sys.modules.__contains__, _WHERE_USED)):
+    for library in (*_LIBRARIES, *(name for name in _WHERE_USED if name in sys.modules)):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)
     return {
@@ -45,13 +45,16 @@ def digest(content: bytes) -> str:
 
 
 def environment_notices(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    """What to tell the user about the differences between two starts of a run."""
     for group, subject in (("versions", "Library versions have"), ("hardware", "The hardware has")):
-        before, after = old[group], new[group]
-        if names := [name for name in before if before[name] != after.get(name)]:
+        before = old[group]
+        after = new[group]
+        names = [name for name in before if before[name] != after.get(name)]
+        if names:
             changes = listing(f"{name} {before[name]!r} -> {after.get(name)!r}" for name in names)
             yield f"{subject} changed ({changes}). Results will agree up to rounding, not bit for bit."
-    before, after = old["code"], new["code"]
-    if names := sorted(name for name in after if before.get(name) != after[name]):
+    names = sorted(name for name, checksum in new["code"].items() if old["code"].get(name) != checksum)
+    if names:
         yield f"Your code has changed since this run last started ({listing(names)}). The new code is used."
 
 
@@ -66,8 +69,6 @@ def _processor() -> str:
 def _git_commit(project: Path) -> str | None:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         command = ["git", "rev-parse", "--verify", "HEAD"]
-        return (
-            subprocess.run(command, cwd=project, capture_output=True, text=True, timeout=5).stdout.strip()
-            or None
-        )
+        result = subprocess.run(command, cwd=project, capture_output=True, text=True, timeout=5)
+        return result.stdout.strip() or None
     return None

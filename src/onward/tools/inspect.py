@@ -8,46 +8,51 @@ from typing import Any
 import jax
 import numpy as np
 
-from onward.config.experiment import Preview, previewing
+from onward.config.experiment import Preview, build
 from onward.config.jobs import Job
 from onward.data.pipeline import Batch
 from onward.engine.flops import count_flops
-from onward.engine.learner import Learner
 from onward.errors import UsageError
 from onward.logs.formatting import natural_order
-from onward.train.inference import learner_of
+from onward.train.core import TrainerCore
 from onward.utils.files import writing
 from onward.utils.images import images, to_png
 from onward.utils.trees import is_floating, is_key, named_leaves
 
 BATCHES = 3
-_VALUES, _RATES, _PICTURES, _LEAST_SIDE = 5, 49, 32, 8
+_VALUES = 5
+_RATES = 49
+_PICTURES = 32
+_LEAST_SIDE = 8
 _BATCHES_FOR_PADDING = 100
 
 
 def inspect(job: Job, pictures: Path | None) -> dict[str, Any]:
-    with previewing(job) as preview:
-        plan, learner = preview.plan, learner_of(preview.trainer)
-        if problem := learner.placement.misfit(plan.batch_size) if learner.placement.is_chosen else None:
+    with build(job) as experiment:
+        preview = experiment.preview()
+        plan = preview.plan
+        core = preview.core
+        problem = core.placement.misfit(plan.batch_size)
+        if problem and core.placement.is_chosen:
             raise UsageError(problem, "batch_size")
-        batches = [preview.feed.batch(step) for step in range(min(BATCHES, plan.total_steps))]
+        batches = [preview.loader.batch(step) for step in range(min(BATCHES, plan.total_steps))]
         files = _draw(batches, pictures) if pictures else []
-        traced = learner.trace_update(batches[0].fields)
+        traced = core.compiled.update.trace(*core.inputs(batches[0].fields))
         steps = np.unique(np.linspace(0, plan.total_steps - 1, _RATES).round().astype(int)).tolist()
         return {
-            "examples": plan.train.size,
+            "examples": plan.data.source.size,
             "batch_size": plan.batch_size,
             "total_steps": plan.total_steps,
-            "devices": learner.placement.describe(),
+            "devices": core.placement.describe(),
             "batches": [_describe_batch(step, batch) for step, batch in enumerate(batches, start=1)],
             "pictures": list(map(str, files)),
-            "parameters": _parameters(learner, batches, traced.out_info[1]["unreached"]),
+            "parameters": _parameters(core, batches, traced.out_info[1]["unreached"]),
             "learning_rate": [
                 {"step": done + 1, "lr": float(f"{rate:.7g}")}
-                for done, rate in learner.rates(steps, plan.batch_size).items()
+                for done, rate in core.train_step.learning_rates(steps, plan.batch_size).items()
             ],
             "buckets": _buckets(preview),
-            "update": _cost(traced, learner),
+            "update": _cost(traced, core),
         }
 
 
@@ -103,21 +108,26 @@ def _draw(batches: list[Batch], folder: Path) -> list[Path]:
     return list(sheets)
 
 
-def _parameters(learner: Learner, batches: list[Batch], unreached: dict[str, None]) -> list[dict[str, Any]]:
+def _parameters(core: TrainerCore, batches: list[Batch], unreached: dict[str, None]) -> list[dict[str, Any]]:
     """Every batch's gradient is taken at the initial weights."""
     norms: dict[str, list[float]] = {}
     for batch in batches:
-        for name, gradient in learner.gradients(batch.fields).items():
-            norms.setdefault(name, []).append(float(learner.program.distribution(gradient).norm))
+        for name, gradient in core.compiled.gradients(*core.inputs(batch.fields)).items():
+            norms.setdefault(name, []).append(float(core.compiled.histogram(gradient).norm))
 
     def gradient_of(name: str) -> dict[str, Any]:
         if name not in norms:
             return {"gradient": None, "gradient_norm": None}
-        verdict = "not finite" if not np.isfinite(norms[name]).all() else "ok" if any(norms[name]) else "zero"
-        return {"gradient": "none" if name in unreached else verdict, "gradient_norm": norms[name][0]}
+        if name in unreached:
+            verdict = "none"
+        elif not np.isfinite(norms[name]).all():
+            verdict = "not finite"
+        else:
+            verdict = "ok" if any(norms[name]) else "zero"
+        return {"gradient": verdict, "gradient_norm": norms[name][0]}
 
-    state = learner.state
-    kinds = {"trained": state["params"], "frozen": state["frozen"], "buffer": state["buffers"]}
+    state = core.state
+    kinds = {"trained": state.params, "frozen": state.frozen, "buffer": state.buffers}
     rows = [
         {
             "name": name,
@@ -144,13 +154,14 @@ def _split_of(array: jax.Array) -> list[str | None] | None:
 
 
 def _buckets(preview: Preview) -> dict[str, Any] | None:
-    plan, padding = preview.plan, preview.feed.pipeline.padding
+    plan = preview.plan
+    padding = preview.loader.schema.padding
     if padding is None:
         return None
     count = min(plan.total_steps, plan.steps_per_epoch, _BATCHES_FOR_PADDING)
     batches: Counter[Any] = Counter()
     cells: dict[Any, np.ndarray] = {}
-    for batch in map(preview.feed.batch, range(count)):
+    for batch in map(preview.loader.batch, range(count)):
         widths = tuple(padding.widths_for(batch.longest).items())
         batches[widths] += 1
         cells[widths] = cells.get(widths, 0) + np.array(batch.padding)
@@ -166,10 +177,10 @@ def _buckets(preview: Preview) -> dict[str, Any] | None:
     }
 
 
-def _cost(traced: Any, learner: Learner) -> dict[str, Any]:
+def _cost(traced: Any, core: TrainerCore) -> dict[str, Any]:
     """Of the first batch. Memory is one device's, as the compiler plans it."""
     memory = traced.lower().compile().memory_analysis()
-    held = sum(array.addressable_shards[0].data.nbytes for array in learner.arrays().values())
+    held = sum(array.addressable_shards[0].data.nbytes for array in core.state.flatten().values())
     sizes = {
         kind: getattr(memory, f"{kind}_size_in_bytes", 0) for kind in ("argument", "output", "alias", "temp")
     }

@@ -6,9 +6,8 @@ import tempfile
 from pathlib import Path
 
 from onward.config.compile_cache import keep_own_names
-from onward.config.experiment import previewing
+from onward.config.experiment import build
 from onward.config.jobs import Job
-from onward.data.settings import Loading
 from onward.errors import OnwardError, UsageError
 from onward.logs.profiles import SUMMARY_NAME, Profile, newest_trace
 from onward.runs.folder import RunFolder
@@ -24,28 +23,21 @@ def profile(job: Job, steps: int, out: Path) -> Profile:
         raise UsageError(
             f"--out {out} is a run. Choose another folder, or give that run log.profile=100-120."
         )
-    with previewing(job) as preview:
+    with build(job) as experiment:
+        preview = experiment.preview()
         keep_own_names()
         plan = preview.plan
         last = min(_WARM_UP + steps, plan.total_steps)
-        own = {"profile": f"{max(1, last - steps + 1)}-{last}", "mlflow": None, "wandb": None}
+        # The duration stays, since the schedule follows it. A callback ends the run.
+        arguments = experiment.fit_arguments()
+        arguments.update(early_stopping=None, time_limit=None)
+        arguments["log"] |= {"profile": f"{max(1, last - steps + 1)}-{last}", "mlflow": None, "wandb": None}
+        arguments["checkpoint"] = {"every": str(config.checkpoint.every), "keep": 1}
         with writing(out / SUMMARY_NAME):
             scratch = tempfile.TemporaryDirectory(prefix=".run-", dir=out)
         with scratch as folder:
-            preview.trainer.fit(
-                plan.train,
-                duration=str(config.duration),  # The schedule follows it.
-                transform=plan.transform and plan.transform.function,
-                callbacks=[Callback(lambda run: run.stop(), every=last)],
-                out=folder,
-                log=config.log.model_dump() | own,
-                checkpoint={"every": str(config.checkpoint.every), "keep": 1},
-                nonfinite=config.nonfinite,
-                nonfinite_limit=config.nonfinite_limit,
-                updates_per_dispatch=config.updates_per_dispatch,
-                verbose=0,
-                **config.data.model_dump(include=set(Loading.model_fields)),
-            )
+            stop = Callback(lambda run: run.stop(), every=last)
+            preview.trainer.fit(plan.data.source, callbacks=[stop], out=folder, verbose=0, **arguments)
             return _kept(RunFolder(folder).tensorboard, out)
 
 

@@ -14,7 +14,6 @@ from onward.errors import UsageError
 from onward.metrics import only_numbers
 from onward.optim.settings import Kernels
 from onward.runs.weights import load_weights
-from onward.train.inference import learner_of
 from onward.utils.files import writing
 
 
@@ -31,22 +30,27 @@ def prune(
     What `choices` leaves open is as in the run's targeted dropout.
     """
     with trained.evaluating(run, overrides, which) as evaluator:
-        config, trainer = evaluator.config, evaluator.trainer
+        config = evaluator.run.job.config
+        core = evaluator.run.core
         trained_for = (config.targeted_dropout or Kernels()).model_dump(include=set(Kernels.model_fields))
-        kernels: dict[str, Any] = (
-            trained_for | ({"exclude": []} if "match" in choices else {}) | dict(choices)
-        )
+        if "match" in choices:
+            trained_for["exclude"] = []
+        kernels = trained_for | dict(choices)
         files = {each: out / f"{kernels['by']}-{each:g}.safetensors" for each in fractions} if out else {}
-        for file in filter(os.path.lexists, files.values()):
-            raise UsageError(f"{file} already exists. Nothing was written. Remove it, or give another --out.")
-        original, rows = load_weights(evaluator.checkpoint, ema=config.eval.ema), []
+        for file in files.values():
+            if os.path.lexists(file):
+                raise UsageError(
+                    f"{file} already exists. Nothing was written. Remove it, or give another --out."
+                )
+        original = load_weights(evaluator.run.checkpoint, ema=config.eval.ema)
+        rows = []
         for fraction in fractions:
-            learner_of(trainer).replace_weights(original)
+            core.replace_weights(original)
             try:
-                names = trainer.prune(fraction, **kernels)
+                names = evaluator.run.trainer.prune(fraction, **kernels)
             except UsageError as error:
                 raise UsageError(f"--{error}") from None
-            weights = jax.device_get(learner_of(trainer).weights())
+            weights = jax.device_get(core.state.weights())
             zeros = sum(np.count_nonzero(weights[name] == 0) for name in names)
             sparsity = zeros / sum(weights[name].size for name in names)
             rows.append({"fraction": fraction, "sparsity": sparsity} | only_numbers(evaluator.metrics()))

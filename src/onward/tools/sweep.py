@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onward.checkpoint.scores import Watched
+from onward.checkpoint.retention import Watched
 from onward.config.schema import Config
 from onward.errors import UsageError, suggest
 from onward.logs.formatting import format_table

@@ -117,9 +117,9 @@ class Watcher:
                     opening = trained.evaluating(self._place, self._overrides, which, self._devices)
                     self._evaluator = self._exit_stack.enter_context(opening)
                     if self._has_missed:
-                        self._evaluator.trainer.restore(self._place, step)
+                        self._evaluator.run.trainer.restore(self._place, step)
                 else:
-                    self._evaluator.trainer.restore(self._place, step)
+                    self._evaluator.run.trainer.restore(self._place, step)
         except Unreachable:
             raise
         except Exception as error:  # Orbax has errors of its own for a file that vanishes.

@@ -6,145 +6,242 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from onward.data.intake import Intake, Reader
+from onward.adapters.base import Mode
+from onward.data.eval_loader import EvalLoader
 from onward.data.load import open_source
 from onward.data.sources import ID
-from onward.engine import evaluation as passes
-from onward.engine.learner import Learner
+from onward.engine.evaluation import concatenate
+from onward.engine.loss import Context
+from onward.engine.state import Purpose, TrainState, derive_key
 from onward.errors import UsageError
 from onward.metrics import Totals
+from onward.train.core import TrainerCore
 from onward.train.settings import Batching
 from onward.utils.images import Images
+from onward.utils.trees import PyTree
 
 
 class Inference:
-    """With `ema=True`, each method uses the moving average of the weights."""
+    """The methods that `Trainer` and `RunView` share. None of them changes the weights."""
 
-    def __init__(self, learner: Learner, intake: Intake) -> None:
-        self._learner, self._intake = learner, intake
+    def __init__(self, core: TrainerCore) -> None:
+        self._core = core
 
     @property
-    def state(self) -> Any:
-        """A copy of the buffers that the loss passes by hand, or None."""
-        return self._learner.hand_state()
+    def state(self) -> PyTree:
+        """A copy of the buffers that the loss takes as `state` and returns, or None if it has none."""
+        layout = self._core.train_step.objective.model.hand_state
+        if layout is None:
+            return None
+        arrays = self._core.state.model_arrays()
+        return layout.fill(self._core.placement.own({name: arrays[name] for name in layout.names}))
 
     @property
     def ema_model(self) -> Any:
-        """A native model with the moving average of the weights, and the current buffers."""
-        return self._learner.model(ema=True)
+        """A model with the exponential moving average (EMA) of the weights, and the current buffers.
+
+        Raises:
+            UsageError: The trainer was built without `ema`.
+        """
+        return self._copy_model(ema=True)
 
     def evaluate(
-        self, data: Any, batch_size: int = 256, *, context: Any = None, ema: bool = False
+        self, data: object, batch_size: int = 256, *, context: PyTree = None, ema: bool = False
     ) -> dict[str, Any]:
-        """The loss and its metrics over every example of `data`, with the model in evaluation mode."""
-        reader = reader_of(self, data, batch_size)
-        return evaluate_source(self._learner, reader, context=context, ema=ema).metrics
+        """Computes the loss and its metrics over every example of a dataset, in evaluation mode.
+
+        >>> import onward
+        >>> trainer = onward.Trainer({"w": 2.0}, lambda model, batch: (model["w"] - batch["y"]) ** 2)
+        >>> trainer.evaluate({"y": np.array([1.0, 5.0])})
+        {'loss': 5.0}
+
+        Args:
+            data: Anything that `Trainer.fit` can train on. It is read the way the training data was.
+            batch_size: Examples per batch. It doesn't change the result.
+            context: Replaces the trainer's context for this call.
+            ema: Whether to use the moving average of the weights.
+
+        Returns:
+            The `loss` and each metric by name. A value is a float, unless a statistic returns an array.
+
+        Raises:
+            UsageError: The data can't be read, or `ema` is set and the trainer keeps no moving average.
+        """
+        loader = make_eval_loader(self._core, data, batch_size)
+        return evaluate(self._core, loader, context=context, ema=ema).metrics
 
     def evaluate_examples(
-        self, data: Any, batch_size: int = 256, *, context: Any = None, ema: bool = False
+        self, data: object, batch_size: int = 256, *, context: PyTree = None, ema: bool = False
     ) -> dict[str, np.ndarray]:
-        """Each example's own loss and metrics, in order, beside its `index` and any `id` that it has."""
-        reader = reader_of(self, data, batch_size)
-        return evaluate_source(self._learner, reader, context=context, ema=ema, by_example=True).examples
+        """Computes each example's own loss and metrics, so that you can find the hardest ones.
+
+        >>> import onward
+        >>> trainer = onward.Trainer({"w": 2.0}, lambda model, batch: (model["w"] - batch["y"]) ** 2)
+        >>> trainer.evaluate_examples({"y": np.array([1.0, 5.0])})["loss"].tolist()
+        [1.0, 9.0]
+
+        Args:
+            data: Anything that `Trainer.fit` can train on.
+            batch_size: Examples per batch.
+            context: Replaces the trainer's context for this call.
+            ema: Whether to use the moving average of the weights.
+
+        Returns:
+            Columns with one row per example, in order: its `index`, its `id` if the data has one, its
+            `loss`, and its metrics.
+
+        Raises:
+            UsageError: The data can't be read, or the loss returns only scalars.
+        """
+        loader = make_eval_loader(self._core, data, batch_size)
+        return evaluate(self._core, loader, context=context, ema=ema, by_example=True).examples
 
     def predict(
         self,
-        data: Any,
+        data: object,
         fn: Callable[..., Any] | None = None,
         batch_size: int = 256,
         *,
-        context: Any = None,
+        context: PyTree = None,
         ema: bool = False,
-    ) -> Any:
-        """What `fn(model, batch)` returns, as NumPy arrays with one row per example, in order.
+    ) -> PyTree:
+        """Runs the model on every example of a dataset, in evaluation mode.
 
-        `fn` may return a nest of arrays, and may name the same extra arguments as a loss. It defaults to
-        `model(batch["x"])`. Outputs whose length follows the padding are filled up with zeros to the widest.
+        >>> import onward
+        >>> trainer = onward.Trainer({"w": 2.0}, lambda model, batch: 0.0)
+        >>> trainer.predict(np.array([1.0, 5.0]), lambda model, x: model["w"] * x).tolist()
+        [2.0, 10.0]
+
+        Args:
+            data: Anything that `Trainer.fit` can train on. It needs no labels.
+            fn: A function of `(model, batch)` that returns an array or a nest of arrays. It may name the
+                same extra arguments as a loss. The default is `model(batch["x"])`.
+            batch_size: Examples per batch.
+            context: Replaces the trainer's context for this call.
+            ema: Whether to use the moving average of the weights.
+
+        Returns:
+            What `fn` returns, as NumPy arrays with one row per example, in order. Outputs whose length
+            follows the padding are filled up with zeros to the widest.
+
+        Raises:
+            UsageError: The data can't be read, or `fn` doesn't return one row per example.
         """
-        reader = reader_of(self, data, batch_size, labelled=False)
-        return predict_source(self._learner, reader, fn, context=context, ema=ema)[0]
+        loader = make_eval_loader(self._core, data, batch_size, labelled=False)
+        outputs, _ = predict(self._core, loader, fn, context=context, ema=ema)
+        return outputs
+
+    def _copy_model(self, ema: bool) -> Any:
+        core = self._core
+        key = derive_key(np.uint32(core.state.seed), Purpose.EVALUATE)
+        arrays = core.placement.own(state_to_evaluate(core, ema).model_arrays())
+        return core.train_step.objective.model.adapter.assemble(arrays, key, Mode())
 
 
-def learner_of(inference: Inference) -> Learner:
-    """For Onward's own commands."""
-    return inference._learner
-
-
-def intake_of(inference: Inference) -> Intake:
-    return inference._intake
-
-
-def reader_of(
-    inference: Inference, data: Any, batch_size: int, labelled: bool = True, limit: int | None = None
-) -> Reader:
+def make_eval_loader(
+    core: TrainerCore, data: object, batch_size: int, labelled: bool = True, limit: int | None = None
+) -> EvalLoader:
+    """Reads `data` the way the trainer read its training data."""
     batch_size = Batching.parse({"batch_size": batch_size}).batch_size
-    learner, source = inference._learner, open_source(data, "data")
-    return inference._intake.reader(source, batch_size, learner.seed, learner.placement, labelled, limit)
+    source = open_source(data, "data")
+    seed = core.state.seed
+    return EvalLoader(source, batch_size, core.schema, core.stages, seed, core.placement, labelled, limit)
 
 
-def predict_source(
-    learner: Learner, reader: Reader, function: Callable[..., Any] | None, *, context: Any = None, ema: bool
-) -> tuple[Any, list[np.ndarray]]:
+def state_to_evaluate(core: TrainerCore, ema: bool) -> TrainState:
+    """The state, with either the weights or their moving average."""
+    if not ema:
+        return core.state
+    if core.train_step.objective.settings.ema is None:
+        raise UsageError("the trainer keeps no moving average. Train with ema=0.999, say.", "ema")
+    return core.state.averaged()
+
+
+def place_context(core: TrainerCore, given: PyTree) -> Context | None:
+    """A context that is given for a single call, on the devices, or else the trainer's own."""
+    if given is None:
+        return core.context
+    context = Context.of(given)
+    placement = core.placement
+    if placement.splits_state:
+        placement = placement.for_model(context.params | context.buffers, strict=False)
+    return placement.place(context)
+
+
+def predict(
+    core: TrainerCore,
+    loader: EvalLoader,
+    function: Callable[..., Any] | None,
+    *,
+    context: PyTree = None,
+    ema: bool,
+) -> tuple[PyTree, list[np.ndarray]]:
     """The outputs, and each batch's ids if the data has any."""
     ids = []
 
-    def batches() -> Iterator[Any]:
-        for batch in reader:
+    def batches() -> Iterator[PyTree]:
+        for batch in loader:
             if ID in batch.identity:
                 ids.append(batch.identity[ID])
             yield batch.fields
 
-    state = learner.seen_as(ema)
-    return passes.predict(learner.program, state, batches(), learner.context_of(context), function), ids
+    state = state_to_evaluate(core, ema)
+    return core.evaluator.predict(state, batches(), place_context(core, context), function), ids
 
 
 class Evaluated(NamedTuple):
     metrics: dict[str, Any]
-    examples: dict[str, np.ndarray]  # Only if they were asked for.
-    images: dict[str, Images]  # Of the first batch.
+    examples: dict[str, np.ndarray]  # It is empty unless they were asked for.
+    images: dict[str, Images]  # Those of the first batch.
 
 
-def evaluate_source(
-    learner: Learner,
-    reader: Reader,
+def evaluate(
+    core: TrainerCore,
+    loader: EvalLoader,
     *,
-    context: Any = None,
+    context: PyTree = None,
     ema: bool,
     by_example: bool = False,
     before_batch: Callable[[int], None] = lambda index: None,
 ) -> Evaluated:
-    first_images: dict[str, Images] = {}
-    identities: list[dict[str, np.ndarray]] = []
-    totals, values = Totals(), []
+    """The loss over all the loader's batches. `before_batch` is told how many of them have been read."""
+    identities = []
 
-    def batches() -> Iterator[Any]:
+    def batches() -> Iterator[PyTree]:
         before_batch(0)
-        for index, batch in enumerate(reader, start=1):
-            identities.extend([batch.identity] if by_example else [])
+        for index, batch in enumerate(loader, start=1):
+            if by_example:
+                identities.append(batch.identity)
             yield batch.fields
             before_batch(index)
 
-    state = learner.seen_as(ema)
-    for tallies, examples, images in passes.evaluate(
-        learner.program, state, batches(), learner.context_of(context)
-    ):
-        first_images = first_images or images
-        totals.add(tallies)
-        values += [jax.device_get(examples)] if by_example else []
+    totals = Totals()
+    images: dict[str, Images] = {}
+    values = []
+    state = state_to_evaluate(core, ema)
+    for measured in core.evaluator.evaluate(state, batches(), place_context(core, context)):
+        images = images or measured.images
+        totals.add(measured.tallies)
+        if by_example:
+            values.append(jax.device_get(measured.examples))
     if not by_example:
-        return Evaluated(totals.results(), {}, first_images)
+        return Evaluated(totals.results(), {}, images)
     # A short last batch can be as long as some other axis by chance.
     common = set.intersection(*map(set, values))
-    columns = passes.joined({name: batch[name] for name in common} for batch in values)
+    columns = concatenate({name: batch[name] for name in common} for batch in values)
     identity = {name: np.concatenate([each[name] for each in identities]) for name in identities[0]}
-    return Evaluated(totals.results(), beside(identity, columns), first_images)
+    return Evaluated(totals.results(), example_table(identity, columns), images)
 
 
-def beside(identity: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+def example_table(identity: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """One table of who the examples are and what they came to, the loss first."""
-    for name in values.keys() & {"step", *identity}:
-        raise UsageError(f"a table of examples has its own column {name!r}. Rename that metric.", "loss")
+    clashes = values.keys() & {"step", *identity}
+    if clashes:
+        raise UsageError(
+            f"a table of examples has its own column {min(clashes)!r}. Rename that metric.", "loss"
+        )
     if not values:
         problem = "it returns only scalars, so no example has a value of its own."
         raise UsageError(f"{problem} Return the array before taking its mean.", "loss")
-    return {**identity, **{name: values[name] for name in sorted(values, key=lambda n: (n != "loss", n))}}
+    names = sorted(values, key=lambda name: (name != "loss", name))
+    return {**identity, **{name: values[name] for name in names}}

@@ -1,239 +1,303 @@
-"""The managed loop. Updates run until something is due; then come log, evaluate, callbacks and save."""
+"""The training loop, from top to bottom: restore, dry run, advance, tasks, save, finish."""
 
+import contextlib
 import copy
-import functools
+import json
 import time
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
+from onward.checkpoint.checkpointer import Checkpoint
 from onward.checkpoint.progress import Progress
-from onward.data.intake import Intake, Reader
-from onward.data.loader import Feed
-from onward.engine.learner import Learner
+from onward.data.loader import Delivery, Loader
+from onward.errors import CheckpointError, Interrupted, NonFiniteError
 from onward.logs.details import Detail
+from onward.logs.display import Display, in_notebook
 from onward.logs.jsonl import Row
-from onward.metrics import Totals, only_numbers
-from onward.runs.following import Keeper
-from onward.train import callbacks, summaries
-from onward.train.checks import WeightCheck, explain_divergence
-from onward.train.data_monitor import Supply
-from onward.train.inference import beside, evaluate_source
-from onward.train.monitor import Reporter
-from onward.train.plan import Call, Evaluation, Plan
+from onward.runs.record import RunState
+from onward.runs.run import Run
+from onward.train import summaries
+from onward.train.checks import DryRun, WeightCheck, dry_run, explain_divergence
+from onward.train.core import TrainerCore
+from onward.train.inference import example_table
+from onward.train.monitor import Monitor, say_notes
+from onward.train.plan import Plan
 from onward.train.profiler import Profiler
-from onward.train.queue import Chunking, Dispatcher
-from onward.train.signals import Interrupts
+from onward.train.queue import Chunking, StepQueue
+from onward.train.signals import CtrlC, Signals
+from onward.train.tasks import Task, TaskContext
+from onward.utils.distributed import LOST_PEER, is_lost_peer
 from onward.utils.images import Images
-from onward.utils.seeding import borrowed_globals
 
 
-class Task(NamedTuple):
-    """Logging, an evaluation or a callback: each returns a row of metrics, and may add to the details."""
+def fit(core: TrainerCore, plan: Plan, run: Run, signals: Signals, display: Display) -> list[Row]:
+    """Trains until the plan has ended, and returns the run's history."""
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(run.close)
+        cleanup.callback(display.close)
+        chunking = Chunking(core, plan.settings.updates_per_dispatch)
 
-    phase: str
-    every: int
-    perform: Callable[[Progress], Row]
+        # Nothing is written before `run.start`, so a start that is refused changes nothing.
+        progress, is_resumed = restore(core, plan, run)
+        loader = trial = None
+        if not plan.has_ended(progress):
+            delivery = Delivery(core.placement, plan.total_steps, plan.settings.log.examples, chunking.is_on)
+            loader = Loader(plan.data, core.schema, progress.step, progress.stream, delivery, display.working)
+            cleanup.callback(loader.close)
+            core.schema = loader.schema
+        if loader or not progress.tasks_done:
+            sources = [source for task in plan.tasks for source in task.prepare(core)]
+        if loader:
+            say_notes(display, [loader.pipeline.source, *sources])
+            trial = dry_run(core, plan, chunking, loader, display)
+
+        loop = Loop(core, plan, run, signals, display, chunking, progress, trial)
+        with signals.listening(), core.placement.group.in_step(), contextlib.closing(loop.profiler):
+            loop.start(is_resumed)
+            try:
+                if not progress.tasks_done:
+                    loop.run_tasks()
+                while loader and not plan.has_ended(loop.progress):
+                    loop.advance(loader)
+                    loop.run_tasks()
+                loop.finish()
+            except Interrupted as interruption:
+                loop.stop_for(interruption)
+                raise
+            except (Exception, SystemExit) as error:
+                loop.fail(error)
+                raise
+            while not run.wait_for_mirror(hurry=signals.is_signalled()):
+                pass
+            loop.monitor.closing(loop.progress)
+            signals.check_signals()  # One that came during the last save still ends the program.
+        return run.history()
+
+
+def restore(core: TrainerCore, plan: Plan, run: Run) -> tuple[Progress, bool]:
+    """Puts the run's latest checkpoint in the trainer. Returns its progress, and whether there was one."""
+    saved = run.resume(Checkpoint(core.state, core.schema))
+    if saved is None or saved.progress is None:
+        return Progress(core.step), False
+    core.state = saved.state
+    core.schema = saved.schema
+    progress = saved.progress
+
+    # A resumed run forgets whatever its settings no longer support.
+    if plan.settings.best is None or not plan.settings.best.owns(progress.best):
+        progress.best = None
+    is_reopened = progress.stop_reason is not None and run.revision > progress.revision
+    if is_reopened:
+        progress.stop_reason = None
+    progress.revision = run.revision
+    remembering = [task for task in plan.tasks if task.name in progress.memory]
+    memories = {task.name: task.recall(progress.memory[task.name], is_reopened) for task in remembering}
+    progress.memory = {name: memory for name, memory in memories.items() if memory}
+    return progress, True
 
 
 class Loop:
-    """However `run` ends, `progress` and the learner's state belong together, and can be saved."""
+    """The steps of `fit`. However one ends, `progress` and the trainer's state can be saved together."""
 
     def __init__(
         self,
-        learner: Learner,
-        intake: Intake,
+        core: TrainerCore,
         plan: Plan,
+        run: Run,
+        signals: Signals,
+        display: Display,
         chunking: Chunking,
-        feed: Feed,
-        readers: Mapping[str, Reader],
         progress: Progress,
-        session: Keeper,
-        reporter: Reporter,
-        interrupts: Interrupts,
-        profiler: Profiler,
+        trial: DryRun | None,
     ) -> None:
+        self.core = core
+        self.plan = plan
+        self.run = run
+        self.signals = signals
+        self.chunking = chunking
         self.progress = progress
-        self._learner = learner
-        self._plan = plan
-        self._intake, self._feed, self._readers = intake, feed, readers
-        self._session = session
-        self._reporter = reporter
-        self._interrupts = interrupts
-        self._profiler = profiler
-        self._dispatcher = Dispatcher(learner, chunking, plan.skips_allowed, plan.settings.log.examples)
-        self._check_weights = WeightCheck(learner)
-        self._supply = Supply(feed, plan.loading.workers.count, reporter.display)
-        # The session takes one only when the last is written, so all can share their memory.
-        self._snapshot = functools.partial(learner.snapshot, room={})
-        self._clock_zero = interrupts.seconds() - progress.seconds
-        self._tasks = [
-            Task("logging", plan.log_every, self._training_metrics),
-            *(
-                Task("evaluation", each.every, functools.partial(self._evaluate, each))
-                for each in plan.evaluations
-            ),
-            *(Task("evaluation", each.every, functools.partial(self._call, each)) for each in plan.calls),
-        ]
+        self.monitor = Monitor(display, plan, progress)
+        traces = run.path if core.placement.group.is_leader else None
+        self.profiler = Profiler(core, plan, chunking, traces, trial.compile_seconds if trial else 0, display)
+        self._trial = trial
+        # Training pauses for images only if the loss returns some, and there is a place to keep them.
+        self._logs_images = bool(trial and trial.report["images"] and run.path)
+        self._check_weights = WeightCheck(core)
 
-    def run(self) -> None:
-        if not self.progress.settled:
-            self._settle()
-        while not self._plan.has_ended(self.progress):
-            self._session.annotate(self.progress.step, self._profiler.reached(self.progress.step))
-            with self._profiler.phase("training"):
-                self._train(until=self._plan.next_stop(self.progress.step))
-            self._settle()
-        self.save()
-        self._session.annotate(self.progress.step, self._profiler.finish(self.progress.step))
+    def start(self, is_resumed: bool) -> None:
+        run = self.run
+        if self._trial:
+            run.record.environment["updates_per_dispatch"] = self._trial.updates_per_dispatch
+        run.start(self.progress)
+        if self._trial and run.path and self.plan.settings.log.tensorboard:
+            program = {} if is_resumed else {"program": self._trial.program_text()}
+            run.logger.annotate(self.progress.step, {"config": run.config} | program)
+        self.monitor.opening(self.core, run, is_resumed)
+        self._clock_zero = self.signals.seconds() - self.progress.seconds
 
-    def save(self) -> None:
-        with self._profiler.phase("saving"):
+    def advance(self, loader: Loader) -> None:
+        """Makes updates until something is due, or until the clock calls for a checkpoint."""
+        plan, progress, monitor = self.plan, self.progress, self.monitor
+        self.run.logger.annotate(progress.step, self.profiler.reached(progress.step))
+        step = first = progress.step
+        stop = plan.next_stop(step, self._logs_images)
+        takes_histograms = plan.is_due(plan.histograms_every, stop)
+        bulk_stop = stop - 1 if takes_histograms else stop  # Histograms need the last batch by itself.
+        details: dict[str, Detail] = {}
+        began = time.monotonic()
+        with self.profiler.phase("training"):
+            queue = StepQueue(self.core, self.chunking, progress, plan.settings)
+            try:
+                while step < stop:
+                    batch = self.signals.abandonable(monitor.data.read, loader, step, bulk_stop - step, queue)
+                    self.profiler.saw(batch, monitor.data.last_wait)
+                    step += batch.steps
+                    if step == stop and takes_histograms:
+                        queue.flush()
+                        with self.profiler.phase("evaluation"):
+                            details = summaries.of_layers(self.core, batch.fields)
+                    queue.submit(batch)
+                    loader.consumed(progress.step)
+                    self.signals.enforce_time_limit()
+                    monitor.refresh(progress, queue)
+                    if queue.halted or plan.clock_rings(progress.seconds, self._now()):
+                        break
+                else:
+                    self._look_ahead(loader, queue, stop)
+            finally:
+                # The state and the progress must agree, however we leave.
+                queue.drain()
+                progress.stream = loader.consumed(progress.step)
+                if progress.step == stop:
+                    progress.details = details
+                    if self._logs_images and plan.is_due(plan.images_every, stop):
+                        progress.details |= summaries.of_images(queue.images, "train/")
+                monitor.trained(progress.step - first, time.monotonic() - began, queue.skipped)
+                for number, identity, values in queue.examples:
+                    self.run.logger.log_examples("train", number, example_table(identity, values))
+        if queue.halted:
             self._check_weights()
-            self._session.save(self._snapshot, self.progress)
+            raise explain_divergence(self.core, loader, queue.controls)
 
-    def _train(self, until: int) -> None:
-        """Makes updates up to step `until`, or until the clock calls for a checkpoint."""
-        progress, dispatcher, first, began = (
-            self.progress,
-            self._dispatcher,
-            self.progress.step,
-            time.monotonic(),
-        )
-        dispatcher.begin(progress)
-        layers: dict[str, Detail] = {}
-        step, looks_inside = first, self._plan.is_due(self._plan.histograms_every, until)
-        try:
-            while step < until:
-                most = until - step - looks_inside  # Histograms need the last batch by itself.
-                batch = self._interrupts.abandonable(self._supply.batch, step, most, dispatcher)
-                self._profiler.saw(batch, self._supply.last_wait)
-                if (step := step + batch.steps) == until and looks_inside:
-                    dispatcher.flush()
-                    with self._profiler.phase("evaluation"):
-                        layers = summaries.of_layers(self._learner, batch.fields)
-                dispatcher.submit(batch)
-                self._feed.consumed(progress.step)
-                self._interrupts.enforce_time_limit()
-                self._reporter.refresh(progress, dispatcher)
-                if dispatcher.halted or self._plan.clock_rings(progress.seconds, self._now()):
-                    break
-            else:
-                self._look_ahead(until)
-        finally:
-            dispatcher.finish()
-            progress.stream = self._feed.consumed(progress.step)
-            if progress.step == until:
-                are_due = self._plan.is_due(self._plan.images_every, until)
-                progress.details = layers | summaries.of_images(
-                    dispatcher.images if are_due else {}, "train/"
-                )
-            seconds = time.monotonic() - began
-            self._supply.trained(seconds)
-            for step, identity, values in dispatcher.examples:
-                self._session.log_examples("train", step, beside(identity, values))
-            self._reporter.trained(progress.step - first, seconds, dispatcher.skipped)
-        if dispatcher.halted:
-            self._check_weights()
-            raise explain_divergence(self._learner, self._feed, self._plan.skips_allowed)
-
-    def _look_ahead(self, step: int) -> None:
-        """While the device is still busy. Not past a callback, which might change the data."""
-        plan = self._plan
-        if not any(plan.is_due(call.every, step) for call in plan.calls):
-            self._dispatcher.flush()
-            self._feed.look_ahead(step, min(plan.next_stop(step) - step, self._dispatcher.room))
-
-    def _settle(self) -> None:
-        """Does what is due at this step. It works on a copy, so that all of it counts or none does."""
-        plan, progress = self._plan, copy.deepcopy(self.progress)
-        step, since = progress.step, progress.seconds
+    def run_tasks(self) -> None:
+        """Runs the tasks that are due. It works on a copy, so that either all of them count or none does."""
+        plan = self.plan
+        progress = copy.deepcopy(self.progress)
+        step = progress.step
         progress.seconds = self._now()
-
-        due = [task for task in self._tasks if plan.is_due(task.every, step)]
-        logged = self._perform(due, progress)
+        logged: Row = {}
+        fresh: Row = {}
+        due = [task for task in plan.tasks if task.every is None or plan.is_due(task.every, step)]
+        for task in due:
+            row = self._run_task(task, progress, fresh)
+            logged |= row
+            if task.every is None or step % task.every == 0:
+                fresh |= row
         if progress.stop_reason:  # This turns out to be the end, where everything is due.
-            logged |= self._perform([task for task in self._tasks if task not in due], progress)
-        progress.watch_best(plan.best, logged)
-        details, progress.details = progress.details, {}
-        self._session.end_step(step, details)
+            for task in plan.tasks:
+                if task not in due:
+                    logged |= self._run_task(task, progress, fresh)
 
-        for_good = plan.keep_for_good.due(step, since, progress.seconds)
-        progress.kept += [step] * for_good
-        progress.settled = True
+        best = plan.settings.best
+        if best and best.metric in logged and best.improves(logged[best.metric], progress.best):
+            progress.best = best.score(logged[best.metric], step)
+        since = self.progress.seconds
+        if plan.keep_for_good.is_due(step, since, progress.seconds):
+            progress.kept.append(step)
+        details = progress.details
+        self.run.logger.end_step(step, details)
+        progress.details = {}
+        progress.tasks_done = True
         self.progress = progress
-        self._reporter.settled(progress, logged, details)
+
+        self.monitor.logged(progress, logged, details)
         is_best = progress.best is not None and progress.best.step == step
-        if for_good or is_best or plan.save.due(step, since, progress.seconds):
+        if is_best or step in progress.kept or plan.save.is_due(step, since, progress.seconds):
             self.save()
 
-    def _perform(self, tasks: list[Task], progress: Progress) -> Row:
-        logged: Row = {}
-        for task in tasks:
-            with self._profiler.phase(task.phase):
-                if metrics := task.perform(progress):
-                    epoch = progress.step / self._plan.steps_per_epoch
-                    self._session.log({"step": progress.step, "epoch": epoch, **metrics})
-            progress.latest |= metrics
-            logged |= metrics
-            # Only values on the period use up patience, so that ending and extending a run uses none.
-            if progress.step % task.every == 0:
-                progress.watch_plateau(self._plan.settings.early_stopping, metrics)
-        return logged
+    def save(self) -> None:
+        with self.profiler.phase("saving"):
+            self._check_weights()
+            self.run.save(Checkpoint(self.core.state, self.core.schema, self.progress))
 
-    def _training_metrics(self, progress: Progress) -> Row:
-        row = Totals(progress.window).numbers("train/")
-        if progress.padding[1]:
-            row["padding"] = progress.padding[0] / progress.padding[1]
-        progress.window, progress.padding = {}, (0, 0)
-        if row and progress.lr is not None:
-            row["lr"] = progress.lr
-        if row and progress.grad_norm is not None:
-            row["grad_norm"] = progress.grad_norm
-        if scale := self._learner.loss_scale:
-            row["loss_scale"] = scale
-        if self._plan.skips_allowed or scale:
-            row["skipped_steps"] = self._learner.skipped_steps
-        return row | self._reporter.performance(progress) | self._supply.performance()
+    def finish(self) -> None:
+        step = self.progress.step
+        self.save()
+        self.run.logger.annotate(step, self.profiler.finish(step))
+        self.run.stop("finished", self.progress.stop_reason, step)
 
-    def _evaluate(self, evaluation: Evaluation, progress: Progress) -> Row:
-        reader = self._readers[evaluation.name]
-
-        def before_batch(index: int) -> None:
-            self._interrupts.check()
-            self._reporter.refresh(progress, activity=f"{evaluation.name} {index}/{reader.count or '?'}")
-
-        self._reporter.display.detail(f"evaluating {evaluation.name} at step {progress.step}")
-        work = functools.partial(
-            evaluate_source,
-            self._learner,
-            reader,
-            ema=evaluation.ema,
-            by_example=self._plan.settings.log.examples,
-            before_batch=before_batch,
+    def stop_for(self, interruption: Interrupted) -> None:
+        """Saves after a signal or the time limit, and says how to go on."""
+        display = self.monitor.display
+        display.close()
+        self._rescue("interrupted", interruption.reason)
+        display.warn(
+            f"Stopped by {interruption.reason} at step {self.progress.step:,}. {self.run.how_to_go_on()}"
         )
-        metrics, examples, images = self._interrupts.abandonable(work)
-        progress.details |= summaries.of_images(images, f"{evaluation.name}/")
-        if examples:
-            self._session.log_examples(evaluation.name, progress.step, examples)
-        return {f"{evaluation.name}/{name}": value for name, value in only_numbers(metrics).items()}
+        if isinstance(interruption, CtrlC) and in_notebook():
+            raise KeyboardInterrupt from None  # A notebook would take SystemExit for a wish to quit.
 
-    def _call(self, call: Call, progress: Progress) -> Row:
-        view = callbacks.RunView(
-            self._learner, self._intake, progress, self._plan.steps_per_epoch, self._session.path
-        )
-        with borrowed_globals(self._learner.seed, "callback", progress.step):
-            returned = self._interrupts.abandonable(callbacks.call, call.function, view)
-        metrics = {name: value for name, value in returned.items() if isinstance(value, float)}
-        progress.details |= {
-            name: Detail("text", value) for name, value in returned.items() if isinstance(value, str)
-        }
-        progress.details |= summaries.of_images(
-            {n: value for n, value in returned.items() if isinstance(value, Images)}
-        )
-        # Every process of a group calls it, and one that looks at a clock or a file must not split them.
-        verdict = self._learner.placement.group.from_leader(lambda: (metrics, progress.stop_reason))
-        progress.stop_reason = verdict[1]
-        return dict(verdict[0])
+    def fail(self, error: BaseException) -> None:
+        """Saves the last good state after an error, if that can be done."""
+        display = self.monitor.display
+        display.close()
+        step = self.progress.step
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        if self.core.placement.group.size > 1 and not isinstance(error, NonFiniteError):
+            # Saving takes every process, and only divergence is sure to have stopped them all here.
+            with contextlib.suppress(CheckpointError):
+                self.run.stop("failed", LOST_PEER if is_lost_peer(error) else reason, step, alone=True)
+            return
+        try:
+            self._rescue("failed", reason)
+            if self.run.path:
+                display.warn(f"The run failed. Its last good state, step {step:,}, is saved.")
+        except Exception as failure:  # The first error is the one to raise.
+            if type(failure) is not type(error):
+                display.warn(f"The run failed, and its state could not be saved. {failure}")
+
+    def _rescue(self, state: RunState, reason: str) -> None:
+        try:
+            self.save()
+            self.run.stop(state, reason, self.progress.step)
+            while not self.run.wait_for_mirror(hurry=True):
+                pass
+        except Exception as failure:
+            with contextlib.suppress(CheckpointError):
+                self.run.stop("failed", reason if state == "failed" else str(failure), self.progress.step)
+            raise
+
+    def _run_task(self, task: Task, progress: Progress, fresh: Row) -> Row:
+        """Runs one task, keeps its memory and details in `progress`, and logs and returns its numbers."""
+        epoch = progress.step / self.plan.steps_per_epoch
+        memory = progress.memory.pop(task.name, {})
+        context = TaskContext(self.core, progress, epoch, memory, fresh, self.run, self.monitor, self.signals)
+        row: Row = {}
+        with self.profiler.phase(task.phase):
+            for name, value in task(context).items():
+                if isinstance(value, str):
+                    progress.details[name] = Detail("text", value)
+                elif isinstance(value, Images):
+                    progress.details |= summaries.of_images({name: value})
+                else:
+                    row[name] = value if isinstance(value, int) else float(value)
+            if memory:  # It goes through JSON now, so that a resumed run finds the very same.
+                progress.memory[task.name] = json.loads(json.dumps(memory))
+            if task.runs_user_code:
+                # Every process of a group runs it, and a look at a clock or a file must not split them.
+                row, decisions = self.core.placement.group.from_leader(lambda: (row, progress.decisions()))
+                vars(progress).update(decisions)
+            if row:
+                self.run.checkpointer.check()
+                self.run.logger.log({"step": progress.step, "epoch": epoch, **row})
+        progress.latest |= row
+        return row
+
+    def _look_ahead(self, loader: Loader, queue: StepQueue, step: int) -> None:
+        """Gathers the next batches while the device is busy, unless a task might change the data first."""
+        plan = self.plan
+        if not any(task.runs_user_code and plan.is_due(task.every or 1, step) for task in plan.tasks):
+            queue.flush()
+            loader.look_ahead(step, min(plan.next_stop(step, self._logs_images) - step, queue.room))
 
     def _now(self) -> float:
-        return self._interrupts.seconds() - self._clock_zero
+        """The run's time in the loop, over all its starts."""
+        return self.signals.seconds() - self._clock_zero

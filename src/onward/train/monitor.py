@@ -1,133 +1,163 @@
 """Tells the user how a run is going: its opening, its pace and its closing summary."""
 
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from onward.checkpoint.progress import Progress
-from onward.data.intake import Intake
 from onward.data.sources import Source
-from onward.engine.learner import Learner
 from onward.engine.sharding import share_per_device
 from onward.errors import listing, suggest
 from onward.logs.details import Details
 from onward.logs.display import Display, Reading
 from onward.logs.formatting import format_metrics, format_seconds, format_value
 from onward.logs.jsonl import Row
+from onward.runs.run import Run
+from onward.train.core import TrainerCore
+from onward.train.data_monitor import DataMonitor
 from onward.train.plan import Plan
-from onward.train.queue import Dispatcher
+from onward.train.queue import StepQueue
 
 _SECONDS_BETWEEN_REFRESHES = 0.2
 _ROUTINE = ("train/", "perf/", "lr", "grad_norm", "loss_scale", "skipped_steps", "padding")
 
 
 def say_notes(display: Display, sources: Iterable[Source]) -> None:
-    """What was left out or filled in. The parts of a split share their notes, which are said once."""
-    for note in dict.fromkeys(
-        f"{source.label.partition(' (')[0]}: {note}." for source in sources for note in source.notes
-    ):
+    """Says what reading left out or filled in. The parts of a split share a note, which is said once."""
+    notes = [f"{source.label.partition(' (')[0]}: {note}." for source in sources for note in source.notes]
+    for note in dict.fromkeys(notes):
         display.warn(note)
 
 
-def warn_of_unreached(display: Display, names: Collection[str]) -> None:
-    if names:
-        repair = "Use them in the loss, or name them in `freeze`."
-        display.warn(f"These weights get no gradient, so they can't learn: {listing(names)}. {repair}")
+class Monitor:
+    """Feeds the display, and measures the `perf/` values of the log. It changes nothing about the run."""
 
-
-class Reporter:
     def __init__(self, display: Display, plan: Plan, progress: Progress) -> None:
         self.display = display
+        self.data = DataMonitor(plan.data, display)
         self._plan = plan
+        self._first = progress
         self._first_step = progress.step
+        self._is_idle = plan.has_ended(progress) and progress.tasks_done
         self._began = self._refreshed = time.monotonic()
         self._examples_per_second: float | None = None
-        self._training = (0, 0.0)  # Steps and seconds since the last log row.
-        self._unchecked = plan.watched()
+        self._steps = 0  # The training since the last log row.
+        self._seconds = 0.0
+        self._unchecked = plan.settings.watched
 
-    def opening(self, learner: Learner, intake: Intake, folder: str, resumed: bool) -> None:
+    def opening(self, core: TrainerCore, run: Run, is_resumed: bool) -> None:
+        if self._is_idle:
+            self._explain_idleness(run)
+            return
         plan = self._plan
-        trained, frozen = (
-            sum(a.size for a in arrays.values())
-            for arrays in (learner.state["params"], learner.state["frozen"])
+        facts = {"run": run.name or "no folder, so nothing is saved", "devices": core.placement.describe()}
+        if is_resumed:
+            facts["run"] += f", going on from step {self._first_step:,}"
+        if core.placement.splits_state:
+            facts["devices"] += f", each with {share_per_device(core.state.flatten()):.0%} of the state"
+        trained = sum(array.size for array in core.state.params.values())
+        frozen = sum(array.size for array in core.state.frozen.values())
+        facts["parameters"] = (
+            f"{trained:,} to train, and {frozen:,} frozen values" if frozen else f"{trained:,}"
         )
-        epochs = format_value(plan.total_steps / plan.steps_per_epoch)
-        held = share_per_device(learner.arrays())
-        facts = {
-            "run": folder + (f", going on from step {self._first_step:,}" if resumed else ""),
-            "devices": learner.placement.describe()
-            + (f", each with {held:.0%} of the state" if learner.placement.splits_state else ""),
-            "parameters": f"{trained:,}" + (f" to train, and {frozen:,} frozen values" if frozen else ""),
-            "data": f"{plan.train.size:,} examples in batches of {plan.batch_size:,}: "
-            f"{plan.steps_per_epoch:,} steps per epoch"
-            if plan.train.size
-            else f"a stream, in batches of {plan.batch_size:,}",
-            "duration": f"{plan.total_steps:,} steps" + (f", {epochs} epochs" if plan.train.size else ""),
-        }
-        if intake.padding:
-            facts["padded"] = "; ".join(
-                f"{name} to {listing(widths)}" for name, widths in intake.padding.widths.items()
-            )
-        self.display.facts(facts | ({"best": str(plan.best)} if plan.best else {}))
+        facts["data"] = f"a stream, in batches of {plan.batch_size:,}"
+        facts["duration"] = f"{plan.total_steps:,} steps"
+        size = plan.data.source.size
+        if size:
+            batches = f"{size:,} examples in batches of {plan.batch_size:,}"
+            facts["data"] = f"{batches}: {plan.steps_per_epoch:,} steps per epoch"
+            facts["duration"] += f", {format_value(plan.total_steps / plan.steps_per_epoch)} epochs"
+        if core.schema and core.schema.padding:
+            widths = core.schema.padding.widths
+            facts["padded"] = "; ".join(f"{name} to {listing(each)}" for name, each in widths.items())
+        if plan.settings.best:
+            facts["best"] = str(plan.settings.best)
+        self.display.facts(facts)
+        self._began = time.monotonic()
 
-    def refresh(self, progress: Progress, dispatcher: Dispatcher | None = None, activity: str = "") -> None:
-        """Cheap enough to call after every update."""
+    def refresh(self, progress: Progress, queue: StepQueue | None = None, activity: str = "") -> None:
+        """Updates the progress bar. It is cheap enough to call after every update."""
         if time.monotonic() - self._refreshed < _SECONDS_BETWEEN_REFRESHES:
             return
         self._refreshed = time.monotonic()
         metrics = dict(progress.latest)
-        if dispatcher:
-            metrics |= dispatcher.window.numbers("train/") | (
-                {} if progress.lr is None else {"lr": progress.lr}
-            )
+        if queue:
+            metrics |= queue.window.numbers("train/")
+            if progress.lr is not None:
+                metrics["lr"] = progress.lr
         self.display.update(self._reading(progress, metrics, activity))
 
     def trained(self, steps: int, seconds: float, skipped: list[int]) -> None:
-        self._training = (self._training[0] + steps, self._training[1] + seconds)
+        self.data.trained(seconds)
+        self._steps += steps
+        self._seconds += seconds
         if skipped:
             self.display.warn(f"Not finite, and skipped: step {listing(skipped)}.")
 
     def performance(self, progress: Progress) -> Row:
-        """The `perf/` part of a log row."""
-        (steps, seconds), self._training = self._training, (0, 0.0)
+        """The `perf/` part of a log row, for the training since the last one."""
         row = {"perf/seconds": round(progress.seconds, 3)}
-        if steps and seconds:
-            self._examples_per_second = round(steps * self._plan.batch_size / seconds, 1)
+        if self._steps and self._seconds:
+            self._examples_per_second = round(self._steps * self._plan.batch_size / self._seconds, 1)
             row["perf/examples_per_second"] = self._examples_per_second
-        return row
+        self._steps = 0
+        self._seconds = 0.0
+        return row | self.data.performance()
 
-    def settled(self, progress: Progress, logged: Mapping[str, float], details: Details) -> None:
-        if logged:
-            notable = any(not name.startswith(_ROUTINE) for name in logged)
-            self.display.logged(self._reading(progress, logged), dict(logged), notable)
-        for name in (name for name, each in details.items() if each.kind == "text"):
-            self.display.facts({f"{name}, at step {progress.step:,}": details[name].value})
-        periods = [self._plan.log_every, *(task.every for task in self._plan.tasks)]
-        if self._unchecked and progress.step >= min(self._first_step + max(periods), self._plan.total_steps):
-            for key, watched in self._unchecked.items():  # By now every callback has had its turn.
+    def logged(self, progress: Progress, metrics: Row, details: Details) -> None:
+        """Shows what a step's tasks have logged."""
+        if metrics:
+            is_notable = any(not name.startswith(_ROUTINE) for name in metrics)
+            self.display.logged(self._reading(progress, metrics), metrics, is_notable)
+        for name, detail in details.items():
+            if detail.kind == "text":
+                self.display.facts({f"{name}, at step {progress.step:,}": detail.value})
+        longest = max(task.every or 1 for task in self._plan.tasks)
+        if progress.step >= min(self._first_step + longest, self._plan.total_steps):
+            for key, watched in self._unchecked.items():  # By now every task has had its turn.
                 if watched.metric not in progress.latest:
                     problem = f"{key} watches {watched.metric!r}, which nothing has logged so far."
                     self.display.warn(f"{problem} {suggest(watched.metric, progress.latest)}")
             self._unchecked = {}
 
     def closing(self, progress: Progress) -> None:
-        steps, seconds = progress.step - self._first_step, time.monotonic() - self._began
-        self.display.update(self._reading(progress, progress.latest, ""))
+        if self._is_idle:
+            return
+        seconds = time.monotonic() - self._began
+        work = f"{progress.step - self._first_step:,} steps took {format_seconds(seconds)}"
+        self.display.update(self._reading(progress, progress.latest))
         self.display.close()
         early = f", early: {progress.stop_reason}" if progress.stop_reason else ""
-        work = f"{steps:,} steps took {format_seconds(seconds)}"
         facts = {"finished": f"at step {progress.step:,}{early} ({work})"}
-        if metrics := format_metrics(
-            {name: v for name, v in progress.latest.items() if name not in ("lr", "grad_norm")}
-        ):
-            facts["last"] = metrics
-        if best := progress.best:
+        last = {name: value for name, value in progress.latest.items() if name not in ("lr", "grad_norm")}
+        if format_metrics(last):
+            facts["last"] = format_metrics(last)
+        best = progress.best
+        if best:
             facts["best"] = f"{best.metric} {format_value(best.value)} at step {best.step:,}"
         self.display.facts(facts)
 
+    def _explain_idleness(self, run: Run) -> None:
+        subject = run.name or "The trainer"
+        step = self._first_step
+        if self._first.stop_reason:
+            flag = "--accept-changes" if run.record.project else "accept_changes"
+            repair = f"To train on, raise the duration and use {flag}."
+            self.display.say(
+                f"{subject} finished early, at step {step:,}: {self._first.stop_reason}. {repair}"
+            )
+        else:
+            repair = "The duration is the run's total: raise it to train on."
+            self.display.say(f"{subject} has finished, at step {step:,}. {repair}")
+
     def _reading(self, progress: Progress, metrics: Mapping[str, float], activity: str = "") -> Reading:
-        plan, done = self._plan, progress.step - self._first_step
-        pace = (time.monotonic() - self._began) / done if done else None
-        remaining = 0 if progress.stop_reason else plan.total_steps - progress.step
-        speed = self._examples_per_second or (pace and plan.batch_size / pace)
-        left = pace and pace * remaining
-        return Reading(progress.step, plan.total_steps, plan.steps_per_epoch, metrics, speed, left, activity)
+        plan = self._plan
+        speed = self._examples_per_second
+        seconds_left = None
+        if progress.step > self._first_step:
+            seconds_per_step = (time.monotonic() - self._began) / (progress.step - self._first_step)
+            speed = speed or plan.batch_size / seconds_per_step
+            if not progress.stop_reason:
+                seconds_left = seconds_per_step * (plan.total_steps - progress.step)
+        return Reading(
+            progress.step, plan.total_steps, plan.steps_per_epoch, metrics, speed, seconds_left, activity
+        )

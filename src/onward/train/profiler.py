@@ -3,19 +3,20 @@
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from onward.data.pipeline import Batch
 from onward.engine.flops import count_flops
-from onward.engine.learner import Learner
 from onward.logs.display import Display
 from onward.logs.profiles import Profile, costliest_operations, newest_trace
+from onward.runs.folder import RunFolder
+from onward.train.core import TrainerCore
 from onward.train.plan import Plan
 from onward.train.queue import Chunking
+from onward.utils.trees import PyTree
 
 Interval = tuple[float, float]
 
@@ -25,7 +26,7 @@ class Profiler:
 
     def __init__(
         self,
-        learner: Learner,
+        core: TrainerCore,
         plan: Plan,
         chunking: Chunking,
         folder: Path | None,
@@ -33,18 +34,22 @@ class Profiler:
         display: Display,
     ) -> None:
         """Without a `folder`, as in all processes of a group but the leader, it traces nothing."""
-        self._learner, self._plan, self._folder, self._display = learner, plan, folder, display
+        self._core = core
+        self._plan = plan
+        self._folder = RunFolder(folder).tensorboard if folder else None
+        self._display = display
         self._range = plan.settings.log.profile if folder else None
         if self._range and self._range[0] > plan.total_steps:
             display.warn(
                 f"log.profile begins after the run's {plan.total_steps:,} steps, so nothing is traced."
             )
-        self._chunking, self._compiling = chunking, compiling
+        self._chunking = chunking
+        self._compiling = compiling
         self._first: int | None = None  # Set while it is tracing.
         self._phases: dict[str, list[Interval]] = defaultdict(list)
         self._compilations: list[Interval] = []
-        self._shapes: Counter[Any] = Counter()
-        self._batches: dict[Any, Any] = {}  # One of each shape.
+        self._shapes: Counter[Hashable] = Counter()
+        self._batches: dict[Hashable, PyTree] = {}  # One of each shape.
         self._waited = 0.0
 
     def reached(self, step: int) -> dict[str, str]:
@@ -79,16 +84,19 @@ class Profiler:
             jax.monitoring.register_event_time_span_listener(self._note_compilation)
             self._first = step
 
-    def _note_compilation(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
+    def _note_compilation(self, event: str, start_time: float, end_time: float, **_: object) -> None:
         if event.startswith("/jax/core/compile/"):
             self._compilations.append((start_time, end_time))
 
     def finish(self, step: int) -> dict[str, str]:
-        if (first := self._first) is None or not self.close() or step == first:
+        """Ends a trace that is under way, and returns its summary."""
+        first = self._first
+        if first is None or not self.close() or step == first:
             return {}
         assert self._folder is not None
         with self._harmless():
-            (profile := self._summary(first, step, newest_trace(self._folder))).write()
+            profile = self._summary(first, step, newest_trace(self._folder))
+            profile.write()
             self._display.say(str(profile))
             return {"profile": str(profile)}
         return {}
@@ -112,37 +120,36 @@ class Profiler:
             self._range = None
 
     def _summary(self, first: int, last: int, trace: Path) -> Profile:
-        plan, steps, compiling = self._plan, last - first, _merged(self._compilations)
+        plan = self._plan
+        steps = last - first
+        compiling = _merged(self._compilations)
         seconds = {name: _length(spans) - _overlap(spans, compiling) for name, spans in self._phases.items()}
         # Histograms are taken between updates.
-        seconds["training"] = _length(training := self._phases["training"]) - _overlap(
-            training, _merged([*compiling, *self._phases["evaluation"]])
-        )
-        data = min(self._waited, seconds["training"]) / steps
-        per_update: dict[str, float | None] = {"data": data, "compute": seconds["training"] / steps - data}
+        not_training = _merged([*compiling, *self._phases["evaluation"]])
+        training = _length(self._phases["training"]) - _overlap(self._phases["training"], not_training)
+        data = min(self._waited, training) / steps
+        per_update: dict[str, float | None] = {"data": data, "compute": training / steps - data}
         # One log row or save stands for its whole period, which the range may be much shorter than.
-        between_saves = plan.save.steps or (plan.save.seconds or 0) * steps / seconds["training"]
-        periodic = {
-            name: {"seconds": seconds[name] / len(self._phases[name]), "every": max(1, round(period))}
-            for name, period in {"logging": plan.log_every, "saving": between_saves}.items()
-            if self._phases[name]
-        }
-        for name in ("logging", "saving"):
-            per_update[name] = (
-                periodic[name]["seconds"] / periodic[name]["every"] if name in periodic else None
-            )
-        traced = {
-            shapes: self._learner.trace_update(self._chunking.packed(self._batches[shapes]))
-            for shapes, _ in self._shapes.most_common()
-        }
+        between_saves = plan.save.steps or (plan.save.seconds or 0) * steps / training
+        periodic = {}
+        for name, period in {"logging": plan.log_every, "saving": between_saves}.items():
+            per_update[name] = None
+            if self._phases[name]:
+                periodic[name] = {
+                    "seconds": seconds[name] / len(self._phases[name]),
+                    "every": max(1, round(period)),
+                }
+                per_update[name] = periodic[name]["seconds"] / periodic[name]["every"]
+        traced = {shapes: self._chunking.trace(batch) for shapes, batch in self._batches.items()}
         flops = (
-            sum(count_flops(each.jaxpr.jaxpr) * self._shapes[shapes] for shapes, each in traced.items())
+            sum(count_flops(traced[shapes].jaxpr.jaxpr) * count for shapes, count in self._shapes.items())
             / steps
         )
-        program = next(iter(traced.values())).lower().compile().as_text()
+        commonest, _ = self._shapes.most_common(1)[0]
+        program = traced[commonest].lower().compile().as_text() or ""
         return Profile(
             steps=[first + 1, last],
-            devices=self._learner.placement.describe(),
+            devices=self._core.placement.describe(),
             compile_seconds=self._compiling + _length(compiling),
             seconds_per_update=per_update,
             periodic=periodic,

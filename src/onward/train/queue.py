@@ -3,7 +3,8 @@
 import math
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,51 +12,76 @@ import numpy as np
 from onward.checkpoint.progress import Progress
 from onward.cpu.chunks import Chunk
 from onward.data.pipeline import Batch
-from onward.engine.learner import Learner
-from onward.engine.state import APPLIED, HALTED, SKIPPED, Report
+from onward.engine.state import APPLIED, HALTED, SKIPPED, Report, make_controls
 from onward.errors import UsageError
 from onward.metrics import Totals
+from onward.train.core import TrainerCore
+from onward.train.settings import FitSettings
 from onward.utils.images import Images
+from onward.utils.trees import PyTree
 
-KEY = "updates_per_dispatch"
-
+_KEY = "updates_per_dispatch"
 _MOST_UPDATES = 64
-_USUAL_BYTES, _MOST_BYTES = 2**23, 2**32  # In a chunk's batches and reports.
+_USUAL_BYTES = 2**23  # In a chunk's batches and reports.
+_MOST_BYTES = 2**32
+
+_SECONDS_AHEAD = 0.25  # A chunk holds this much work at most, and so does the queue. A signal waits for both.
+_DISPATCHES_AHEAD = 32
+_SECONDS_TO_GATHER = 0.005  # Where batches come slowly, the device could run dry while a chunk fills.
+
+Columns = dict[str, np.ndarray]
 
 
 class Chunking:
-    def __init__(self, learner: Learner, setting: int | None) -> None:
-        self._learner, self._setting, placement = learner, setting, learner.placement
-        # An accelerator works through its queue while the host goes on, and a GPU's loop waits for the host.
-        self.is_on = placement.is_one_cpu if setting is None else setting > 1
-        if self.is_on and placement.group.size > 1:
-            raise UsageError("several processes dispatch one update at a time. Remove the setting.", KEY)
+    """How many updates go to the device in one call.
 
-    def capacity(self, batch: Any) -> int:
-        if not self.is_on:
-            return 1
-        arrays = jax.tree.leaves((batch, self._learner.outline_report(batch) | {"images": {}}))
-        each = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
-        if self._setting and self._setting * each > _MOST_BYTES:
-            problem = f"{self._setting:,} batches would take over {_MOST_BYTES >> 30} GiB at once."
-            raise UsageError(f"{problem} Use {max(1, _MOST_BYTES // each):,} or less.", KEY)
-        return self._setting or max(1, min(_MOST_UPDATES, _USUAL_BYTES // each))
+    A chunk's capacity follows from the devices and the shapes alone, and decides which program runs. How
+    full it gets follows the clock, and changes no bit.
+    """
 
-    def packed(self, batch: Any) -> Any:
-        """What the update takes in place of this batch alone."""
+    def __init__(self, core: TrainerCore, setting: int | None) -> None:
+        self._core = core
+        self._setting = setting
+        self.is_on = core.train_step.tuning.uses_chunks if setting is None else setting > 1
+        if self.is_on and core.placement.group.size > 1:
+            raise UsageError("several processes dispatch one update at a time. Remove the setting.", _KEY)
+        self.capacities: dict[Hashable, int] = {}  # By the form of a batch.
+        self.latest_form: Hashable = None
+        self.updates_ahead = 1  # So many take about `_SECONDS_AHEAD`.
+
+    def capacity(self, batch: PyTree) -> int:
+        form = _form_of(batch)
+        if form not in self.capacities:
+            self.capacities[form] = self._choose_capacity(batch) if self.is_on else 1
+        return self.capacities[form]
+
+    def trace(self, batch: PyTree) -> jax.stages.Traced:
+        """The update for batches like this one. It runs nothing, and what it compiles to is used later."""
         capacity = self.capacity(batch)
-        return Chunk.empty(batch, capacity).plus(batch) if capacity > 1 else batch
+        if capacity > 1:
+            batch = Chunk.empty(batch, capacity).plus(batch)
+        return self._core.compiled.update.trace(*self._core.inputs(batch))  # type: ignore[no-any-return]
+
+    def _choose_capacity(self, batch: PyTree) -> int:
+        _, report = self._core.compiled.one_update.eval_shape(*self._core.inputs(batch))
+        arrays = jax.tree.leaves((batch, report | {"images": {}}))
+        each = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+        if self._setting is None:
+            return max(1, min(_MOST_UPDATES, _USUAL_BYTES // each))
+        if self._setting * each > _MOST_BYTES:
+            problem = f"{self._setting:,} batches would take over {_MOST_BYTES >> 30} GiB at once."
+            raise UsageError(f"{problem} Use {max(1, _MOST_BYTES // each):,} or less.", _KEY)
+        return self._setting
 
 
-# A chunk holds this much work at most, and so does the queue. A signal waits for both.
-_SECONDS_AHEAD = 0.25
-_DISPATCHES_AHEAD = 32
-_SECONDS_TO_GATHER = 0.005  # Where batches come slowly, the device could run dry while a chunk fills.
+def _form_of(batch: PyTree) -> Hashable:
+    fields, structure = jax.tree.flatten(batch)
+    return structure, *((field.shape, field.dtype) for field in fields)
 
 
 class _Dispatch(NamedTuple):
     report: Report
-    identities: list[Any]  # For each update, if examples are logged.
+    identities: list[Columns]  # For each update, if examples are logged.
     paddings: list[tuple[int, int]]  # For each update.
 
     @property
@@ -63,57 +89,68 @@ class _Dispatch(NamedTuple):
         return self.report["outcome"].is_ready()  # type: ignore[attr-defined, no-any-return]
 
 
-class Dispatcher:
-    """Batches gather while the device is busy, and go to it together.
+class StepQueue:
+    """The updates between two pauses. Batches gather while the device is busy, and go to it together.
 
-    Reports are read in order, so neither that nor when they are read changes what they add up to.
+    Reports are read in order, so neither that nor when they are read changes what they add up to. Each
+    report moves `progress` on, and `drain` brings it level with the trainer's state.
+
+    Attributes:
+        window: The sums of the metrics that haven't been logged.
+        images: Those of the latest update.
+        skipped: The steps that were not finite.
+        examples: Each step, its examples' identity and their values, if examples are logged.
+        halted: Whether there was one non-finite step too many.
     """
 
     def __init__(
-        self, learner: Learner, chunking: Chunking, skips_allowed: int, keeps_examples: bool
+        self, core: TrainerCore, chunking: Chunking, progress: Progress, settings: FitSettings
     ) -> None:
-        self._learner, self._chunking = learner, chunking
-        self._controls = learner.controls(skips_allowed=skips_allowed)
-        self._keeps_examples = keeps_examples
-        self._queue: deque[_Dispatch] = deque()
-        self._capacities: dict[Any, int] = {}  # By the form of a batch.
-        self._form: Any = None
-        self._gathered: Any = None  # As the update takes them.
-        self._identities: list[Any] = []
-        self._paddings: list[tuple[int, int]] = []
-        self._updates_ahead, self._gathering_since = 1, 0.0
-        # The processes of a group must learn of a halt after the same update, so the clock has no say.
-        self._is_paced = learner.placement.group.size == 1
-        self.halted = False
-
-    def begin(self, progress: Progress) -> None:
+        self._core = core
+        self._chunking = chunking
         self._progress = progress
-        self._began = (progress.step, time.monotonic())
+        self._keeps_examples = settings.log.examples
+        self.controls = make_controls(
+            lr_scale=progress.lr_scale, loss_weight=progress.loss_weight, skips_allowed=settings.skips_allowed
+        )
+        self.controls = core.placement.own(self.controls)
+        self._first_step = progress.step
+        self._began = self._gathering_since = time.monotonic()
+        # The processes of a group must learn of a halt after the same update, so the clock has no say.
+        self._is_paced = core.placement.group.size == 1
+        self._dispatched: deque[_Dispatch] = deque()
+        self._gathered: PyTree = None  # A batch or a chunk, as the update takes it.
+        self._identities: list[Columns] = []
+        self._paddings: list[tuple[int, int]] = []
         self.window = Totals(progress.window)
-        self.images: dict[str, Images] = {}  # Those of the latest update.
+        self.images: dict[str, Images] = {}
         self.skipped: list[int] = []
-        self.examples: list[tuple[int, Any, Any]] = []  # A step, its examples' identity and their values.
+        self.examples: list[tuple[int, Columns, Columns]] = []
+        self.halted = False
 
     @property
     def is_idle(self) -> bool:
         """Whether the device has run out of work."""
-        return not self._queue or self._queue[-1].is_done
+        return not self._dispatched or self._dispatched[-1].is_done
 
     @property
     def room(self) -> int:
         """How many more batches like the last can go with those that have gathered."""
-        return min(self._capacities.get(self._form, 1), self._updates_ahead) - len(self._paddings)
+        chunking = self._chunking
+        capacity = chunking.capacities.get(chunking.latest_form, 1)
+        return min(capacity, chunking.updates_ahead) - len(self._paddings)
 
     def submit(self, batch: Batch) -> None:
+        """Queues the batch's update, or those of its several steps."""
+        chunking = self._chunking
         first = batch.part(0).fields
-        fields, structure = jax.tree.flatten(first)
-        form = structure, *((field.shape, field.dtype) for field in fields)
-        if form != self._form:
+        form = _form_of(first)
+        if form != chunking.latest_form:
             self.flush()
         # A new form goes alone and at once, so that a failure to compile is raised at its own step.
-        if is_new := form not in self._capacities:
-            self._capacities[form] = self._chunking.capacity(first)
-        self._form, capacity = form, self._capacities[form]
+        is_new = form not in chunking.capacities
+        capacity = chunking.capacity(first) if is_new else chunking.capacities[form]
+        chunking.latest_form = form
         if capacity > 1:
             chunk = self._gathered or Chunk.empty(first, capacity)
             self._gathered = chunk.plus(batch.fields, batch.steps)
@@ -127,46 +164,53 @@ class Dispatcher:
             self.flush()
 
     def flush(self) -> None:
-        """Dispatches what has gathered, after which the learner's state is that of the latest batch."""
+        """Dispatches what has gathered, after which the trainer's state is that of the latest batch."""
         if not self._paddings:
             return
-        gathered, about = self._gathered, (self._identities, self._paddings)
+        # They are let go first, so that an update which fails isn't tried again by `drain`.
+        gathered, identities, paddings = self._gathered, self._identities, self._paddings
         self._gathered, self._identities, self._paddings = None, [], []
-        self._queue.append(
-            _Dispatch(self._learner.update(gathered, self._controls, self._learner.context), *about)
-        )
-        while self._is_too_far_ahead() or (self._is_paced and self._queue and self._queue[0].is_done):
-            self._read(self._queue.popleft())
+        self._dispatched.append(_Dispatch(self._core.update(gathered, self.controls), identities, paddings))
+        while self._should_read():
+            self._read(self._dispatched.popleft())
         self._gathering_since = time.monotonic()
 
-    def finish(self) -> None:
-        """Waits for every batch's update, and brings the progress up to date with the state on the device."""
+    def drain(self) -> None:
+        """Waits for every update, and brings the progress level with the state on the device."""
         self.flush()
-        while self._queue:
-            self._read(self._queue.popleft())
+        while self._dispatched:
+            self._read(self._dispatched.popleft())
         self._progress.window = self.window.saved()
         if self.halted:
-            self._learner.release_halt()
+            self._core.release_halt()
 
-    def _is_too_far_ahead(self) -> bool:
-        queued = sum(len(each.paddings) for each in self._queue)
-        return len(self._queue) > (1 if queued > self._updates_ahead else _DISPATCHES_AHEAD)
+    def _should_read(self) -> bool:
+        """Whether the host is too far ahead of the device, or the oldest report can be had for free."""
+        updates = sum(len(each.paddings) for each in self._dispatched)
+        most_dispatches = 1 if updates > self._chunking.updates_ahead else _DISPATCHES_AHEAD
+        if len(self._dispatched) > most_dispatches:
+            return True
+        return self._is_paced and bool(self._dispatched) and self._dispatched[0].is_done
 
     def _read(self, dispatch: _Dispatch) -> None:
-        progress, report = self._progress, dispatch.report
+        progress = self._progress
+        report = dispatch.report
 
         def by_update(array: jax.Array) -> np.ndarray:
             rows = np.asarray(array)
             return rows[: len(dispatch.paddings)] if report["outcome"].ndim else rows[None]
 
         outcomes = by_update(report["outcome"])
-        made, first = int(np.count_nonzero(outcomes != HALTED)), progress.step + 1
+        made = int(np.count_nonzero(outcomes != HALTED))
         self.halted |= made < len(outcomes)
         if not made:
             return
-        progress.step, progress.settled, self.images = progress.step + made, False, report["images"]
+        first = progress.step + 1
+        progress.step += made
+        progress.tasks_done = False
         padded, positions = map(sum, zip(progress.padding, *dispatch.paddings[:made], strict=True))
         progress.padding = padded, positions
+        self.images = report["images"]
         self.skipped += (first + np.flatnonzero(outcomes == SKIPPED)).tolist()
         if self._keeps_examples:
             values = {name: by_update(array) for name, array in report["examples"].items()}
@@ -174,17 +218,19 @@ class Dispatcher:
                 self.examples.append(
                     (first + place, identity, {name: values[name][place] for name in values})
                 )
-        if len(applied := np.flatnonzero(outcomes == APPLIED)):
+        applied = np.flatnonzero(outcomes == APPLIED)
+        if len(applied):
             self.window.add_each(jax.tree.map(lambda sums: by_update(sums)[applied], report["tallies"]))
-            rate = _shortest(by_update(report["lr"])[applied[-1]])
-            progress.lr = None if np.isnan(rate) else rate
-        is_applied = outcomes[made - 1] == APPLIED
-        progress.grad_norm = _shortest(by_update(report["grad_norm"])[made - 1]) if is_applied else None
+            lr = _shortest(by_update(report["lr"])[applied[-1]])
+            progress.lr = None if np.isnan(lr) else lr
+        progress.grad_norm = None
+        if outcomes[made - 1] == APPLIED:
+            progress.grad_norm = _shortest(by_update(report["grad_norm"])[made - 1])
         if self._is_paced:
-            pace = (time.monotonic() - self._began[1]) / (progress.step - self._began[0])
-            self._updates_ahead = max(1, int(_SECONDS_AHEAD / max(pace, 1e-9)))
+            seconds_per_update = (time.monotonic() - self._began) / (progress.step - self._first_step)
+            self._chunking.updates_ahead = max(1, int(_SECONDS_AHEAD / max(seconds_per_update, 1e-9)))
 
 
-def _shortest(scalar: Any) -> float:
+def _shortest(scalar: np.floating) -> float:
     """By way of its shortest digits, or float32's 0.001 would be logged as 0.0010000000474974513."""
     return float(str(scalar))

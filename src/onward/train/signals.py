@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from onward.duration import Span
@@ -26,11 +27,15 @@ class CtrlC(Interrupted, KeyboardInterrupt):
     """Caught by `except KeyboardInterrupt`, and otherwise exits with 130 and no traceback."""
 
 
-class Interrupts:
+class Signals:
+    """Notes a signal or the end of the time limit, and raises it as `Interrupted` at the next check."""
+
     def __init__(self, time_limit: Span | None) -> None:
         self._time_limit = time_limit
         self._began = time.monotonic()
-        self._due = self._began + ((time_limit and time_limit.seconds) or math.inf)
+        self._due = math.inf
+        if time_limit and time_limit.seconds:
+            self._due = self._began + time_limit.seconds
         self._deadline = math.inf
         self._signalled: Interrupted | None = None
         self._pressed_ctrl_c = False
@@ -107,7 +112,7 @@ class Interrupts:
                 raise self._signalled
 
 
-class GroupInterrupts(Interrupts):
+class GroupSignals(Signals):
     """A signal to any process stops them all at one point, and they all read one clock.
 
     Each check posts this process's wish and reads the wishes of the check before, so that no host waits.
@@ -116,7 +121,7 @@ class GroupInterrupts(Interrupts):
     def __init__(self, time_limit: Span | None, group: ProcessGroup) -> None:
         super().__init__(time_limit)
         self._group = group
-        self._posted: Any = np.zeros((1, 2))
+        self._posted: jax.Array | np.ndarray = np.zeros((1, 2))
         self._seconds = 0.0
 
     def seconds(self) -> float:
@@ -126,15 +131,18 @@ class GroupInterrupts(Interrupts):
         return any(self._group.gather(super().is_signalled()))
 
     def check_signals(self) -> None:
-        if code := max(self._group.gather(self._signalled.exit_code if self._signalled else 0)):
+        code = max(self._group.gather(self._signalled.exit_code if self._signalled else 0))
+        if code:
             raise self._interruption(code)
 
     def check(self) -> None:
-        wish = TIME_LIMIT_EXIT_CODE * (time.monotonic() >= self._deadline)
-        own = np.array(
-            [self._signalled.exit_code if self._signalled else wish, super().seconds()], np.float32
-        )
-        earlier, self._posted = self._posted, self._group.post(own)
+        wish = 0
+        if self._signalled:
+            wish = self._signalled.exit_code
+        elif time.monotonic() >= self._deadline:
+            wish = TIME_LIMIT_EXIT_CODE
+        earlier = self._posted
+        self._posted = self._group.post(np.array([wish, super().seconds()], np.float32))
         code, self._seconds = np.asarray(earlier).max(0).tolist()
         if code:
             raise self._interruption(int(code))
@@ -143,3 +151,8 @@ class GroupInterrupts(Interrupts):
         """Work is left only at a check, since the others may be waiting for this process within it."""
         self.check()
         return work(*arguments)
+
+
+def make_signals(time_limit: Span | None, group: ProcessGroup) -> Signals:
+    """The time limit counts from this call."""
+    return Signals(time_limit) if group.size == 1 else GroupSignals(time_limit, group)

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from onward.errors import UsageError
+from onward.errors import CheckpointError, OnwardError, UsageError
 
 DISK_REPAIR = "Free some space or mend the permissions, or choose another folder."
 
@@ -75,6 +75,16 @@ def writing(out: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(f"Could not write {out}: {error.strerror}. Choose another place.") from None
+
+
+@contextlib.contextmanager
+def reporting_disk_errors(folder: Path, kind: type[OnwardError] = CheckpointError) -> Iterator[None]:
+    """Turns an `OSError` in a run's own folder into an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        where = Path(error.filename) if isinstance(error.filename, str) else folder
+        raise kind(f"Could not write to {where}: {error.strerror or error}. {DISK_REPAIR}") from error
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from onward.errors import UsageError
-from onward.settings import Settings, describe
+from onward.settings import Settings, Trait, describe
 from onward.utils.patterns import Patterns
 
 
 class WarmStart(Settings):
-    source: Any = Field(
+    source: Annotated[Any, Trait.PER_MACHINE] = Field(
         description="A run folder, a safetensors file or `hf://owner/model/file`. It may stand for the block."
     )
     rename: dict[str, str] | None = Field(

@@ -8,6 +8,7 @@ import contextlib
 import json
 import threading
 from collections import deque
+from pathlib import Path
 from typing import Any
 
 from onward.errors import brief
@@ -15,33 +16,32 @@ from onward.logs.backends.tracker import TrackedRun, Tracker, TrackerSettings
 from onward.logs.details import Details
 from onward.logs.display import Display
 from onward.logs.jsonl import Row, merge_by_step, read_rows
-from onward.runs.environment import digest
-from onward.runs.folder import RunFolder
-from onward.runs.record import Record, RunState
 from onward.utils.files import write_atomically
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
+_FIRST_PAUSE = 5.0
+_LONGEST_PAUSE = 300.0
 _SECONDS_FOR_A_CALL = 60.0  # At the end of a run.
 _SECONDS_IN_A_HURRY = 5.0  # In all, when it was interrupted.
 _STEPS_WITH_DETAILS = 100  # In a longer queue, only the numbers are kept.
 
 
 class Relay:
-    def __init__(
-        self, settings: TrackerSettings, folder: RunFolder, record: Record, display: Display
-    ) -> None:
-        self._settings, self._display = settings, display
-        self._run = TrackedRun(digest(str(record.id).encode())[:20], folder.path.name, record.settings)
-        self._note = folder.path / f"{settings.name}.json"
+    def __init__(self, settings: TrackerSettings, run: TrackedRun, metrics: Path, display: Display) -> None:
+        self._settings = settings
+        self._run = run
+        self._display = display
+        self._note = metrics.with_name(f"{settings.name}.json")
         self._queue: deque[tuple[Row, Details]] = deque(
-            (row, {}) for row in merge_by_step(read_rows(folder.metrics))
+            (row, {}) for row in merge_by_step(read_rows(metrics))
         )
         self._row: Row = {}
         self._tracker: Tracker | None = None
-        self._sent, self._calls = -1, 0
-        self._state: RunState | None = None
+        self._sent = -1
+        self._calls = 0
+        self._state: str | None = None
         self._has_failed = self._is_closed = False
-        self._news, self._stopping = threading.Event(), threading.Event()
+        self._news = threading.Event()
+        self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._relay, name=f"onward-{settings.name}", daemon=True)
         self._thread.start()
 
@@ -50,15 +50,15 @@ class Relay:
 
     def end_step(self, step: int, details: Details) -> None:
         if self._row or details:
-            self._queue.append(
-                ({"step": step} | self._row, details if len(self._queue) < _STEPS_WITH_DETAILS else {})
-            )
+            kept = details if len(self._queue) < _STEPS_WITH_DETAILS else {}
+            self._queue.append(({"step": step} | self._row, kept))
             self._news.set()
         self._row = {}
 
-    def stop(self, state: RunState) -> None:
+    def stop(self, state: str) -> None:
         """Waits while the tracker is getting on."""
-        self._state, calls = state, -1
+        self._state = state
+        calls = -1
         self._stopping.set()
         self._news.set()
         while self._thread.is_alive() and calls != self._calls:
@@ -108,7 +108,8 @@ class Relay:
         while self._queue and not self._is_closed:
             self._calls += 1
             row, details = self._queue[0]
-            if (step := int(row["step"])) > self._sent:
+            step = int(row["step"])
+            if step > self._sent:
                 numbers = {name: each.value for name, each in details.items() if each.kind == "number"}
                 numbers |= {name: value for name, value in row.items() if name != "step"}
                 # What a tracker refuses must not block the steps behind it for good.

@@ -3,18 +3,19 @@
 import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import Field
 
 from onward.logs.details import Details
-from onward.runs.record import RunState
-from onward.settings import Settings
+from onward.settings import Settings, Trait
 from onward.utils.extras import missing
 
 
 @dataclass(frozen=True)
 class TrackedRun:
+    """What a tracker is told about a run."""
+
     key: str  # The same at each start of a run. A fork has another, and so has a run after --fresh.
     name: str
     settings: Mapping[str, Any]
@@ -28,14 +29,17 @@ class Tracker(Protocol):
     def send(self, step: int, numbers: Mapping[str, float], details: Details) -> None:
         """Steps come once each, in order."""
 
-    def end(self, state: RunState) -> None: ...
+    def end(self, state: str) -> None:
+        """The run is `finished`, `interrupted` or `failed`."""
 
 
 class TrackerSettings(Settings):
+    """A tracker's own variables and files decide everything that these settings don't."""
+
     name: ClassVar[str]  # Of its block, its package and its extra.
 
     def check_installed(self) -> None:
-        """Without importing it, which takes seconds."""
+        """Raises a `UsageError` if the package is missing. It imports nothing, since that takes seconds."""
         if importlib.util.find_spec(self.name) is None:
             raise missing(self.name, self.name, "this tracker", f"log.{self.name}")
 
@@ -46,7 +50,7 @@ class TrackerSettings(Settings):
 class MlflowSettings(TrackerSettings):
     name = "mlflow"
 
-    uri: str | None = Field(
+    uri: Annotated[str | None, Trait.PER_MACHINE] = Field(
         None,
         description="Such as `sqlite:///mlflow.db`. `log.mlflow: true` leaves it to MLflow.",
     )

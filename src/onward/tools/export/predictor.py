@@ -7,48 +7,48 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from onward.config import objects
-from onward.config.jobs import Job
+from onward.config.experiment import Experiment
 from onward.data.fields import named_tuple
-from onward.data.spec import Spec
-from onward.engine.evaluation import predictor_of
+from onward.data.schema import Spec
+from onward.engine.flops import live_inputs
 from onward.errors import UsageError, listing
 from onward.logs.formatting import format_amount
-from onward.train.inference import intake_of, learner_of
-from onward.trainer import Trainer
+from onward.train.core import TrainerCore
+from onward.train.inference import state_to_evaluate
 from onward.utils.trees import Arrays, named_leaves
 
 MAX_BYTES = 2_000_000_000  # The artifact's own format ends at 2 GiB.
 
 
 def write_predictor(
-    job: Job, trainer: Trainer, spec: Spec, platforms: Sequence[str], file: Path
+    experiment: Experiment, core: TrainerCore, spec: Spec, platforms: Sequence[str], file: Path
 ) -> list[str]:
     """Returns what there is to say of it."""
-    config, learner = job.config, learner_of(trainer)
-    if (size := sum(array.nbytes for array in learner.weights().values())) > MAX_BYTES:
-        taken, limit = format_amount(size, "B"), format_amount(MAX_BYTES, "B")
-        raise UsageError(f"The weights take {taken}, and an artifact holds {limit}. Export --what weights.")
-    function = objects.build_function(config.predict, "predict") if config.predict else None
-    predictor, state = predictor_of(learner.program, function), learner.seen_as(config.eval.ema)
-    predictor = jax.jit(predictor.__wrapped__)  # Only the outermost function may have compiler options.
-    state = {**state, "optimizer": {}}
+    config = experiment.config
+    size = sum(array.nbytes for array in core.state.weights().values())
+    if size > MAX_BYTES:
+        problem = f"The weights take {format_amount(size, 'B')}"
+        limit = format_amount(MAX_BYTES, "B")
+        raise UsageError(f"{problem}, and an artifact holds {limit}. Export --what weights.")
+    predictor = jax.jit(core.placement.within(core.evaluator.predictor(experiment.predict_function())))
+    state = state_to_evaluate(core, config.eval.ema).replace(optimizer={})
 
     def predict_with(as_batch: Callable[[Arrays], Any], fields: Arrays) -> Any:
         """Fields that no output depends on, such as the labels, need not be given."""
         rows = next(iter(fields.values())).shape[0]
         blanks = {name: jnp.zeros((rows, *field.shape), field.dtype) for name, field in spec.items()}
-        outputs = predictor(state, as_batch(blanks | fields), learner.context, 0)
+        outputs = predictor(state, as_batch(blanks | fields), core.context, 0)
         return outputs if isinstance(outputs, jax.Array) else named_leaves(outputs)
 
     # A run records its fields' names, and not whether they came in a dict or in a named tuple.
+    predict = functools.partial(predict_with, _nested)
     try:
-        used = _used(predict := functools.partial(predict_with, _nested), spec)
+        used = _used(predict, spec)
     except Exception as error:
+        predict = functools.partial(predict_with, _as_named_tuple)
         try:
-            used = _used(predict := functools.partial(predict_with, _as_named_tuple), spec)
+            used = _used(predict, spec)
         except Exception:
             raise error from None
     try:
@@ -59,7 +59,7 @@ def write_predictor(
     (inputs,), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
     shown = listing((f"{name}: {form.str_short()}" for name, form in inputs.items()), 20)
     notes = [f"It takes {{{shown}}}, and runs on {listing(exported.platforms)}."]
-    if config.data.preprocess or intake_of(trainer).encoding:
+    if config.data.preprocess or (core.schema and core.schema.encoding):
         notes.append(
             "Reading files and `preprocess` aren't part of it: give it arrays as `onward inspect` shows them."
         )
@@ -69,7 +69,7 @@ def write_predictor(
 def _used(predict: Callable[[Arrays], Any], spec: Spec) -> Spec:
     forms = {name: jax.ShapeDtypeStruct((2, *spec[name].shape), spec[name].dtype) for name in sorted(spec)}
     jaxpr = jax.make_jaxpr(predict)(forms).jaxpr
-    needs = dict(zip(forms, dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1], strict=True))
+    needs = dict(zip(forms, live_inputs(jaxpr), strict=True))
     # A ragged field and its mask share their length, so they come together.
     return {
         name: field
@@ -79,7 +79,8 @@ def _used(predict: Callable[[Arrays], Any], spec: Spec) -> Spec:
 
 
 def _export(predict: Callable[[Arrays], Any], spec: Spec, platforms: Sequence[str], any_length: bool) -> Any:
-    scope, forms = jax.export.SymbolicScope(), {}
+    scope = jax.export.SymbolicScope()
+    forms = {}
     ragged = sorted({name.removesuffix("_mask") for name, field in spec.items() if field.ragged})
     for name, field in spec.items():
         sizes = ["batch", *map(str, field.shape)]
@@ -115,8 +116,5 @@ def _nested(fields: Mapping[str, Any]) -> Any:
         outer, _, inner = name.partition("/")
         groups.setdefault(outer, {})[inner] = rows
     nest = {name: group[""] if "" in group else _nested(group) for name, group in groups.items()}
-    return (
-        tuple(nest[str(i)] for i in range(len(nest)))
-        if nest.keys() == set(map(str, range(len(nest))))
-        else nest
-    )
+    places = [str(place) for place in range(len(nest))]
+    return tuple(nest[place] for place in places) if nest.keys() == set(places) else nest

@@ -10,17 +10,16 @@ import jax
 import numpy as np
 
 from onward.config import trained
-from onward.config.experiment import Preview, previewing, stored_spec
+from onward.config.experiment import Experiment, Preview, build
 from onward.config.jobs import Job, job_from_arguments, job_from_run
 from onward.config.runtime import Devices
-from onward.data.spec import Spec
+from onward.data.schema import Spec
 from onward.errors import UsageError
 from onward.runs.folder import RunFolder, is_checkpoint
 from onward.runs.locate import is_mirror, run_at
 from onward.runs.record import Record
 from onward.runs.weights import load_weights
-from onward.train.inference import learner_of
-from onward.trainer import Trainer
+from onward.train.core import TrainerCore
 
 
 @dataclass(frozen=True)
@@ -47,37 +46,38 @@ class Subject:
     @contextlib.contextmanager
     def training(self) -> Iterator[Preview]:
         if not self.is_run:
-            with previewing(self._job(self.devices)) as preview:
-                yield preview
+            with build(self._job(self.devices)) as experiment:
+                yield experiment.preview()
             return
-        with trained.opened(self.place, self.overrides, self.checkpoint, self.devices) as found:
-            job = dataclasses.replace(
-                found.job, config=found.job.config.model_copy(update={"warm_start": None})
-            )
-            with previewing(job) as preview:
-                preview.trainer.restore(found.checkpoint)
+        with trained.opened(self.place, self.overrides, self.checkpoint, self.devices) as run:
+            config = run.job.config.model_copy(update={"warm_start": None})
+            with build(dataclasses.replace(run.job, config=config)) as experiment:
+                preview = experiment.preview()
+                preview.trainer.restore(run.checkpoint)
                 yield preview
 
     @contextlib.contextmanager
-    def predicting(self) -> Iterator[tuple[Job, Trainer, Spec]]:
+    def predicting(self) -> Iterator[tuple[Experiment, TrainerCore, Spec]]:
         """On one device. A run needs none of its data for this."""
         if self.is_run:
             with (
-                trained.opened(self.place, self.overrides, self.checkpoint, 1) as found,
-                found.job.active(trained.NOT_FOR_PREDICTING),
+                trained.opened(self.place, self.overrides, self.checkpoint, 1) as run,
+                run.job.active(trained.NOT_FOR_PREDICTING),
             ):
-                yield found.job, found.trainer(), stored_spec(found.run.path)
+                yield Experiment(run.job), run.core, run.spec
             return
-        with (job := self._job(1)).active():
+        job = self._job(1)
+        with job.active():
             job = trained.fitted_to_devices(job)
-        with previewing(job) as preview:
-            yield job, preview.trainer, preview.feed.spec()
+        with build(job) as experiment:
+            preview = experiment.preview()
+            yield experiment, preview.core, preview.loader.spec
 
     def weights(self) -> dict[str, np.ndarray]:
         """A run's are read without its code, so also those of one that was begun from Python."""
         if not self.is_run:
-            with self.predicting() as (_, trainer, _):
-                return dict(jax.device_get(learner_of(trainer).weights()))
+            with self.predicting() as (_, core, _):
+                return dict(jax.device_get(core.state.weights()))
         with run_at(self.place, self.checkpoint) as (run, checkpoint):
             if run.record().project is None and self.overrides in ([], ["eval.ema=true"]):
                 ema = bool(self.overrides)

@@ -1,5 +1,6 @@
 """Forward, backward and update as one program over flat dicts of arrays."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,9 @@ import numpy as np
 from onward.checkpoint.safetensors_files import write_safetensors
 from onward.config.compile_cache import keep_own_names
 from onward.config.experiment import Preview
-from onward.engine import state as states
-from onward.engine.options import compiler_options
-from onward.engine.program import Program
+from onward.engine.compiled import CompiledStep, compiler_options
 from onward.engine.state import APPLIED
 from onward.logs.jsonl import to_json
-from onward.train.inference import learner_of
 from onward.utils.trees import Arrays, TreeLayout, as_raw, from_raw
 from onward.version import __version__
 
@@ -32,33 +30,35 @@ _BACKENDS = {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu"}
 def write_train_step(preview: Preview, platform: str, folder: Path) -> list[str]:
     """Returns what there is to say of it."""
     keep_own_names()
-    learner, notes = learner_of(preview.trainer), []
-    placement, own = learner.placement.for_platform(_BACKENDS.get(platform, "gpu")), learner.program
-    program = Program(own.objective, own.optimizer, own.horizon, placement)
-    batch = jax.tree.map(jax.numpy.asarray, placement.batch(preview.feed.batch(0).fields))
-    fixed = {"controls": learner.controls(), "context": learner.context}
-    batch_layout, fixed_layout = TreeLayout.of(batch), TreeLayout.of(fixed)
+    core = preview.core
+    notes = []
+    placement = core.placement.for_platform(_BACKENDS.get(platform, "gpu"))
+    target = dataclasses.replace(core.train_step, placement=placement)
+    state, batch, context, controls = core.inputs(preview.loader.batch(0).fields)
+    batch = jax.tree.map(jax.numpy.asarray, batch)
+    # Only a run's tasks scale the learning rate, so an export has no input for that.
+    fixed = {
+        "controls": {name: value for name, value in controls.items() if name != "lr_scale"},
+        "context": context,
+    }
+    batch_layout = TreeLayout.of(batch)
+    fixed_layout = TreeLayout.of(fixed)
     live = fixed_layout.name(fixed)
-    # Not `program.update`, since only the outermost function may have compiler options.
-    update = jax.jit(program.one_update, out_shardings=(None, placement.whole))
+    update = jax.jit(CompiledStep(target).one_update, out_shardings=(None, placement.whole))
 
-    def train_step(state: Arrays, batch: Arrays, constants: Arrays) -> tuple[Arrays, Arrays]:
+    def train_step(arrays: Arrays, batch: Arrays, constants: Arrays) -> tuple[Arrays, Arrays]:
         given = fixed_layout.fill({name: from_raw(array, live[name]) for name, array in constants.items()})
-        new, report = update(
-            states.unflatten(state, like=learner.state),
-            batch_layout.fill(batch),
-            given["context"],
-            given["controls"],
-        )
+        controls = given["controls"] | {"lr_scale": 1.0}
+        new, report = update(state.unflatten(arrays), batch_layout.fill(batch), given["context"], controls)
         about = {
             "lr": report["lr"],
             "grad_norm": report["grad_norm"],
             "applied": report["outcome"] == APPLIED,
         }
-        return states.flatten(new), about | report["metrics"]
+        return new.flatten(), about | report["metrics"]
 
     inputs = {
-        "state": learner.arrays(),
+        "state": state.flatten(),
         "batch": batch_layout.name(batch),
         "constants": {name: as_raw(array) for name, array in live.items()},
     }
@@ -69,10 +69,9 @@ def write_train_step(preview: Preview, platform: str, folder: Path) -> list[str]
     (folder / "step.jaxexport").write_bytes(exported.serialize())
     (folder / "step.jaxpr.txt").write_text(str(traced.jaxpr), encoding="utf-8")
     (folder / "step.stablehlo.mlir").write_text(exported.mlir_module(), encoding="utf-8")
-    if placement.platform == learner.placement.platform:
-        (folder / "step.hlo.txt").write_text(
-            learner.trace_update(batch).lower().compile().as_text(), encoding="utf-8"
-        )
+    if placement.platform == core.placement.platform:
+        optimised = core.compiled.update.lower(*core.inputs(batch)).compile().as_text()
+        (folder / "step.hlo.txt").write_text(optimised, encoding="utf-8")
     else:
         notes.append(f"There is no optimised HLO, which takes the {platform} compiler and its hardware.")
     for name, arrays in inputs.items():
@@ -86,12 +85,12 @@ def write_train_step(preview: Preview, platform: str, folder: Path) -> list[str]
         "platform": platform,
         "devices": exported.nr_devices,
         "mesh": dict(placement.mesh.shape),
-        "compiler_options": compiler_options(own.settings, placement.platform),
+        "compiler_options": compiler_options(target),
         "inputs": {name: _forms(arrays) for name, arrays in inputs.items()},
         "report": _forms(outputs[1]),
     }
     (folder / DESCRIPTION_NAME).write_text(to_json(description, indent=2) + "\n")
-    if preview.feed.pipeline.padding:
+    if preview.loader.schema.padding:
         notes.append(
             "It takes the first batch's widths alone. For one width that fits all, add data.buckets=1."
         )
@@ -99,10 +98,9 @@ def write_train_step(preview: Preview, platform: str, folder: Path) -> list[str]
 
 
 def _forms(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    def form(array: Any) -> dict[str, Any]:
-        split = list(getattr(array.sharding, "spec", ())) if isinstance(array, jax.Array) else []
-        return {"shape": list(array.shape), "dtype": str(np.dtype(array.dtype))} | (
-            {"sharding": split} if split else {}
-        )
-
-    return {name: form(array) for name, array in arrays.items()}
+    forms: dict[str, Any] = {}
+    for name, array in arrays.items():
+        forms[name] = {"shape": list(array.shape), "dtype": str(np.dtype(array.dtype))}
+        if isinstance(array, jax.Array) and len(getattr(array.sharding, "spec", ())):
+            forms[name]["sharding"] = list(array.sharding.spec)  # type: ignore[attr-defined]
+    return forms

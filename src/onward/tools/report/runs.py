@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from onward.checkpoint.scores import Watched
+from onward.checkpoint.retention import Watched
+from onward.config.schema import Config
 from onward.errors import UsageError
 from onward.logs.jsonl import read_rows
-from onward.runs.changes import is_harmless
 from onward.runs.locate import logs_at, status_at
 from onward.runs.record import Record
+from onward.settings import Trait
 
 SPEED = "perf/examples_per_second"
 _SPANS = 400  # A curve keeps up to three points from each.
@@ -33,7 +34,8 @@ class Run:
     @classmethod
     def read(cls, place: str, name: str) -> "Run":
         with logs_at(place) as folder:
-            record, rows = folder.record(), read_rows(folder.metrics) if folder.metrics.exists() else []
+            record = folder.record()
+            rows = read_rows(folder.metrics) if folder.metrics.exists() else []
         points: dict[str, list[tuple[float, float]]] = {}
         for row in rows:
             for metric, value in row.items():
@@ -63,7 +65,8 @@ class Run:
 
     def best(self, metric: str, mode: str) -> tuple[float, int] | None:
         steps, values = self.curves.get(metric, (np.empty(0), np.empty(0)))
-        if not (finite := np.isfinite(values)).any():
+        finite = np.isfinite(values)
+        if not finite.any():
             return None
         place = np.where(finite, values if mode == "min" else -values, math.inf).argmin()
         return float(values[place]), int(steps[place])
@@ -95,11 +98,11 @@ def differing_settings(runs: Sequence[Run]) -> dict[str, list[str | None]]:
         value = settings.get(key)
         return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
-    keys = sorted(
-        {key for run in runs for key in run.record.settings}, key=lambda key: (is_harmless(key), key)
-    )
+    keys = sorted({key for run in runs for key in run.record.settings})
     table = {key: [shown(run.record.settings, key) for run in runs] for key in keys}
-    return {key: values for key, values in table.items() if len(set(values)) > 1}
+    differing = [key for key in keys if len(set(table[key])) > 1]
+    differing.sort(key=lambda key: Config.has_trait(key, Trait.HARMLESS))
+    return {key: table[key] for key in differing}
 
 
 def thinned(curve: Curve) -> Curve:

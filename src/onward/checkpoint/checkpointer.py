@@ -1,0 +1,171 @@
+"""Moves a trainer's state between the devices and a checkpoint's folder."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from onward.checkpoint.format import check_structure, read_checkpoint, write_checkpoint
+from onward.checkpoint.manifest import Manifest
+from onward.checkpoint.progress import Progress
+from onward.data.schema import Schema
+from onward.engine.precision import SCALE_COUNTERS
+from onward.engine.sharding import Placement
+from onward.engine.state import TrainState
+from onward.utils.distributed import whole
+from onward.utils.trees import Arrays
+
+_COPYING_THREADS = 4
+
+
+class Checkpoint(NamedTuple):
+    """All that a checkpoint holds."""
+
+    state: TrainState
+    schema: Schema | None
+    progress: Progress | None = None  # `Trainer.save` keeps none.
+
+
+class Checkpointer:
+    """Saves and restores checkpoints. In a group, every process calls it, and the leader alone has the disk.
+
+    Args:
+        placement: Where the state's arrays are.
+        renamed: Today's name for each array that an earlier version of Onward saved under another.
+    """
+
+    def __init__(self, placement: Placement, renamed: Mapping[str, str]) -> None:
+        self._placement = placement
+        self._group = placement.group
+        self._renamed = renamed
+        self._copies: dict[str, np.ndarray] = {}  # One save is written at a time, so all share this memory.
+        self._failure: Exception | None = None
+        # This is an event, because `Thread.join` takes a thread for ended if Ctrl-C interrupts it.
+        self._idle = threading.Event()
+        self._idle.set()
+
+    def save(self, folder: Path, checkpoint: Checkpoint) -> None:
+        """Writes a checkpoint, which replaces any that is in `folder` in one step."""
+        self._group.from_leader(self._snapshot(folder, checkpoint))
+
+    def save_async(
+        self, folder: Path, checkpoint: Checkpoint, around: contextlib.AbstractContextManager[None]
+    ) -> None:
+        """Copies the state to the host, and writes it on another thread, inside the context `around`.
+
+        The save before must end first. If that one failed, this raises its error: a later save would delete
+        the checkpoints that the failed one was to replace.
+        """
+        self._group.from_leader(self.wait)
+        write = self._snapshot(folder, checkpoint)
+
+        def run() -> None:
+            try:
+                with around:
+                    write()
+            except Exception as failure:
+                self._failure = failure
+            finally:
+                self._idle.set()
+
+        if self._group.is_leader:
+            self._idle.clear()
+            # It is a daemon, so that a second Ctrl-C needn't wait. Being cut short does a save no harm.
+            threading.Thread(target=run, name="onward-save", daemon=True).start()
+
+    def wait(self, check: bool = True) -> None:
+        """Waits for the save that is being written, and with `check` raises the error of one that failed."""
+        self._idle.wait()
+        if check:
+            self.check()
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed, without waiting."""
+        if self._failure:
+            raise self._failure
+
+    def when_idle(self, action: Callable[[], None]) -> None:
+        """Does `action` now if no save is being written, and otherwise afterwards, without waiting."""
+
+        def later() -> None:
+            self._idle.wait()
+            action()
+
+        if self._idle.is_set():
+            action()
+        else:
+            threading.Thread(target=later, daemon=True).start()
+
+    def restore(self, folder: Path, like: TrainState, repair: str, skip: tuple[str, ...] = ()) -> Checkpoint:
+        """Reads a checkpoint onto the devices.
+
+        Args:
+            folder: The checkpoint.
+            like: A state with the arrays that are expected. It is left as it is.
+            repair: What to advise if the checkpoint has other arrays.
+            skip: Arrays whose names begin with one of these aren't read.
+
+        Raises:
+            CheckpointError: The checkpoint is damaged.
+            UsageError: Its arrays differ from those of `like` in name, shape or type.
+        """
+        saved: dict[str, np.ndarray] = {}
+
+        def read() -> dict[str, Any]:
+            saved.update(read_checkpoint(folder, lambda name: not name.startswith(skip)))
+            manifest = Manifest.read(folder)
+            return {"schema": manifest.data, "progress": manifest.progress}
+
+        host = self._group.from_leader(read)
+        expected = like.flatten()
+        arrays = self._migrate(self._group.leaders_arrays(saved), expected)
+        check_structure(folder, arrays, expected, repair)
+        state = self._placement.own(like.unflatten(arrays))
+        progress = Progress.from_json(host["progress"]) if host["progress"] else None
+        return Checkpoint(state, Schema.from_json(host["schema"]), progress)
+
+    def _migrate(self, saved: Mapping[str, np.ndarray], expected: Arrays) -> dict[str, np.ndarray]:
+        """A checkpoint's arrays, rid of the differences from today's state that are none of substance."""
+        arrays = {}
+        for name, array in saved.items():
+            if name not in expected:
+                name = self._renamed.get(name, name)
+            elif name.startswith("ema/"):  # Onward 0.1 averaged in the weights' own type.
+                array = array.astype(expected[name].dtype, copy=False)
+            arrays[name] = array
+        for counter, initial in SCALE_COUNTERS.items():  # They come and go with float16.
+            name = f"counters/{counter}"
+            if name in expected:
+                arrays.setdefault(name, np.asarray(initial))
+            else:
+                arrays.pop(name, None)
+        return arrays
+
+    def _snapshot(self, folder: Path, checkpoint: Checkpoint) -> Callable[[], None]:
+        """Makes a checkpoint safe from later updates, and returns the function that writes it."""
+        arrays = self._to_host(checkpoint.state.flatten())
+        progress = checkpoint.progress.to_json() if checkpoint.progress else None
+        schema = checkpoint.schema.to_json() if checkpoint.schema else None
+        return lambda: write_checkpoint(folder, arrays, progress, schema)
+
+    def _to_host(self, arrays: Arrays) -> dict[str, np.ndarray]:
+        if self._group.size > 1:
+            gathered = {}
+            for name, array in arrays.items():  # One at a time, since each is whole on every device.
+                with self._group.in_step():
+                    array = whole(array).block_until_ready()
+                if self._group.is_leader:
+                    gathered[name] = np.array(array)
+            return gathered
+        if self._placement.platform != "cpu" or self._placement.mesh.size > 1:
+            return jax.device_get(arrays)  # type: ignore[no-any-return]
+        # Views would cost more: XLA would then copy their buffers itself, on one thread and into new pages.
+        self._copies = self._copies or {name: np.empty(a.shape, a.dtype) for name, a in arrays.items()}
+        with ThreadPoolExecutor(_COPYING_THREADS) as pool:
+            list(pool.map(lambda name: np.copyto(self._copies[name], np.asarray(arrays[name])), arrays))
+        return self._copies

@@ -1,0 +1,85 @@
+"""A train step's compiled programs. Compiler options go with each one, so no global setting changes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from onward.cpu.chunks import Chunk, run_chunk
+from onward.engine.histograms import distribution
+from onward.engine.loss import Context
+from onward.engine.state import Controls, Report, TrainState
+from onward.engine.step import TrainStep
+from onward.errors import UsageError
+from onward.utils.trees import Arrays, PyTree, named_leaves
+
+
+class CompiledStep:
+    """The programs of one `TrainStep`. The first four take `(state, batch, context, controls)`.
+
+    Attributes:
+        update: Returns the new state and a report, for a batch or a `Chunk`. It consumes the old state.
+        one_update: The same for one batch, without compiler options, so that another program can call it.
+        gradients: Returns the update's gradients, and changes nothing.
+        finite_flags: Returns the update's `Proposal.finite`.
+        init_optimizer: Returns the optimizer's initial state for some weights, by name.
+        histogram: Returns an array's histogram and norm.
+    """
+
+    def __init__(self, train_step: TrainStep) -> None:
+        self.train_step = train_step
+        self._placement = train_step.placement
+        whole = self._placement.whole
+        propose = train_step.tuned_propose
+        self.update = jit(train_step, self._update, donate_argnums=0, out_shardings=(None, whole))
+        self.one_update = jax.jit(self._placement.within(self._one_update))
+        self.gradients = jit(train_step, lambda *inputs: propose(*inputs).gradients)
+        self.finite_flags = jit(train_step, lambda *inputs: propose(*inputs).finite, out_shardings=whole)
+        self.init_optimizer = jit(train_step, self._init_optimizer)
+        self.histogram = jit(train_step, distribution, out_shardings=whole)
+
+    def _update(
+        self, state: TrainState, batch: PyTree, context: Context | None, controls: Controls
+    ) -> tuple[TrainState, Report]:
+        if not isinstance(batch, Chunk):
+            return self.train_step(state, batch, context, controls)
+
+        def update(state: TrainState, batch: PyTree) -> Any:
+            # Through `jit`, so that the loss is traced once, however often the chunk looks at it.
+            state, report = self.one_update(state, batch, context, controls)
+            images = report.pop("images")
+            return state, report, images
+
+        state, reports, images = run_chunk(batch, state, update, lambda state: state.counters["halted"])
+        return self._placement.pin(state), reports | {"images": images}
+
+    def _one_update(self, *inputs: Any) -> tuple[TrainState, Report]:
+        return self.train_step(*inputs)
+
+    def _init_optimizer(self, params: Arrays) -> Arrays:
+        return self._placement.pin(named_leaves(self.train_step.init_optimizer(params)))
+
+
+def jit(train_step: TrainStep, function: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit`, with the step's mesh and compiler options."""
+    within_mesh = train_step.placement.within(function)
+    return jax.jit(within_mesh, compiler_options=compiler_options(train_step), **options)
+
+
+def compiler_options(train_step: TrainStep) -> dict[str, Any]:
+    """What XLA is told about each of the step's programs."""
+    settings = train_step.objective.settings
+    options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if settings.deterministic else {}
+    return train_step.tuning.compiler_options(options | settings.compiler_options, bool(settings.recompute))
+
+
+def check_compiler_options(options: Mapping[str, Any]) -> None:
+    """Raises a `UsageError` if XLA refuses one of the user's options."""
+    if not options:
+        return
+    try:
+        jax.jit(lambda: 0, compiler_options=dict(options)).lower().compile()
+    except jax.errors.JaxRuntimeError as error:
+        cause = str(error).removeprefix("INVALID_ARGUMENT: ").rstrip(".")
+        repair = "Write them as in XLA_FLAGS, without the dashes."
+        raise UsageError(f"XLA refuses one: {cause}. {repair}", "compiler_options") from None

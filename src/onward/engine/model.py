@@ -1,0 +1,155 @@
+"""Splits a model into its arrays and a `ModelDef`, with the settings' patterns looked up once."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from onward.adapters import adapt
+from onward.adapters.base import HAND_STATE, Adapter, Anatomy, Mode
+from onward.engine.settings import TrainerSettings
+from onward.engine.state import TrainState
+from onward.errors import UsageError, listing
+from onward.optim.sparsity import choose_kernels
+from onward.utils.patterns import is_within, parent_of, select
+from onward.utils.trees import Arrays, Kernel, TreeLayout
+
+
+@dataclass(frozen=True)
+class ModelDef:
+    """Everything about a model except its arrays. Two that are equal can share a compiled program."""
+
+    adapter: Adapter
+    hand_state: TreeLayout | None  # The buffers that the loss takes as `state`, and returns.
+    mode: Mode  # How the model runs in an update.
+    buffers: frozenset[str]  # Frozen or not.
+    model_class: type = field(compare=False)
+    trained: tuple[str, ...] = field(compare=False)
+    decaying: frozenset[str] = field(compare=False)  # Unless the optimizer says otherwise.
+    penalised: tuple[str, ...] = field(compare=False)  # The weights under the L2 penalty.
+    kernels: Mapping[str, Kernel] = field(compare=False)
+    dropped: Mapping[str, Kernel] = field(compare=False)  # The kernels under targeted dropout.
+    constraints: Mapping[str, Callable[[jax.Array], jax.Array]] = field(compare=False)
+
+    def assemble(self, state: TrainState, key: jax.Array, mode: Mode) -> Any:
+        """A native model that holds the state's arrays, with its weights in the precision of `mode`."""
+        weights = self.adapter.lowered(state.params | state.frozen, mode.dtype)
+        # Statistics keep their precision, frozen or not.
+        statistics = {name: array for name, array in state.frozen.items() if name in self.buffers}
+        return self.adapter.assemble(weights | statistics | state.buffers, key, mode)
+
+
+def split_model(
+    model: Any, hand_state: Any, settings: TrainerSettings, loss_takes_state: bool
+) -> tuple[ModelDef, dict[str, Arrays]]:
+    """Takes a model apart, and sorts its arrays by what training does to them.
+
+    Returns:
+        The model's definition, and the groups `params`, `frozen` and `buffers` of a `TrainState`.
+
+    Raises:
+        UsageError: A setting's pattern matches nothing, or the loss and the model disagree about a state.
+    """
+    adapter, params, buffers, anatomy = adapt(model)
+    layout = None
+    if hand_state is not None:
+        if not loss_takes_state:
+            raise UsageError("there is one, but the loss has no `state` parameter. Add one.", "state")
+        layout = adapter.state_layout(hand_state)
+        clashes = set(layout.names) & (params | buffers).keys()
+        if clashes:
+            raise UsageError(f"the model also has arrays named {listing(clashes)}. Rename them.", "state")
+        buffers = buffers | layout.name(hand_state)
+    elif adapter.is_stateful and loss_takes_state:
+        raise UsageError("the model has stateful layers. Pass their state too: state=trainer.state.", "state")
+
+    frozen, fixed_norms = _find_frozen(settings, anatomy, params, buffers)
+    trained = tuple(name for name in params if name not in frozen)
+    compute = settings.precision.compute
+    dtype = None if compute == "float32" else jnp.dtype(compute)
+    model_def = ModelDef(
+        adapter=adapter,
+        hand_state=layout,
+        buffers=frozenset(buffers),
+        model_class=type(model),
+        trained=trained,
+        decaying=anatomy.matrices,
+        penalised=_find_penalised(settings, anatomy, params, trained),
+        kernels=anatomy.kernels,
+        dropped=_find_dropped(settings, anatomy, frozen),
+        constraints={name: anatomy.constraints[name] for name in trained if name in anatomy.constraints},
+        mode=Mode(True, dtype, frozenset(fixed_norms), _find_recomputed(settings, anatomy)),
+    )
+    groups = {
+        "params": {name: params[name] for name in trained},
+        "frozen": {name: array for name, array in (params | buffers).items() if name in frozen},
+        "buffers": {name: array for name, array in buffers.items() if name not in frozen},
+    }
+    return model_def, groups
+
+
+def _find_frozen(
+    settings: TrainerSettings, anatomy: Anatomy, params: Collection[str], buffers: Collection[str]
+) -> tuple[set[str], set[str]]:
+    """The arrays that stay as they are, and the BatchNorms that keep to their running statistics."""
+    names = sorted([*params, *buffers])
+
+    def matched(patterns: list[str], key: str) -> set[str]:
+        return {anatomy.aliases.get(name, name) for name in select(patterns, [*names, *anatomy.aliases], key)}
+
+    frozen = set(anatomy.frozen) | matched(settings.freeze, "freeze")
+    if settings.train_only is not None:
+        chosen = matched(settings.train_only, "train_only")
+        # Buffers go on changing beside a trained weight, and so does a state that the loss keeps itself.
+        modules = {parent_of(name) for name in chosen}
+        live = {name for name in buffers if parent_of(name) in modules or name.startswith(HAND_STATE)}
+        for norm in modules.intersection(anatomy.batch_norms):
+            live |= _within(norm, buffers)
+        frozen |= set(names) - chosen - live
+    if settings.freeze_batchnorm and not anatomy.batch_norms:
+        raise UsageError("the model has no BatchNorm layer. Remove the setting.", "freeze_batchnorm")
+    fixed_norms = set()
+    for norm in anatomy.batch_norms:
+        weights = _within(norm, params)
+        statistics = _within(norm, buffers)
+        if settings.freeze_batchnorm or any(part and part <= frozen for part in (weights, statistics)):
+            fixed_norms.add(norm)
+            frozen |= statistics
+    return frozen, fixed_norms
+
+
+def _within(module: str, names: Collection[str]) -> set[str]:
+    return {name for name in names if is_within(name, module)}
+
+
+def _find_penalised(
+    settings: TrainerSettings, anatomy: Anatomy, params: Collection[str], trained: tuple[str, ...]
+) -> tuple[str, ...]:
+    if settings.l2 is None or not settings.l2.strength:
+        return ()
+    chosen = set(anatomy.matrices)
+    if settings.l2.exclude is not None:
+        chosen = set(params) - select(settings.l2.exclude, params, "l2.exclude")
+    if chosen.isdisjoint(trained):
+        problem = "it reaches no trained weight, as it skips biases, norm scales and other vectors."
+        raise UsageError(f"{problem} To penalise those too, write {{strength: ..., exclude: []}}.", "l2")
+    return tuple(name for name in trained if name in chosen)
+
+
+def _find_dropped(settings: TrainerSettings, anatomy: Anatomy, frozen: set[str]) -> dict[str, Kernel]:
+    if settings.targeted_dropout is None:
+        return {}
+    kernels = choose_kernels(settings.targeted_dropout, anatomy.kernels, "targeted_dropout")
+    if frozen.issuperset(kernels):
+        raise UsageError("every kernel that it matches is frozen. Match others.", "targeted_dropout")
+    return {name: axes for name, axes in kernels.items() if name not in frozen}
+
+
+def _find_recomputed(settings: TrainerSettings, anatomy: Anatomy) -> frozenset[str]:
+    """The outermost of the submodules that `recompute` matches."""
+    if settings.recompute and not anatomy.sections:
+        raise UsageError("the model has no submodules. Wrap its functions in jax.checkpoint.", "recompute")
+    chosen = select(settings.recompute, anatomy.sections, "recompute", "submodule")
+    return frozenset(name for name in chosen if not any(is_within(name, outer) for outer in chosen))

@@ -1,0 +1,176 @@
+"""What a trainer is made of."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from onward.adapters.base import HAND_STATE
+from onward.checkpoint.checkpointer import Checkpointer
+from onward.cpu.chunks import Chunk
+from onward.data.pipeline import Stage
+from onward.data.schema import Schema
+from onward.engine.compiled import CompiledStep, check_compiler_options
+from onward.engine.evaluation import Evaluator
+from onward.engine.initialization import build, initialize, split_state
+from onward.engine.loss import Context, Objective, UserFunction
+from onward.engine.model import ModelDef, split_model
+from onward.engine.precision import SCALE_COUNTERS
+from onward.engine.settings import TrainerSettings
+from onward.engine.sharding import Placement
+from onward.engine.state import MODEL, Controls, Report, TrainState, initial_counters, make_controls
+from onward.engine.step import TrainStep
+from onward.errors import UsageError, brief
+from onward.logs.display import make_display
+from onward.optim.optimizers import Optimizer
+from onward.utils.trees import Arrays, PyTree, named_leaves, widened
+
+
+class TrainerCore:
+    """The parts that a trainer shares with its loop, its callbacks and the commands.
+
+    Attributes:
+        state: The arrays. Every update consumes it, so read it from here each time.
+        train_step: How the state is updated. Assign another to train in another way.
+        compiled: That step's programs.
+        evaluator: The programs that evaluate and predict.
+        placement: Where the arrays are.
+        context: The arrays or second model that the loss may ask for.
+        stages: The trainer's `preprocess`, if it has one.
+        schema: What was learnt from the training data, once there has been any.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        loss: Callable[..., Any],
+        optimizer: Optimizer | None,
+        settings: TrainerSettings,
+        hand_state: PyTree,
+        context: PyTree,
+        devices: object,
+        preprocess: Callable[..., Any] | None,
+    ) -> None:
+        check_compiler_options(settings.compiler_options)
+        placement = Placement(settings.sharding, devices)
+        user_loss = UserFunction(loss, "loss")
+        warn = make_display(0, placement.group.is_leader).warn
+
+        def make_model() -> tuple[ModelDef, dict[str, Arrays], Placement]:
+            built = build(model, settings.seed, "model")
+            built_state = build(hand_state, settings.seed, "state")
+            if hand_state is None:
+                built, built_state = split_state(built)
+            model_def, groups = split_model(built, built_state, settings, "state" in user_loss.wants)
+            _check_trainable(built, groups, settings, trains=optimizer is not None)
+            return (
+                model_def,
+                groups,
+                placement.for_model(groups["params"] | groups["frozen"] | groups["buffers"]),
+            )
+
+        def make_context() -> tuple[None, Context, Placement]:
+            built = Context.of(build(context, settings.seed, "context"))
+            return None, built, placement.for_model(built.params | built.buffers, strict=False)
+
+        model_def, groups, self.placement = initialize(model, "model", make_model, placement, warn)
+        train_step = TrainStep(Objective(model_def, user_loss, settings), optimizer, self.placement)
+        self.compiled = CompiledStep(train_step)
+        self.evaluator = Evaluator(train_step)
+        self.context: Context | None = None
+        if context is not None:
+            _, self.context, _ = initialize(context, "context", make_context, placement, warn)
+        counters = initial_counters(settings.seed)
+        if settings.precision.compute == "float16":
+            counters |= SCALE_COUNTERS
+        self.state = TrainState(**groups, optimizer={}, ema={}, counters=self.placement.own(counters))
+        self.reset(optimizer=True, ema=True)
+        self.stages = Stage.of(preprocess=preprocess)
+        self.schema: Schema | None = None
+        self._default_controls = self.placement.own(make_controls())
+        # The host counts along, so that asking for the step doesn't wait for the device.
+        self._counted = (self.state.counters["step"], 0)
+
+    @property
+    def train_step(self) -> TrainStep:
+        return self.compiled.train_step
+
+    @train_step.setter
+    def train_step(self, train_step: TrainStep) -> None:
+        if train_step.objective is not self.train_step.objective:
+            self.evaluator = Evaluator(train_step)
+        if train_step is not self.train_step:
+            self.compiled = CompiledStep(train_step)
+
+    @property
+    def step(self) -> int:
+        """Batches consumed, with those that the device is still working on."""
+        counter, step = self._counted
+        return step if counter is self.state.counters["step"] else self.state.step
+
+    def inputs(
+        self, batch: PyTree, controls: Controls | None = None, context: Context | None = None
+    ) -> tuple[TrainState, PyTree, Context | None, Controls]:
+        """The arguments of `compiled`'s programs for this batch."""
+        return (
+            self.state,
+            self.placement.batch(batch),
+            context or self.context,
+            controls or self._default_controls,
+        )
+
+    def update(
+        self, batch: PyTree, controls: Controls | None = None, context: Context | None = None
+    ) -> Report:
+        """Starts one update, or a `Chunk` of them, and doesn't wait."""
+        step = self.step + (int(batch.count) if isinstance(batch, Chunk) else 1)
+        calls = itertools.starmap(self.compiled.update, [self.inputs(batch, controls, context)])
+        # The call gives the old state away. Python raises KeyboardInterrupt right after a plain call,
+        # which would lose the new one too, but never between an iterator's step and its assignment.
+        for self.state, report in calls:  # noqa: B007
+            self._counted = (self.state.counters["step"], step)
+        return report  # type: ignore[no-any-return]
+
+    def release_halt(self) -> None:
+        """Allows updates again after a non-finite step has halted them."""
+        counters = jax.device_get(self.state.counters) | {"halted": False}
+        self.state = self.state.replace(counters=self.placement.own(counters))
+
+    def reset(self, *, optimizer: bool = False, ema: bool = False) -> None:
+        """Starts the optimizer's state, or the moving average, anew from the current weights."""
+        params = self.state.params
+        if ema and self.train_step.objective.settings.ema is not None:
+            # In 16 bits, a slow average would round to no change.
+            self.state = self.state.replace(ema=self.placement.own(jax.tree.map(widened, params)))
+        if optimizer:
+            self.state = self.state.replace(
+                optimizer=self.placement.own(self.compiled.init_optimizer(params))
+            )
+
+    def replace_weights(self, weights: Mapping[str, Any]) -> None:
+        """Takes over some of the model's arrays, as saved. The optimizer and the average start anew."""
+        arrays = self.state.flatten() | {MODEL + name: array for name, array in weights.items()}
+        self.state = self.placement.own(self.state.unflatten(arrays))
+        self.reset(optimizer=True, ema=True)
+
+    def make_checkpointer(self) -> Checkpointer:
+        renamed = {}
+        layout = self.train_step.objective.model.hand_state
+        if layout:  # Onward 0.1 numbered an Equinox state's arrays.
+            places = named_leaves(layout.fill({name: name for name in layout.names}), HAND_STATE)
+            renamed = {MODEL + place: MODEL + name for place, name in places.items()}
+        return Checkpointer(self.placement, renamed)
+
+
+def _check_trainable(
+    model: object, groups: dict[str, Arrays], settings: TrainerSettings, trains: bool
+) -> None:
+    if groups["params"]:
+        return
+    if groups["frozen"] and trains:
+        key = "freeze" if settings.train_only is None else "train_only"
+        raise UsageError("every weight is frozen. Leave some to train, or give no optimizer.", key)
+    if not groups["frozen"] and (trains or jax.tree_util.all_leaves([model])):
+        problem = f"{brief(model)} has no floating-point arrays to train."
+        raise UsageError(f"{problem} Pass a Flax, Equinox or Keras model, or a pytree of arrays.", "model")
