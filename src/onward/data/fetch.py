@@ -16,18 +16,36 @@ from onward.data.readers import remote
 from onward.errors import UsageError, brief
 from onward.utils.files import appearing, cache_folder
 
-_PATIENCE = 60  # Seconds of silence from a server.
+_TIMEOUT = 60  # A download is given up after this many seconds of silence from the server.
 
 
 def fetch_data(name: str, data_dir: str | os.PathLike[str] | None, *, url: str, sha256: str) -> Path:
-    """The local path of one file of a public data set.
+    """Returns the local path of one file of a public dataset, and downloads it if need be.
+
+    It is like `keras.utils.get_file`, but the same call also works without a network when the user has the
+    file already. Processes that start together download it only once.
 
     Args:
-        name: Such as `shakespeare/input.txt`. In `data_dir` it may also lack its folders.
-        data_dir: A folder or URL that holds the file, which is then taken as it is. With `None`, the file
-            is downloaded into Onward's cache, once.
-        url: Where to download it, by HTTP or HTTPS.
-        sha256: The checksum that the download must have.
+        name: The file's name, such as `shakespeare/input.txt`. In `data_dir` it may also lack its folders.
+        data_dir: A folder or URL that holds the file, which is then taken as it is, whatever its checksum.
+            With `None`, the file is downloaded once into `~/.cache/onward`, or under `XDG_CACHE_HOME`.
+        url: Where to download the file, by HTTP or HTTPS.
+        sha256: The checksum that the download must have, as `sha256sum` prints it.
+
+    Returns:
+        The path of the file on this machine.
+
+    Raises:
+        UsageError: The file isn't in `data_dir`, the download fails or has another checksum, or `url` or
+            `sha256` is malformed.
+
+    Example:
+        >>> import onward, pathlib, tempfile
+        >>> published = {"url": "https://example.org/input.txt", "sha256": "0" * 64}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = pathlib.Path(folder, "input.txt").write_text("To be")
+        ...     onward.fetch_data("shakespeare/input.txt", folder, **published).read_text()
+        'To be'
     """
     if not re.fullmatch(r"[0-9a-fA-F]{64}", str(sha256)):
         raise UsageError(f"expected 64 hex digits, as sha256sum prints, but got {brief(sha256)}.", "sha256")
@@ -54,7 +72,8 @@ def _find(name: str, folder: str, url: str) -> Path:
 
 
 def _download(name: str, url: str, sha256: str) -> Path:
-    path, shown = cache_folder() / sha256 / name, remote.shown(url)
+    path = cache_folder() / sha256 / name
+    shown = remote.shown(url)
     repair = f"Get {name} another way, and give its folder as --data-dir."
     if path.is_file() and _checksum(path) == sha256:
         return path
@@ -62,13 +81,14 @@ def _download(name: str, url: str, sha256: str) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.parent.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # Runs that start together would share one scratch file.
-            if path.is_file() and _checksum(path) == sha256:
+            if path.is_file() and _checksum(path) == sha256:  # Another may have fetched it meanwhile.
                 return path
             print(f"Downloading {shown}", file=sys.stderr)
             with appearing(path) as scratch:
-                with urllib.request.urlopen(url, timeout=_PATIENCE) as reply, scratch.open("wb") as file:
+                with urllib.request.urlopen(url, timeout=_TIMEOUT) as reply, scratch.open("wb") as file:
                     shutil.copyfileobj(reply, file)
-                if (found := _checksum(scratch)) != sha256:
+                found = _checksum(scratch)
+                if found != sha256:
                     raise UsageError(f"{shown} has the SHA-256 {found}, and not {sha256}. {repair}")
     except (OSError, http.client.HTTPException) as error:
         if isinstance(error, urllib.error.HTTPError):

@@ -4,7 +4,7 @@ import csv
 import io
 import zipfile
 from collections.abc import Mapping, Sequence
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -15,52 +15,65 @@ from onward.utils.trees import named_leaves
 SUFFIXES = (".npy", ".npz", ".csv")
 
 
-def name_outputs(outputs: Any) -> dict[str, np.ndarray]:
+def name_outputs(outputs: object) -> dict[str, np.ndarray]:
+    """Flattens what `predict` returned into arrays by name. A bare array is named `predictions`."""
     arrays = named_leaves({"predictions": outputs} if isinstance(outputs, np.ndarray) else outputs)
-    # NumPy's files have no name for bfloat16 and its kin.
-    return {
-        name: rows if rows.dtype.isbuiltin == 1 else rows.astype(np.float32) for name, rows in arrays.items()
-    }
+    for name, rows in arrays.items():
+        if rows.dtype.isbuiltin != 1:  # NumPy's files have no name for bfloat16 and its kin.
+            arrays[name] = rows.astype(np.float32)
+    return arrays
 
 
 def as_answers(
     arrays: Mapping[str, np.ndarray], encoding: Encoding, ids: Sequence[np.ndarray]
 ) -> dict[str, np.ndarray]:
-    """Predictions as the training file has them: beside any id, under the target's name, as classes."""
+    """Lays out predictions like the training file: beside any id, under the target's name, and as classes.
+
+    Args:
+        arrays: What `name_outputs` returned. Outputs that don't fit the targets are kept as they are.
+        encoding: How the training data was read.
+        ids: The examples' ids, batch by batch. It is empty if they have none.
+    """
     columns = {encoding.get("id") or ID: np.concatenate(ids)} if ids else {}
-    targets, classes = [each["name"] for each in encoding.get("targets", ())], encoding.get("classes")
     if list(arrays) != ["predictions"]:
         return columns | dict(arrays)
     rows = arrays["predictions"].reshape(len(arrays["predictions"]), -1)
-    if classes and (labels := _labels_of(rows, len(classes))) is not None:
-        scored = classes[-rows.shape[1] :] if rows.dtype.kind == "f" else ()
-        columns[targets[0] if targets else "class"] = np.array(classes)[labels]
-        return columns | {f"score_{name}": rows[:, place] for place, name in enumerate(scored)}
+    targets = [target["name"] for target in encoding.get("targets", ())]
+    classes = encoding.get("classes") or []
     if not classes and rows.shape[1] == len(targets):
         return columns | dict(zip(targets, rows.T, strict=True))
-    return columns | dict(arrays)
-
-
-def _labels_of(rows: np.ndarray, classes: int) -> Any:
-    """From a score for each class, from labels, or from the second class's logit."""
+    labels = _labels_of(rows, len(classes)) if classes else None
+    if labels is None:
+        return columns | dict(arrays)
+    columns[targets[0] if targets else "class"] = np.array(classes)[labels]
     if rows.dtype.kind == "f":
-        is_logit = rows.shape[1] == 1 and classes == 2
-        return (
-            rows.argmax(1) if rows.shape[1] == classes else (rows[:, 0] > 0).astype(int) if is_logit else None
-        )
-    is_label = rows.shape[1] == 1 and rows.min() >= 0 and rows.max() < classes
-    return rows[:, 0].astype(int) if is_label else None
+        for name, scores in zip(classes[-rows.shape[1] :], rows.T, strict=True):
+            columns[f"score_{name}"] = scores
+    return columns
+
+
+def _labels_of(rows: np.ndarray, class_count: int) -> np.ndarray | None:
+    """Reads labels from a score for each class, from the second class's logit, or from whole numbers."""
+    are_scores = rows.dtype.kind == "f"
+    if are_scores and rows.shape[1] == class_count:
+        return np.asarray(rows.argmax(1))
+    if are_scores and rows.shape[1] == 1 and class_count == 2:
+        return (rows[:, 0] > 0).astype(int)
+    if not are_scores and rows.shape[1] == 1 and rows.min() >= 0 and rows.max() < class_count:
+        return rows[:, 0].astype(int)
+    return None
 
 
 def stacked(tables: Mapping[str, Mapping[str, np.ndarray]], label: str) -> dict[str, np.ndarray]:
-    """Several tables as one, with each one's name in the column `label`."""
+    """Joins tables end to end, with each one's name in the column `label`, and blanks where one has gaps."""
     names = dict.fromkeys(name for table in tables.values() for name in table)
     if label in names:
         raise UsageError(f"a table of examples has its own column {label!r}. Rename that metric.", "loss")
     lengths = {key: len(next(iter(table.values()))) for key, table in tables.items()}
     columns = {label: np.repeat(list(lengths), list(lengths.values()))}
+    ids_are_text = any(ID not in table or table[ID].dtype.kind in "SUTO" for table in tables.values())
     for name in names:
-        is_text = name == ID and any(name not in t or t[name].dtype.kind in "SUTO" for t in tables.values())
+        is_text = name == ID and ids_are_text
         blank = "" if is_text else np.float32("nan")
         parts = [table.get(name, np.full(lengths[key], blank)) for key, table in tables.items()]
         columns[name] = np.concatenate([_as_text(part) if is_text else part for part in parts])
@@ -73,11 +86,11 @@ def _as_text(rows: np.ndarray) -> np.ndarray:
 
 
 def write_outputs(file: IO[bytes], suffix: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """Writes arrays with one row for each example to `file`, in the format of one of the `SUFFIXES`."""
     if suffix == ".npy":
         if len(arrays) != 1:
-            raise UsageError(
-                f"An .npy holds one array, but predict returns {listing(arrays)}. Write an .npz."
-            )
+            problem = f"An .npy holds one array, but predict returns {listing(arrays)}."
+            raise UsageError(f"{problem} Write an .npz.")
         np.save(file, next(iter(arrays.values())))
     elif suffix == ".npz":
         with zipfile.ZipFile(file, "w") as archive:  # np.savez would take an output named `file` for its own.
@@ -89,11 +102,10 @@ def write_outputs(file: IO[bytes], suffix: str, arrays: Mapping[str, np.ndarray]
 
 
 def _write_csv(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
-    header = [
-        "_".join(map(str, (name, *position)))
-        for name, rows in arrays.items()
-        for position in np.ndindex(rows.shape[1:])
-    ]
+    header = []
+    for name, array in arrays.items():
+        for position in np.ndindex(array.shape[1:]):
+            header.append("_".join(map(str, (name, *position))))
     text = io.TextIOWrapper(file, encoding="utf-8", newline="")
     writer = csv.writer(text)
     writer.writerow(map(_cell, header))
@@ -105,4 +117,4 @@ def _write_csv(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
 def _cell(value: object) -> str:
     # A spreadsheet would run text that starts like a formula.
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return "'" * is_formula + str(value)
+    return "'" + str(value) if is_formula else str(value)

@@ -1,11 +1,11 @@
-"""Data sets behind one interface: a length, and the examples at given indices."""
+"""Datasets behind one interface: a length, and the examples at given indices."""
 
 import contextlib
 import copy
 import functools
 import zlib
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -18,26 +18,52 @@ from onward.utils.trees import KeyPath, named_leaves, path_name
 ID = "id"
 
 Encoding = dict[str, Any]  # What a reader learns from the training data, as JSON. It has a `reader` key.
-Lengths = dict[str, np.ndarray]
+Lengths = dict[str, np.ndarray]  # By the name of a ragged field, it has the length in each example.
+
+_EXAMPLES_READ_AT_ONCE = 256
+_ROWS_IN_CHECKSUM = 64
+_VALUES_IN_CHECKSUM = 4096
 
 
 class Source:
-    """A subclass gives `examples`, or `columns` if it holds whole fields."""
+    """A dataset, as the rest of Onward sees it: a length, and the examples at given indices.
+
+    A subclass calls `Source.__init__`, and overrides one of two methods: `columns` if it holds whole fields
+    and can slice a batch out of them, or else `examples`. The same indices must always give the same
+    examples. A reader that has all of its data as arrays can return an `ArraySource`, and one that decodes
+    examples one by one can subclass `FileSource`.
+
+    A subclass that learns something from the training data, such as the classes, also overrides `fit` and
+    `encoded`. A trainer calls `fit` on its training data and saves the result with each checkpoint. It then
+    reads every dataset, the training data included, through `encoded`.
+
+    A source is pickled for worker processes, so it must not keep a file open.
+
+    Attributes:
+        size: The number of examples, or None for a stream.
+        key: The argument or config key that gave the data. Errors are blamed on it.
+        label: How messages refer to the data.
+        checksum: A checksum of its files, where one comes cheaply.
+        notes: What reading it skipped or filled in, to be told to the user.
+        measured: The lengths that were found by reading every example, kept for the next time.
+        blanks: The type and inner shape of each measured field, which an empty row `[]` doesn't show.
+        runs_user_code: Whether reading an example calls code of the user's.
+        is_ready: Whether a device can take its columns as they are.
+        uneven_repair: What an error advises when the examples differ in shape.
+    """
 
     runs_user_code = False
-    is_ready = False  # Whether a device can take its columns as they are.
+    is_ready = False
     uneven_repair = "Give all the same shapes, or let them differ in their first axis only."
 
     def __init__(self, size: int | None, key: str, label: str) -> None:
-        self.size = size  # None for a stream.
-        self.key = key  # The argument or config key that gave the data.
-        self.label = label  # How messages refer to it.
-        self.checksum: str | None = None  # Of its file, where one comes cheaply.
-        self.notes: list[str] = []  # What reading it skipped or filled in, to be said aloud.
-        self.measured: dict[Any, Lengths] = {}
-        self.blanks: dict[
-            str, Any
-        ] = {}  # The type and inner shape of measured fields, which `[]` doesn't show.
+        self.size = size
+        self.key = key
+        self.label = label
+        self.checksum: str | None = None
+        self.notes: list[str] = []
+        self.measured: dict[tuple[object, ...], Lengths] = {}
+        self.blanks: dict[str, Any] = {}
         if size == 0:
             raise self.error("has no examples. Check the path, and any filter or split that made it.")
 
@@ -47,10 +73,10 @@ class Source:
         return self.size
 
     def __bool__(self) -> bool:
-        return True
+        return True  # Python would otherwise ask for the length, which a stream lacks.
 
     def __getitem__(self, rows: int | slice) -> Any:
-        """For the user: one example or a slice's fields, as a trainer fitted to this data reads them."""
+        """Gives the user one example, or a slice's fields, as a trainer fitted to this data reads them."""
         data = self._self_encoded
         chosen = range(len(data))[rows]
         if isinstance(chosen, int):
@@ -58,41 +84,49 @@ class Source:
         if not chosen:
             raise self.error(f"has {len(data):,} examples, and none in that slice. Give a wider one.")
         indices = np.asarray(chosen)
-        if (columns := data.columns(indices)) is None:
-            return jax.tree.map(_stacked, *map(plain, data.examples(indices)), is_leaf=is_list)
-        return jax.tree.map(lambda rows: list(rows.rows()) if isinstance(rows, Ragged) else rows, columns)
+        columns = data.columns(indices)
+        if columns is None:
+            return jax.tree.map(_stack_if_even, *map(plain, data.examples(indices)), is_leaf=is_list)
+        return jax.tree.map(_rows_of, columns)
 
     @functools.cached_property
     def _self_encoded(self) -> "Source":
         return self.encoded(self.own_encoding())
 
     def error(self, problem: str) -> UsageError:
+        """Makes an error whose message is this data's label followed by `problem`."""
         return UsageError(f"{self.label} {problem}", self.key)
 
     def named(self, key: str) -> "Source":
-        """The same data, blamed under `key` if it had none."""
-        named = self if self.key else copy.copy(self)
-        named.key = self.key or key
-        return named
+        """Returns the same data, with its errors blamed on `key` unless it has a key already."""
+        if self.key:
+            return self
+        source = copy.copy(self)
+        source.key = key
+        return source
 
     def columns(self, indices: Indices) -> Any:
-        """A nest of arrays and `Ragged`s, or None if the source has only examples."""
+        """Returns these examples as a pytree of arrays and `Ragged`s, or None if only `examples` is given."""
         return None
 
     def examples(self, indices: Indices) -> list[Any]:
+        """Returns one example for each index. An example is usually a dict of arrays."""
         columns, structure = jax.tree.flatten(self.columns(indices))
-        rows = (column.rows() if isinstance(column, Ragged) else column for column in columns)
+        rows = map(_rows_of, columns)
         return [jax.tree.unflatten(structure, leaves) for leaves in zip(*rows, strict=True)]
 
     def lengths(self, also: Collection[str]) -> Lengths | None:
-        """Those of the ragged fields and of `also`, if they are known without reading any example."""
+        """Returns the lengths of the ragged fields, and of the fields named in `also`.
+
+        It returns None if they can be known only by reading the examples.
+        """
         return None
 
     def field(self, name: str) -> np.ndarray:
-        """One value for each example, to group by."""
+        """Returns one field's value in every example, so that a split can group by it."""
         values = []
-        for start in range(0, len(self), 256):
-            for example in self.examples(np.arange(start, min(start + 256, len(self)))):
+        for start in range(0, len(self), _EXAMPLES_READ_AT_ONCE):
+            for example in self.examples(np.arange(start, min(start + _EXAMPLES_READ_AT_ONCE, len(self)))):
                 values.append(np.asarray(self._pick(named_leaves(plain(example)), name)))
         return np.array(values)
 
@@ -102,26 +136,55 @@ class Source:
         return fields[name]
 
     def origin(self, indices: Indices) -> Indices:
-        """The same examples' indices in the data as the user gave it."""
+        """Returns the indices that these examples have in the data as the user gave it, before any split."""
         return indices
 
     def fit(self, rows: Callable[[], Indices]) -> Encoding | None:
-        """What later inputs must be read with, learnt from these rows."""
+        """Learns from the training data how all later data must be read.
+
+        Args:
+            rows: Returns the indices of the training examples. It is a function because a source that learns
+                nothing from them may be too large to list them.
+
+        Returns:
+            JSON values, with the kind of reader under `reader`, or None if there is nothing to learn.
+        """
         return None
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> "Source":
-        """The data as a model gets it. Without `labelled`, labels may be left out, and no example is."""
+        """Returns the data as a model gets it.
+
+        Args:
+            encoding: What `fit` returned for the training data, which may be another kind of source.
+            labelled: Whether the labels are needed. If not, they may be left out, and every example is kept.
+        """
         return self
 
     def own_encoding(self) -> Encoding | None:
+        """Returns what `fit` learns when all of this data is the training data."""
         return self.fit(lambda: np.arange(len(self)))
 
 
+class FileSource(Source):
+    """A source that decodes each example from a file when it is asked for. A subclass gives `example`."""
+
+    def example(self, index: int) -> dict[str, Any]:
+        """Returns one example's fields by name."""
+        raise NotImplementedError
+
+    def examples(self, indices: Indices) -> list[Any]:
+        return [self.example(index) for index in indices.tolist()]
+
+    def lengths(self, also: Collection[str]) -> Lengths | None:
+        return {}  # With None, every file would be decoded at the start to look for ragged fields.
+
+
 class ArraySource(Source):
-    """A nest of arrays that share their first axis."""
+    """A pytree of arrays that share their first axis. A field whose rows differ in length is ragged."""
 
     def __init__(self, fields: Any, key: str, label: str) -> None:
-        self.key, self.label = key, label
+        self.key = key
+        self.label = label
         self._fields = jax.tree.map_with_path(self._as_column, plain(fields), is_leaf=is_list)
         lengths = {name: len(rows) for name, rows in named_leaves(self._fields).items()}
         if len(set(lengths.values())) > 1:
@@ -137,11 +200,12 @@ class ArraySource(Source):
     def _as_column(self, path: KeyPath, rows: Any) -> np.ndarray | Ragged:
         if isinstance(rows, Ragged):
             return rows
-        if getattr(rows, "dtype", None) == np.object_ and np.ndim(rows) == 1:
-            rows = list(rows) if len(rows) and np.ndim(next(iter(rows))) else rows
+        holds_objects = getattr(rows, "dtype", None) == np.object_ and np.ndim(rows) == 1
+        if holds_objects and len(rows) > 0 and np.ndim(next(iter(rows))) > 0:
+            rows = list(rows)
         try:
             array = np.asarray(rows)
-        except ValueError:
+        except ValueError:  # This is how NumPy says that the rows differ in shape.
             try:
                 return Ragged.of(rows)
             except ValueError:
@@ -152,37 +216,46 @@ class ArraySource(Source):
             raise self.error(f"{problem} Remove it, or give it one row per example.")
         return array
 
-    def sample_checksum(self) -> str:
-        """Of each field's first and last rows, since a memory map must not be read whole."""
-        fields = [rows.values if isinstance(rows, Ragged) else rows for rows in self.whole().values()]
-        ends = [rows[part].flat[:4096].tobytes() for rows in fields for part in (slice(64), slice(-64, None))]
-        return f"{zlib.crc32(b''.join(ends)):08x}"
+    def with_sample_checksum(self) -> Self:
+        """Sets `checksum` from each field's first and last rows. A memory map must not be read whole."""
+        sample = b""
+        for rows in self._columns:
+            values = rows.values if isinstance(rows, Ragged) else rows
+            for end in (values[:_ROWS_IN_CHECKSUM], values[-_ROWS_IN_CHECKSUM:]):
+                sample += end.flat[:_VALUES_IN_CHECKSUM].tobytes()
+        self.checksum = checksum_of(sample)
+        return self
 
     def whole(self) -> dict[str, Any]:
+        """Returns every field in full, by name."""
         return named_leaves(self._fields)
 
     def columns(self, indices: Indices) -> Any:
         return jax.tree.unflatten(self._structure, [rows[indices] for rows in self._columns])
 
     def lengths(self, also: Collection[str]) -> Lengths | None:
-        return {
-            name: rows.lengths if isinstance(rows, Ragged) else np.full(len(rows), rows.shape[1])
-            for name, rows in by_field(self._fields).items()
-            if not is_text(rows) and (isinstance(rows, Ragged) or (name in also and rows.ndim > 1))
-        }
+        lengths = {}
+        for name, rows in by_field(self._fields).items():
+            if is_text(rows):
+                continue
+            if isinstance(rows, Ragged):
+                lengths[name] = rows.lengths
+            elif name in also and rows.ndim > 1:
+                lengths[name] = np.full(len(rows), rows.shape[1])
+        return lengths
 
     def field(self, name: str) -> np.ndarray:
         return np.asarray(self._pick(self.whole(), name))
 
 
 class IndexedSource(Source):
-    """Anything with `len(data)` and `data[i]`: a list, or a data set of PyTorch, Hugging Face or Grain."""
+    """Anything with `len(data)` and `data[i]`: a list, or a dataset of PyTorch, Hugging Face or Grain."""
 
     def __init__(self, examples: Any, key: str, label: str) -> None:
         super().__init__(len(examples), key, label)
         self._examples = examples
         self.runs_user_code = type(examples) is not list
-        # One query for a batch is many times faster than one for each example.
+        # With Hugging Face, one query for a batch is many times faster than one for each example.
         self._in_batches = type(examples).__module__.startswith("datasets.")
 
     def examples(self, indices: Indices) -> Any:
@@ -204,33 +277,38 @@ class IndexedSource(Source):
 
 
 class Subset(Source):
+    """Some examples of another source. `indices` is an array, or anything that is indexed like one."""
+
     def __init__(self, whole: Source, indices: Any, label: str) -> None:
         super().__init__(len(indices), whole.key, label)
-        self._whole, self._indices = whole, indices
-        self.checksum, self.notes, self.is_ready = whole.checksum, whole.notes, whole.is_ready
-        self.runs_user_code, self.uneven_repair = whole.runs_user_code, whole.uneven_repair
-
-    def _chosen(self, indices: Indices) -> Indices:
-        return self._indices[indices]  # type: ignore[no-any-return]
+        self._whole = whole
+        self._indices = indices
+        self.checksum = whole.checksum
+        self.notes = whole.notes
+        self.is_ready = whole.is_ready
+        self.runs_user_code = whole.runs_user_code
+        self.uneven_repair = whole.uneven_repair
 
     def columns(self, indices: Indices) -> Any:
-        return self._whole.columns(self._chosen(indices))
+        return self._whole.columns(self._indices[indices])
 
     def examples(self, indices: Indices) -> list[Any]:
-        return self._whole.examples(self._chosen(indices))
+        return self._whole.examples(self._indices[indices])
 
     def lengths(self, also: Collection[str]) -> Lengths | None:
         known = self._whole.lengths(also)
-        return known and {name: each[self._chosen(np.arange(len(self)))] for name, each in known.items()}
+        if known is None:
+            return None
+        return {name: lengths[self._indices[np.arange(len(self))]] for name, lengths in known.items()}
 
     def field(self, name: str) -> np.ndarray:
-        return self._whole.field(name)[self._chosen(np.arange(len(self)))]
+        return np.asarray(self._whole.field(name)[self._indices[np.arange(len(self))]])
 
     def origin(self, indices: Indices) -> Indices:
-        return self._whole.origin(self._chosen(indices))
+        return self._whole.origin(self._indices[indices])
 
     def fit(self, rows: Callable[[], Indices]) -> Encoding | None:
-        return self._whole.fit(lambda: self._chosen(rows()))
+        return self._whole.fit(lambda: self._indices[rows()])
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
         whole = self._whole.encoded(encoding, labelled)
@@ -239,15 +317,27 @@ class Subset(Source):
         return self if whole is self._whole else Subset(whole, self._indices, self.label).named(self.key)
 
 
-def _stacked(*rows: Any) -> Any:
-    return np.stack(rows) if len(set(map(np.shape, rows))) == 1 else list(rows)
+def checksum_of(content: bytes) -> str:
+    """Returns a short checksum, in the form that `Source.checksum` has."""
+    return f"{zlib.crc32(content):08x}"
 
 
-def is_list(node: Any) -> bool:
+def _rows_of(column: np.ndarray | Ragged) -> np.ndarray | list[np.ndarray]:
+    return column.rows() if isinstance(column, Ragged) else column
+
+
+def _stack_if_even(*rows: Any) -> np.ndarray | list[Any]:
+    shapes = {np.shape(row) for row in rows}
+    return np.stack(rows) if len(shapes) == 1 else list(rows)
+
+
+def is_list(node: object) -> bool:
+    """Serves as JAX's `is_leaf`, since a list in a dataset is one field and not a branch."""
     return isinstance(node, list)
 
 
 def is_text(rows: np.ndarray | Ragged) -> bool:
+    """Tells whether a field holds strings or bytes."""
     values = rows.values if isinstance(rows, Ragged) else rows
     if values.dtype.kind == "O":
         known = [cell for cell in values.flat if str(cell) not in ("None", "nan", "<NA>")]
@@ -256,5 +346,5 @@ def is_text(rows: np.ndarray | Ragged) -> bool:
 
 
 def plain(node: Any) -> Any:
-    """JAX sees into dicts, but not into other mappings such as an open .npz file."""
+    """Turns nested mappings into dicts. JAX sees into those, but not into others such as an open `.npz`."""
     return {name: plain(value) for name, value in node.items()} if isinstance(node, Mapping) else node

@@ -1,12 +1,12 @@
-"""Seeded, disjoint parts of one data set."""
+"""Seeded, disjoint parts of one dataset."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from onward.data.load import open_source
-from onward.data.sampler import Indices, combine, permute
+from onward.data.sampler import Indices, Words, combine, permute
 from onward.data.settings import Split
 from onward.data.sources import Source, Subset
 from onward.errors import UsageError
@@ -16,17 +16,31 @@ _PURPOSE = 2**40  # No epoch has this number, so no epoch's order is the split's
 
 
 def split_data(data: Any, *shares: float, by: str | None = None, seed: int = 0) -> list[Source]:
-    """The training part, and then one part for each share.
+    """Splits a dataset at random into a training part and one further part for each share.
 
-    >>> train, val = split_data({"x": np.arange(10), "writer": np.arange(10) // 2}, 0.2, by="writer")
-    >>> len(train), len(val)
-    (8, 2)
+    Unlike Keras's `validation_split`, which takes the last rows, it draws the parts from the whole dataset.
+    The same seed always gives the same parts, and no example is copied.
 
     Args:
-        data: Anything with a length that `fit` takes.
-        shares: Fractions of the examples.
-        by: A field or column. Examples with the same value in it end up in the same part.
-        seed: Decides who goes where.
+        data: Any data with a length that `fit` takes: arrays, a path, a dataset, or what `load_data` gives.
+        *shares: The fraction of the examples that each further part gets. Together they must be below 1.
+        by: The name of a field or column. Examples with the same value in it, such as the same patient, end
+            up in the same part. The parts then come as near to their shares as whole groups allow.
+        seed: Decides which examples go where.
+
+    Returns:
+        A list of datasets: the training part, which gets what is left, and then one for each share.
+
+    Raises:
+        UsageError: The data is a stream, has too few examples or groups, or has no field `by`, or the shares
+            leave nothing to train on.
+
+    Example:
+        >>> import numpy as np, onward
+        >>> data = {"x": np.arange(10), "writer": np.arange(10) // 2}
+        >>> train, val = onward.split_data(data, 0.2, by="writer")
+        >>> len(train), len(val)
+        (8, 2)
     """
     named = {f"part {number}": share for number, share in enumerate(shares, start=2)}
     settings = Split.parse(named | {"by": by, "seed": seed}, "split")
@@ -34,18 +48,23 @@ def split_data(data: Any, *shares: float, by: str | None = None, seed: int = 0) 
 
 
 def split_source(source: Source, settings: Split, seed: int) -> dict[str, Source]:
+    """Returns the parts by name, with `train` first. `seed` is used unless the settings have their own."""
     if source.size is None:
         raise source.error("is a stream, which can't be split. Give an evaluation set of its own.")
     key = combine(seed if settings.seed is None else settings.seed, _PURPOSE)
-    split = _by_example if settings.by is None else _by_group
-    parts = split(source, settings, key)
+    if settings.by is None:
+        parts = _split_examples(source, settings.shares, key)
+    else:
+        parts = _split_groups(source, settings.shares, settings.by, key)
     names = ["train", *settings.shares]
     return {name: Subset(source, parts[name], f"{source.label} ({name})") for name in names}
 
 
-def _by_example(source: Source, settings: Split, key: Any) -> Mapping[str, Any]:
-    size, parts, start = len(source), {}, 0
-    for name, share in [*settings.shares.items(), ("train", 1)]:
+def _split_examples(source: Source, shares: dict[str, float], key: Words) -> dict[str, Any]:
+    size = len(source)
+    parts = {}
+    start = 0
+    for name, share in [*shares.items(), ("train", 1)]:
         count = min(max(1, round(share * size)), size - start)
         if count < 1:
             raise source.error(f"has too few examples to split: {size}. Give more, or smaller shares.")
@@ -55,35 +74,39 @@ def _by_example(source: Source, settings: Split, key: Any) -> Mapping[str, Any]:
     return parts
 
 
+@dataclass
 class _Stretch:
-    """Consecutive positions of a permutation."""
+    """`count` consecutive positions in a permutation of `size` examples. It is indexed like an array."""
 
-    def __init__(self, size: int, key: Any, start: int, count: int) -> None:
-        self._size, self._key, self._start, self._count = size, key, start, count
+    size: int
+    key: Words
+    start: int
+    count: int
 
     def __len__(self) -> int:
-        return self._count
+        return self.count
 
     def __getitem__(self, indices: Indices) -> Indices:
-        return permute((indices + self._start).astype(np.uint64), self._size, self._key)
+        return permute((indices + self.start).astype(np.uint64), self.size, self.key)
 
 
-def _by_group(source: Source, settings: Split, key: Any) -> Mapping[str, Any]:
-    values, names = source.field(settings.by or ""), [*settings.shares, "train"]
+def _split_groups(source: Source, shares: dict[str, float], by: str, key: Words) -> dict[str, Any]:
+    values = source.field(by)
     if values.ndim != 1:
-        raise UsageError(
-            f"{settings.by!r} has several values per example. Name a field with one.", "split.by"
-        )
-    _, groups, sizes = np.unique(
-        values.astype(str) if values.dtype.kind == "O" else values, return_inverse=True, return_counts=True
-    )
-    if len(sizes) < len(names):
-        problem = f"{settings.by!r} has {len(sizes)} different values, too few for {len(names)} parts."
+        raise UsageError(f"{by!r} has several values per example. Name a field with one.", "split.by")
+    if values.dtype.kind == "O":
+        values = values.astype(str)
+    _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)
+    if len(sizes) <= len(shares):
+        problem = f"{by!r} has {len(sizes)} different values, too few for {len(shares) + 1} parts."
         raise UsageError(f"{problem} Split by another field.", "split.by")
-    order = permute(np.arange(len(sizes), dtype=np.uint64), len(sizes), key)
-    parts = {}
-    for later, (name, share) in zip(range(len(names) - 1, 0, -1), settings.shares.items(), strict=True):
-        # As many whole groups as come nearest to the share, with one left for each later part.
-        count = 1 + np.abs(np.cumsum(sizes[order[:-later]]) - share * len(values)).argmin()
-        parts[name], order = np.flatnonzero(np.isin(groups, order[:count])), order[count:]
-    return parts | {"train": np.flatnonzero(np.isin(groups, order))}
+    remaining = permute(np.arange(len(sizes), dtype=np.uint64), len(sizes), key)
+    parts: dict[str, Any] = {}
+    for name, share in shares.items():
+        # A part takes as many whole groups as come nearest to its share, but leaves one for each later part.
+        later_parts = len(shares) - len(parts)
+        totals = np.cumsum(sizes[remaining[:-later_parts]])
+        count = 1 + np.abs(totals - share * len(values)).argmin()
+        parts[name] = np.flatnonzero(np.isin(groups, remaining[:count]))
+        remaining = remaining[count:]
+    return parts | {"train": np.flatnonzero(np.isin(groups, remaining))}

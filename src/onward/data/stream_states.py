@@ -6,45 +6,62 @@ from typing import Any
 
 import numpy as np
 
+State = list[Any] | None  # The list holds one JSON value, so that a state that is itself None still counts.
+
 _METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
 
 
-def _methods(keeper: Any) -> tuple[Any, Any] | None:
-    if not _drops_examples(getattr(keeper, "_ex_iterable", None)):
-        for names in _METHODS:
-            if all(hasattr(keeper, name) for name in names):
-                return getattr(keeper, names[0]), getattr(keeper, names[1])
+def _method_names(keeper: object) -> tuple[str, str] | None:
+    """Names the methods that get and set an object's state, if it has a state to rely on."""
+    for getter, setter in _METHODS:
+        if hasattr(keeper, getter) and hasattr(keeper, setter) and not has_shuffle_buffer(keeper):
+            return getter, setter
     return None
 
 
-def _drops_examples(stage: Any) -> bool:
-    """The state of a Hugging Face stream leaves out what its shuffle buffer holds."""
-    if stage is None:
-        return False
-    inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
-    return "BufferShuffled" in type(stage).__name__ or any(map(_drops_examples, inner))
+def has_shuffle_buffer(stream: object) -> bool:
+    """Tells whether a Hugging Face stream has a shuffle buffer, whose examples its state leaves out.
+
+    `datasets` has no public way to ask, so this walks the stream's private chain of stages. No other code
+    uses those names, and `tests/data/test_private_names.py` fails when they change.
+    """
+    stages: list[object] = [getattr(stream, "_ex_iterable", None)]
+    while stages:
+        stage = stages.pop()
+        if "BufferShuffled" in type(stage).__name__:
+            return True
+        if stage is not None:
+            stages += [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    return False
 
 
-def is_kept(keeper: Any) -> bool:
-    return _methods(keeper) is not None
+def is_kept(keeper: object) -> bool:
+    """Tells whether a dataset or an iterator keeps a state that it can be resumed from."""
+    return _method_names(keeper) is not None
 
 
-def read(keeper: Any) -> list[Any] | None:
-    """None if there is no state, or if it holds more than plain values and arrays."""
-    methods = _methods(keeper)
-    state = methods[0]() if methods else None
+def read(keeper: object) -> State:
+    """Returns an object's state, or None if it has none, or one with more than plain values and arrays."""
+    names = _method_names(keeper)
+    if names is None:
+        return None
+    getter, _ = names
+    state = getattr(keeper, getter)()
     try:
-        return [_to_json(state)] if methods else None
+        return [_to_json(state)]
     except TypeError:
         return None
 
 
-def write(keeper: Any, state: Any) -> None:
-    if methods := _methods(keeper):
-        methods[1](_from_json(state[0]))
+def write(keeper: object, state: State) -> None:
+    """Restores a state that `read` returned. It does nothing without one, or if the object keeps none."""
+    names = _method_names(keeper)
+    if state and names:
+        _, setter = names
+        getattr(keeper, setter)(_from_json(state[0]))
 
 
-def _to_json(value: Any) -> Any:
+def _to_json(value: object) -> object:
     if isinstance(value, np.generic):
         return _to_json(value.item())
     if value is None or isinstance(value, str | int | float):

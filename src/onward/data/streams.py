@@ -1,12 +1,12 @@
 """Data without a length, read in order and resumed by its own state or by replay."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from onward.data import stream_states
 from onward.data.sources import Source
+from onward.data.stream_states import State
 from onward.errors import UsageError
 from onward.utils.seeding import borrowed_globals
 
@@ -15,14 +15,21 @@ Working = Callable[[str, int, int], None]  # Shows what is being done, and how m
 
 
 class Stream(Source):
-    """An iterable of examples, or a function that returns one."""
+    """A dataset that can only be read in order.
+
+    Args:
+        data: An iterable of examples, or a function that returns one.
+        key: The argument or config key that errors are blamed on.
+        label: How messages refer to the data.
+        first: What the function has returned already, if it was called. The first pass uses it.
+    """
 
     runs_user_code = True
 
     def __init__(self, data: Any, key: str, label: str, first: Iterable[Any] | None = None) -> None:
-        """`first` is what the function has returned already."""
         super().__init__(None, key, label)
-        self.data, self._first = data, first
+        self.data = data
+        self._first = first
         self.is_one_shot = isinstance(data, Iterator)
         self._start = stream_states.read(data)
         self._cursor: Cursor | None = None
@@ -30,127 +37,155 @@ class Stream(Source):
     def __getstate__(self) -> dict[str, Any]:
         return {"key": self.key, "label": self.label, "size": None}  # Workers are handed its examples.
 
-    def open(self, passes: int = 0, state: Any = None, rewind: bool = True) -> tuple[Iterator[Any], Any]:
-        """An iterator from the start of a pass or from `state`, and whatever keeps its state."""
-        data, self._first = self._first, None
+    def open(self, passes: int = 0, state: State = None, rewind: bool = True) -> tuple[Iterator[Any], object]:
+        """Starts a pass over the data, or takes one up again.
+
+        Args:
+            passes: How many passes came before it. Data with a `set_epoch` method is told.
+            state: A saved state to go on from.
+            rewind: Whether to restore the state that the data had at first, if no `state` is given.
+
+        Returns:
+            The iterator, and the object that keeps its state, which is the data or the iterator.
+        """
+        data = self._first
+        self._first = None
         if data is None:
             data = self.data if isinstance(self.data, Iterable) else self.data()
         if not isinstance(data, Iterable) or hasattr(data, "keys"):
-            raise self.error(
-                f"is a function that returns a {type(data).__name__}. Call it, and give the result."
-            )
+            problem = f"is a function that returns a {type(data).__name__}."
+            raise self.error(f"{problem} Call it, and give the result.")
         if hasattr(data, "set_epoch"):
             data.set_epoch(passes)
-        if state or (rewind and self._start):
+        if state or rewind:
             stream_states.write(data, state or self._start)
         iterator = iter(data)
         if stream_states.is_kept(data) or not stream_states.is_kept(iterator):
             return iterator, data
-        if state:
-            stream_states.write(iterator, state)
+        stream_states.write(iterator, state)
         return iterator, iterator
 
     def in_order(self, batch_size: int, seed: int) -> Iterator[list[Any]]:
+        """Yields one pass as lists of examples, for evaluation and prediction. The last may be short."""
         with borrowed_globals(seed, "open", 0):
             iterator, _ = self.open()
         for index in itertools.count():
             with borrowed_globals(seed, "stream", index):
                 examples = list(itertools.islice(iterator, batch_size))
-            if not examples and not index:
-                raise self.error(
-                    "has no examples. An iterator can be read only once: give a function that makes one."
-                )
+            if not examples and index == 0:
+                repair = "An iterator can be read only once: give a function that makes one."
+                raise self.error(f"has no examples. {repair}")
             if not examples:
                 return
             yield examples
 
     def cursor(self, batch_size: int, seed: int) -> "Cursor":
-        """The same one again, with whatever it has read ahead."""
+        """Returns the cursor for training. The same arguments give the same one, with what it read ahead."""
         if self._cursor is None or (self._cursor.batch_size, self._cursor.seed) != (batch_size, seed):
             self._cursor = Cursor(self, batch_size, seed, self._cursor)
         return self._cursor
 
 
 class Cursor:
-    """The training batches by step. It keeps those that were read and may not have been trained on yet."""
+    """A stream's training batches by step. It keeps those that were read and may not have been trained on.
+
+    A position is stored under the number of batches that come before it. A cursor takes over the positions
+    of an `earlier` one, so that training goes on where it was when the batch size changes.
+    """
 
     def __init__(self, stream: Stream, batch_size: int, seed: int, earlier: "Cursor | None") -> None:
-        self.batch_size, self.seed, self._stream = batch_size, seed, stream
+        self.batch_size = batch_size
+        self.seed = seed
+        self._stream = stream
         self._batches: dict[int, list[Any]] = {}
-        # By the number of batches before it.
         self._positions: dict[int, Position] = earlier._positions if earlier else {}
-        self._next: int | None = None  # None while the iterator isn't at a batch's edge.
+        self._next_step: int | None = None  # It is None while the iterator isn't at a batch's edge.
         self._failure: Exception | None = None
-        self._count = self._passes = 0
+        self._examples_read = 0
+        self._passes = 0
 
     def seek(self, step: int, position: Position | None, working: Working) -> None:
-        if step in self._positions and (
-            self._next is not None or (self._failure and self._stream.is_one_shot)
-        ):
+        """Gets ready to give the batch of `step`, by restoring the stream's state or by replaying it.
+
+        Args:
+            step: The number of batches that were trained on.
+            position: What `position(step)` returned then, if it was saved.
+            working: Shows the progress of a replay.
+        """
+        has_failed_for_good = self._failure is not None and self._stream.is_one_shot
+        if step in self._positions and (self._next_step is not None or has_failed_for_good):
             return
+        if self._positions and self._stream.is_one_shot and not stream_states.is_kept(self._stream.data):
+            repair = "Give a new one, or a function that makes one."
+            raise self._stream.error(f"is an iterator that was read ahead. {repair}")
         # With no saved position, a stream goes on where training left it, and a new one is at its start.
         position = position or next(iter(self._positions.values()), {"examples": 0})
-        state, was_read = position.get("state"), bool(self._positions)
-        if was_read and self._stream.is_one_shot and not stream_states.is_kept(self._stream.data):
-            raise self._stream.error(
-                "is an iterator that was read ahead. Give a new one, or a function that makes one."
-            )
-        self._count, self._passes = (position["examples"], position["passes"]) if state else (0, 0)
+        state: Any = position.get("state")
+        self._examples_read = position["examples"] if state else 0
+        self._passes = position["passes"] if state else 0
         self._open(state)
-        while (left := position["examples"] - self._count) > 0:
-            working(f"Replaying {self._stream.label}", self._count, position["examples"])
-            self._take(min(left, self.batch_size))
-        self._batches, self._positions, self._next, self._failure = {}, {step: position}, step, None
+        while self._examples_read < position["examples"]:
+            working(f"Replaying {self._stream.label}", self._examples_read, position["examples"])
+            self._take(min(position["examples"] - self._examples_read, self.batch_size))
+        self._batches = {}
+        self._positions = {step: position}
+        self._next_step = step
+        self._failure = None
 
     def batch(self, step: int) -> list[Any]:
+        """Returns the examples of the batch that follows `step` earlier ones, and reads on if need be."""
         while step not in self._batches:
             if self._failure:  # It was met while reading ahead, and a generator doesn't raise twice.
                 raise self._failure
-            current, self._next = self._next, None
+            current = self._next_step
             assert current is not None
+            self._next_step = None
             try:
                 self._batches[current] = self._take(self.batch_size)
             except Exception as error:
                 self._failure = error
                 raise
-            position = {"examples": self._count, "passes": self._passes}
+            position = {"examples": self._examples_read, "passes": self._passes}
             self._positions[current + 1] = position | {"state": stream_states.read(self._keeper)}
-            self._next = current + 1
+            self._next_step = current + 1
         return self._batches[step]
 
     def position(self, step: int) -> Position:
+        """Returns where the stream was after `step` batches, as JSON for a checkpoint."""
         return self._positions[step]
 
     def forget_before(self, step: int) -> None:
+        """Drops the batches that have been trained on."""
         for earlier in [each for each in self._positions if each < step]:
             del self._positions[earlier], self._batches[earlier]
 
-    def _open(self, state: Any = None, rewind: bool = True) -> None:
+    def _open(self, state: State = None, rewind: bool = True) -> None:
         with borrowed_globals(self.seed, "open", self._passes):
             self._iterator, self._keeper = self._stream.open(self._passes, state, rewind)
 
     def _take(self, count: int) -> list[Any]:
         examples: list[Any] = []
-        with borrowed_globals(self.seed, "stream", self._count), self._blaming(examples):
-            examples.extend(itertools.islice(self._iterator, count))
-            while (before := len(examples)) < count:
-                self._passes += 1
-                for rewind in () if self._stream.is_one_shot else (False, True):  # Most start over unasked.
-                    if len(examples) == before:
-                        self._open(rewind=rewind)
-                        examples.extend(itertools.islice(self._iterator, count - before))
-                if len(examples) == before:
-                    repair = "Shorten the duration, or give a function that makes the stream anew."
-                    raise self._stream.error(f"ended after {self._count + before:,} examples. {repair}")
-        self._count += count
+        with borrowed_globals(self.seed, "stream", self._examples_read):
+            try:
+                examples.extend(itertools.islice(self._iterator, count))
+                while len(examples) < count:
+                    self._fill_from_next_pass(examples, count)
+            except Exception as error:
+                if not isinstance(error, UsageError):
+                    index = self._examples_read + len(examples)
+                    error.add_note(f"Onward was reading example {index} of {self._stream.key}.")
+                raise
+        self._examples_read += count
         return examples
 
-    @contextlib.contextmanager
-    def _blaming(self, examples: list[Any]) -> Iterator[None]:
-        try:
-            yield
-        except UsageError:
-            raise
-        except Exception as error:
-            error.add_note(f"Onward was reading example {self._count + len(examples)} of {self._stream.key}.")
-            raise
+    def _fill_from_next_pass(self, examples: list[Any], count: int) -> None:
+        before = len(examples)
+        self._passes += 1
+        if not self._stream.is_one_shot:
+            for rewind in (False, True):  # Most streams start over without being rewound.
+                self._open(rewind=rewind)
+                examples.extend(itertools.islice(self._iterator, count - before))
+                if len(examples) > before:
+                    return
+        repair = "Shorten the duration, or give a function that makes the stream anew."
+        raise self._stream.error(f"ended after {self._examples_read + before:,} examples. {repair}")

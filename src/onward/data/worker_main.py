@@ -10,19 +10,29 @@ from multiprocessing.connection import Connection
 from onward.errors import OnwardError
 from onward.utils.processes import end_with
 
+_FRAMES_SHOWN = 4
+
 
 def serve(descriptor: int, parent: int) -> None:
+    """Receives a pickled pipeline, and then answers each request with its batch or its error.
+
+    Args:
+        descriptor: The file descriptor of the connection to the trainer.
+        parent: The id of the trainer's process, which this one must not outlive.
+    """
     end_with(parent)
     # A scheduler signals every process of a job, and the trainer needs its workers until it has saved.
     signal.signal(signal.SIGTERM, lambda number, frame: None)
-    connection, pipeline = Connection(descriptor), None
+    connection = Connection(descriptor)
+    pipeline = None
     with contextlib.suppress(EOFError, OSError):
-        packed = connection.recv_bytes()
-        while message := connection.recv_bytes():
+        pickled_pipeline = connection.recv_bytes()
+        for request in iter(connection.recv_bytes, b""):
             try:
-                pipeline = pipeline or pickle.loads(packed)
-                packed = b""
-                result = pipeline(pickle.loads(message))
+                if pipeline is None:  # It is unpickled here, so that a failure is sent as the answer.
+                    pipeline = pickle.loads(pickled_pipeline)
+                    pickled_pipeline = b""
+                result = pipeline(pickle.loads(request))
             except Exception as error:
                 result = _portable(error)
             sys.stdout.flush()
@@ -30,8 +40,8 @@ def serve(descriptor: int, parent: int) -> None:
 
 
 def _portable(error: Exception) -> Exception:
-    """Its traceback can't be sent, and not every class of error can."""
-    frames = "".join(traceback.format_tb(error.__traceback__)[-4:])
+    """Prepares an error for pickling, which drops its traceback, and fails for some classes of error."""
+    frames = "".join(traceback.format_tb(error.__traceback__)[-_FRAMES_SHOWN:])
     if not isinstance(error, OnwardError):
         error.add_note(f"It was raised in a data worker, at:\n{frames.rstrip()}")
     try:

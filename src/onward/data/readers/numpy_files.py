@@ -1,10 +1,11 @@
 """NumPy's formats. A ragged field `x` is two arrays: `x.values`, end to end, and `x.lengths`."""
 
+import contextlib
 import os
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,47 @@ import numpy as np
 
 from onward.data.fields import Ragged
 from onward.data.outputs import write_outputs
-from onward.data.sources import ArraySource, Source, is_text
+from onward.data.readers import FileOptions
+from onward.data.readers.files import only_file
+from onward.data.sources import ArraySource, Source, checksum_of, is_text
 from onward.errors import UsageError
 from onward.utils.files import appearing
 
-_VALUES, _LENGTHS = ".values", ".lengths"
+_VALUES = ".values"
+_LENGTHS = ".lengths"
+_MOST_NUMBERED_FIELDS = 8  # More files whose names differ only in a number are examples or shards.
 
 
 def save_data(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
-    """Writes an `.npz` without pickle. A field is an array, or a list of rows whose lengths may differ."""
+    """Saves a dataset as an `.npz` file that `load_data` and `fit` can read.
+
+    Unlike `np.savez`, it stores rows of different lengths without pickle, so reading the file can't run
+    code. The file appears whole or not at all.
+
+    Args:
+        path: Where to write. It must end in `.npz`, and its folder must exist.
+        fields: The dataset's fields by name, with one row for each example. A field is an array, or a list
+            of rows whose lengths may differ. Such a field `x` is stored as `x.values` and `x.lengths`.
+
+    Raises:
+        UsageError: The path doesn't end in `.npz`, the fields have different numbers of rows, or a field
+            holds Python objects other than numbers and text.
+
+    Example:
+        >>> import onward, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     onward.save_data(f"{folder}/tokens.npz", {"x": [[5, 3, 8], [2]], "y": [0, 1]})
+        ...     onward.load_data(f"{folder}/tokens.npz")[0]["x"]
+        array([5, 3, 8])
+    """
     if Path(path).suffix.lower() != ".npz" or not isinstance(fields, Mapping):
         raise UsageError("Write it like onward.save_data('train.npz', {'x': rows, 'y': labels}).")
-    source, arrays = ArraySource(fields, "fields", "the data"), dict[str, np.ndarray]()
+    source = ArraySource(fields, "fields", "the data")
+    arrays = {}
     for name, rows in source.whole().items():
         if isinstance(rows, Ragged):
-            arrays |= {name + _VALUES: rows.values, name + _LENGTHS: rows.lengths}
+            arrays[name + _VALUES] = rows.values
+            arrays[name + _LENGTHS] = rows.lengths
         else:
             arrays[name] = rows
     for name, array in arrays.items():
@@ -38,68 +65,73 @@ def save_data(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
         write_outputs(file, ".npz", arrays)
 
 
-def read_file(path: Path, key: str) -> Source:
-    """An `.npz` gives a field for each array. An `.npy` is memory-mapped, as the field `x`."""
+def read_file(path: Path, files: list[Path], options: FileOptions, key: str) -> Source:
+    """Reads one file. An `.npz` gives a field for each array. An `.npy` is memory-mapped as the field `x`."""
+    path = only_file(path, files, key)
     with path.open("rb") as file:
         if file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
-            return _mapped({"x": path}, path, key)
-        with _explained(path, key, lambda: zipfile.ZipFile(file)) as archive:
-            members = [entry for entry in archive.infolist() if _is_array(entry)]
-            fields = {
-                entry.filename[:-4]: _explained(path, key, np.lib.format.read_array, archive.open(entry))
-                for entry in members
-            }
-    source = ArraySource(_joined(fields, path, key), key, path.name)
-    # The archive's own checksums, which don't depend on when or how tightly it was packed.
+            return _memory_map({"x": path}, path, key)
+        with _explaining_errors(path, key), zipfile.ZipFile(file) as archive:
+            members = [entry for entry in archive.infolist() if _is_array(entry.filename)]
+            arrays = {}
+            for entry in members:
+                arrays[entry.filename.removesuffix(".npy")] = np.lib.format.read_array(archive.open(entry))
+    source = ArraySource(_join_ragged(arrays, path, key), key, path.name)
+    # The archive's own checksums don't depend on when or how tightly it was packed.
     checksums = sorted((entry.filename, entry.CRC) for entry in members)
-    source.checksum = f"{zlib.crc32(repr(checksums).encode()):08x}"
+    source.checksum = checksum_of(repr(checksums).encode())
     return source
 
 
-def read_folder(path: Path, key: str) -> Source:
-    """Each `.npy` is a field, and is memory-mapped."""
+def read_npy(path: Path, files: list[Path], options: FileOptions, key: str) -> Source:
+    """Memory-maps one `.npy` as `x`, or each `.npy` that is directly in a folder as a field."""
+    if not path.is_dir():
+        return read_file(path, files, options, key)
     files = [file for file in sorted(path.iterdir()) if file.suffix.lower() == ".npy" and file.name[0] != "."]
     stems = [re.sub(r"\d+", "", file.stem) for file in files]
-    if not files or max(map(stems.count, stems)) > 8 or (len(files) > 1 and set(stems) == {""}):
+    are_only_numbered = len(files) > 1 and not any(stems)
+    if not files or are_only_numbered or max(map(stems.count, stems)) > _MOST_NUMBERED_FIELDS:
         problem = f"{path} must hold one .npy for each field, such as x.npy and y.npy."
         raise UsageError(f"{problem} For a file per example or per shard, write {{use: data.py:load}}.", key)
-    return _mapped({file.stem: file for file in files}, path, key)
+    return _memory_map({file.stem: file for file in files}, path, key)
 
 
-def _mapped(files: Mapping[str, Path], path: Path, key: str) -> Source:
-    arrays = {
-        name: _explained(file, key, np.lib.format.open_memmap, file, "r") for name, file in files.items()
-    }
-    source = ArraySource(_joined(arrays, path, key), key, path.name)
-    source.checksum = source.sample_checksum()
-    return source
+def _memory_map(files: Mapping[str, Path], path: Path, key: str) -> Source:
+    arrays = {}
+    for name, file in files.items():
+        with _explaining_errors(file, key):
+            arrays[name] = np.lib.format.open_memmap(file, "r")
+    return ArraySource(_join_ragged(arrays, path, key), key, path.name).with_sample_checksum()
 
 
-def _explained(path: Path, key: str, read: Callable[..., Any], *arguments: Any) -> Any:
+@contextlib.contextmanager
+def _explaining_errors(path: Path, key: str) -> Iterator[None]:
     try:
-        return read(*arguments)
+        yield
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if "pickle" in str(error) or "Python objects" in str(error):
             loaded = f"np.load({path.name!r}, allow_pickle=True)"
             fields = loaded if path.suffix.lower() == ".npz" else f"{{'x': {loaded}}}"
-            problem = (
-                "holds pickled Python objects, which could run code when read. If you trust it, convert it:"
-            )
-            raise UsageError(f"{path} {problem} onward.save_data('new.npz', {fields})", key) from None
+            problem = f"{path} holds pickled Python objects, which could run code when read."
+            repair = f"If you trust it, convert it: onward.save_data('new.npz', {fields})"
+            raise UsageError(f"{problem} {repair}", key) from None
         raise UsageError(f"{path} can't be read: {error}. Write it again with np.savez.", key) from None
 
 
-def _joined(arrays: dict[str, Any], path: Path, key: str) -> dict[str, Any]:
-    for name in [name.removesuffix(_VALUES) for name in arrays if name.endswith(_VALUES)]:
+def _join_ragged(arrays: dict[str, Any], path: Path, key: str) -> dict[str, Any]:
+    """Replaces each pair of `x.values` and `x.lengths` by a ragged `x`."""
+    names = [name.removesuffix(_VALUES) for name in arrays if name.endswith(_VALUES)]
+    for name in names:
         if name + _LENGTHS in arrays:
-            values, lengths = arrays.pop(name + _VALUES), arrays.pop(name + _LENGTHS)
-            is_counts = lengths.ndim == 1 and lengths.dtype.kind in "iu" and (lengths >= 0).all()
-            if not is_counts or values.shape[:1] != (lengths.sum(),):
+            values = arrays.pop(name + _VALUES)
+            lengths = arrays.pop(name + _LENGTHS)
+            are_counts = lengths.ndim == 1 and lengths.dtype.kind in "iu" and (lengths >= 0).all()
+            if not are_counts or values.shape[:1] != (lengths.sum(),):
                 problem = f"{name + _LENGTHS} must be counts that add up to the length of {name + _VALUES}."
                 raise UsageError(f"In {path}, {problem} Write it again with onward.save_data.", key)
             arrays[name] = Ragged(values, lengths)
     return arrays
 
 
-def _is_array(entry: zipfile.ZipInfo) -> bool:
-    return entry.filename.endswith(".npy") and not entry.filename.startswith("__MACOSX/")
+def _is_array(name: str) -> bool:
+    return name.endswith(".npy") and not name.startswith("__MACOSX/")

@@ -6,6 +6,7 @@ import glob
 import hashlib
 import json
 import posixpath
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,23 @@ from onward.errors import UsageError
 from onward.utils.extras import require
 from onward.utils.files import appearing, cache_folder, write_atomically
 
-_VERSIONS = (
-    "size",
-    "mtime",
-    "created",
-    "etag",
-    "lastmodified",
-    "last-modified",
-    "last_modified",
-    "generation",
-)
+# These of a file's details change with its content. Each file system has its own names for them.
+_VERSION_DETAILS = re.compile(r"size|mtime|created|etag|last[-_]?modified|generation")
 
 
 def shown(url: str) -> str:
-    """Without its query, which may hold a secret."""
+    """Returns a URL for a message: without its query, which may hold a secret."""
     return url.partition("?")[0] if url.startswith("http") else url
 
 
 def cached(url: str, key: str, notes: list[str]) -> Path:
-    """The local file, folder or glob that stands for `url`."""
+    """Brings the cached copy of `url` up to date, and returns the local file, folder or glob.
+
+    If `url` can't be reached, an earlier copy is returned, and `notes` gets a remark that says so.
+
+    Raises:
+        UsageError: It can't be reached, and there is no copy. The error is blamed on `key`.
+    """
     fsspec = require("fsspec", "files", "reading from a URL", key)
     home = cache_folder() / hashlib.sha256(url.encode()).hexdigest()[:24]
     try:
@@ -46,44 +45,52 @@ def cached(url: str, key: str, notes: list[str]) -> Path:
             name = json.loads((home / "index.json").read_bytes())["whole"]
             notes.append(f"can't be reached ({cause}), so its cached copy is used")
             return Path(home, "files", name)
-        raise UsageError(
-            f"{shown(url)} can't be fetched ({cause}). Check the address, and your access.", key
-        ) from None
+        repair = "Check the address, and your access."
+        raise UsageError(f"{shown(url)} can't be fetched ({cause}). {repair}", key) from None
 
 
 def _synchronise(system: Any, path: str, home: Path) -> str:
+    """Makes `home/files` a copy of what `path` names, and returns the name that `path` has in there."""
     is_web = path.startswith(("http://", "https://"))
-    plain = path.partition("?")[0].rstrip("/") if is_web else path.rstrip("/")
-    base = posixpath.dirname(plain)
+    without_query = (shown(path) if is_web else path).rstrip("/")
+    base = posixpath.dirname(without_query)
     while glob.has_magic(base):
         base = posixpath.dirname(base)
-    if glob.has_magic(plain):
-        listed = system.glob(path, detail=True)
-    elif (info := system.info(path))["type"] == "directory":
-        listed = system.find(path, detail=True)
-    else:
-        listed = {plain: info | {"address": path}}
-    files = {
-        name.removeprefix(base).lstrip("/"): (name, info)
-        for name, info in listed.items()
-        if info["type"] == "file"
-    }
-    if not files or any(".." in name.split("/") for name in files):
-        raise FileNotFoundError("it holds no file" if not files else "a file's name leads out of its folder")
+    files = {}
+    for address, details in _list(system, path, without_query).items():
+        if details["type"] == "file":
+            name = address.removeprefix(base).lstrip("/")
+            files[name] = {"address": address} | details
+    if not files:
+        raise FileNotFoundError("it holds no file")
+    if any(".." in name.split("/") for name in files):
+        raise FileNotFoundError("a file's name leads out of its folder")
 
-    index, folder = home / "index.json", home / "files"
+    index = home / "index.json"
     known = json.loads(index.read_bytes())["versions"] if index.exists() else {}
-    versions = {
-        name: repr([v for k, v in sorted(info.items()) if k.lower() in _VERSIONS])
-        for name, (_, info) in files.items()
-    }
-    for name, (address, info) in files.items():
-        if known.get(name) != versions[name] or not (folder / name).exists():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with appearing(folder / name) as scratch:
-                system.get_file(info.get("address", address), str(scratch))
+    versions = {name: _version(details) for name, details in files.items()}
+    for name, details in files.items():
+        copy = home / "files" / name
+        if known.get(name) != versions[name] or not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with appearing(copy) as scratch:
+                system.get_file(details["address"], str(scratch))
     for name in known.keys() - files.keys():
-        (folder / name).unlink(missing_ok=True)
-    whole = plain.removeprefix(base).lstrip("/")
+        (home / "files" / name).unlink(missing_ok=True)
+    whole = without_query.removeprefix(base).lstrip("/")
     write_atomically(index, json.dumps({"whole": whole, "versions": versions}).encode())
     return whole
+
+
+def _list(system: Any, path: str, without_query: str) -> Any:
+    """Returns fsspec's details of everything in a glob, a folder or a single file, by path."""
+    if glob.has_magic(without_query):
+        return system.glob(path, detail=True)
+    details = system.info(path)
+    if details["type"] == "directory":
+        return system.find(path, detail=True)
+    return {without_query: details | {"address": path}}
+
+
+def _version(details: dict[str, Any]) -> str:
+    return repr([details[name] for name in sorted(details) if _VERSION_DETAILS.fullmatch(name.lower())])

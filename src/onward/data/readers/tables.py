@@ -2,59 +2,72 @@
 
 import re
 import unicodedata
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from onward.data.readers import FORMATS, FileOptions, check_options
 from onward.data.readers.cells import Column
 from onward.data.sampler import Indices
-from onward.data.settings import FileOptions
-from onward.data.sources import ID, ArraySource, Encoding, Source
+from onward.data.sources import ID, ArraySource, Encoding, Source, checksum_of
 from onward.errors import listing, suggest
 
 MAX_CATEGORIES = 10_000
 
+_FEW_CATEGORIES = 50  # This many different texts are never taken for an id or for free text.
 _MOSTLY = 0.5  # A column with a greater share of numbers is taken to be meant as numbers.
-_QUANTITY = re.compile(
+_DATE_OR_AMOUNT = re.compile(
     r"[-(]?[$€£¥]\s?-?[\d.,\s]+\)?|-?[\d.,\s]+[%$€£¥]|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?"
 )
 
 
+def read_frame(frame: Any, options: FileOptions, key: str) -> Source:
+    """Reads a pandas frame as a table. It takes the options of a Parquet file."""
+    check_options(FORMATS["parquet"], options, "a frame", key)
+    columns = {}
+    for name in frame.columns:
+        cells = np.asarray(frame[name].to_numpy())
+        columns[str(name)] = Column.of_values(cells, "in row {} of the frame".format)
+    return Table(columns, options, key, "the frame")
+
+
 class Table(Source):
-    """The cells as they were read. `encoded` gives the arrays."""
+    """A table's cells as they were read, without the rows that lack a target. `encoded` gives the arrays.
+
+    Its encoding has a rule for each input and target, with the column's `name`. A rule for numbers has their
+    `mean` and `std`, whether they are `whole`, and whether gaps are `flagged` in a column of their own. A
+    rule for categories has the `categories`, and whether their names are `numeric`.
+    """
 
     def __init__(self, columns: dict[str, Column], options: FileOptions, key: str, label: str) -> None:
-        super().__init__(len(next(iter(columns.values())).codes) if columns else 0, key, label)
-        self._columns, self._options = columns, options
+        size = max((len(column.codes) for column in columns.values()), default=0)
+        super().__init__(size, key, label)
+        self._columns = columns
+        self._options = options
         if options.target:
             self._keep_labelled(options.target)
-        cells = [
-            (name, column.names(numeric=True).tolist()) for name, column in sorted(self._columns.items())
-        ]
-        self.checksum = f"{zlib.crc32(repr(cells).encode()):08x}"
+        cells = [(name, self._columns[name].names(numeric=True).tolist()) for name in sorted(columns)]
+        self.checksum = checksum_of(repr(cells).encode())
 
     def _keep_labelled(self, targets: list[str]) -> None:
-        labelled = ~np.any([self._column(name).missing for name in targets], axis=0)
-        if not labelled.any():
+        unlabelled = np.any([self._column(name).missing for name in targets], axis=0)
+        if unlabelled.all():
             raise self.error(f"has no row with a value for {listing(targets)}. Check the column.")
-        if not labelled.all():
-            self.notes.append(f"left out {(~labelled).sum():,} rows with no {listing(targets)}")
-            self._columns = {
-                name: column.take(np.flatnonzero(labelled)) for name, column in self._columns.items()
-            }
-            self.size = int(labelled.sum())
+        if unlabelled.any():
+            self.notes.append(f"left out {unlabelled.sum():,} rows with no {listing(targets)}")
+            kept = np.flatnonzero(~unlabelled)
+            self._columns = {name: column.take(kept) for name, column in self._columns.items()}
+            self.size = len(kept)
 
     def _own_name(self, name: str) -> str:
-        found = (
-            [name]
-            if name in self._columns
-            else [n for n in self._columns if n.lower() == name.lower().strip()]
-        )
-        if not found:
-            raise self.error(f"has no column {name!r}. {suggest(name, self._columns)}")
-        return found[0]
+        """Returns the table's spelling of a column's name, which may differ in case."""
+        if name in self._columns:
+            return name
+        for own in self._columns:
+            if own.lower() == name.lower().strip():
+                return own
+        raise self.error(f"has no column {name!r}. {suggest(name, self._columns)}")
 
     def _column(self, name: str) -> Column:
         return self._columns[self._own_name(name)]
@@ -63,141 +76,149 @@ class Table(Source):
         return self._column(name).names(numeric=False)
 
     def fit(self, rows: Callable[[], Indices]) -> Encoding:
-        options, training = self._options, rows()
-        targets, dropped, categories = (
-            [self._own_name(name) for name in names or ()]
-            for names in (options.target, options.drop, options.categories)
-        )
-        usual_id = next(
-            (name for name in self._columns if name.lower() == ID and name not in categories), None
-        )
-        id_column = self._own_name(options.id) if options.id else usual_id
-        names = [name for name in sorted(self._columns) if name not in (*targets, *dropped, id_column)]
-        if not names:
+        training_rows = rows()
+        targets = [self._own_name(name) for name in self._options.target or ()]
+        dropped = [self._own_name(name) for name in self._options.drop or ()]
+        categories = [self._own_name(name) for name in self._options.categories or ()]
+        usual_ids = (name for name in self._columns if name.lower() == ID and name not in categories)
+        id_column = self._own_name(self._options.id) if self._options.id else next(usual_ids, None)
+        inputs = [name for name in sorted(self._columns) if name not in (*targets, *dropped, id_column)]
+        if not inputs:
             raise self.error("has no column left for `x`. Check its delimiter, `target` and `drop`.")
         # A rare class may be in none of the training rows, so the target's come from all of them.
-        labels = [self._fit_column(name, np.arange(len(self)), name in categories) for name in targets]
-        if len(labels) > 1 and any("categories" in label for label in labels):
+        target_rules = [self._fit_column(name, np.arange(len(self)), name in categories) for name in targets]
+        if len(targets) > 1 and any("categories" in rule for rule in target_rules):
             raise self.error("has several targets, which must then all be numbers. Name just one.")
         return {
             "reader": "table",
-            "inputs": [self._fit_column(name, training, name in categories) for name in names],
-            "targets": labels,
-            "classes": labels[0].get("categories") if labels else None,
+            "inputs": [self._fit_column(name, training_rows, name in categories) for name in inputs],
+            "targets": target_rules,
+            "classes": target_rules[0].get("categories") if targets else None,
             "id": id_column,
         }
 
     def _fit_column(self, name: str, rows: Indices, is_category: bool) -> dict[str, Any]:
+        """Returns the rule for a column, as learnt from these rows."""
         column = self._columns[name]
-        numbers, known = column.numbers(), rows[~column.missing[rows]]
-        share = np.isfinite(numbers[~column.missing]).mean() if not column.missing.all() else 1
+        known_rows = rows[~column.missing[rows]]
+        is_number = np.isfinite(column.numbers()[~column.missing])
+        is_mostly_numbers = is_number.all() or is_number.mean() > _MOSTLY
         is_target = name.lower() in map(str.lower, self._options.target or ())
         is_truth = not column.is_typed and {cell.lower() for cell in column.distinct} >= {"true", "false"}
-        if share > _MOSTLY and not is_category and not (is_target and is_truth):
-            values = self._numbers(name)[known] if len(known) else np.zeros(1)
-            is_whole = bool((values % 1 == 0).all() and (abs(values) < 2**31).all())
-            spread = float(values.std()) if values.min() < values.max() else 1.0
+        if is_mostly_numbers and not is_category and not (is_target and is_truth):
+            values = self._numbers(name)[known_rows] if len(known_rows) else np.zeros(1)
             return {
                 "name": name,
                 "mean": float(values.mean()),
-                "std": spread,
-                "whole": is_whole,
-                "flagged": len(known) < len(rows),
+                "std": float(values.std()) if values.min() < values.max() else 1.0,
+                "whole": bool((values % 1 == 0).all() and abs(values).max() <= np.iinfo(np.int32).max),
+                "flagged": len(known_rows) < len(rows),
             }
-        found = sorted(set(column.names(numeric=share == 1)[known]), key=_in_order)
+
+        numeric = bool(is_number.all())
+        found = sorted(set(column.names(numeric)[known_rows]), key=_numbers_first)
         repair = "List it under `drop`, `id` or `categories`, or convert it to numbers."
-        if not is_category and found and all(map(_QUANTITY.fullmatch, found)):
-            raise self.error(
-                f"has dates or amounts with a sign in {name!r}, such as {column.shown(known[0])}. {repair}"
-            )
-        if len(found) > MAX_CATEGORIES or (not is_category and len(found) > max(50, len(known) // 2)):
+        if not is_category and found and all(map(_DATE_OR_AMOUNT.fullmatch, found)):
+            problem = f"has dates or amounts with a sign in {name!r}, such as {column.shown(known_rows[0])}."
+            raise self.error(f"{problem} {repair}")
+        is_like_an_id = not is_category and len(found) > max(_FEW_CATEGORIES, len(known_rows) // 2)
+        if is_like_an_id or len(found) > MAX_CATEGORIES:
             problem = f"has {len(found):,} different texts in {name!r}, like an id or free text."
             raise self.error(f"{problem} {repair} The limit for categories is {MAX_CATEGORIES:,}.")
-        return {"name": name, "categories": found, "numeric": bool(share == 1)}
+        return {"name": name, "categories": found, "numeric": numeric}
 
     def _numbers(self, name: str) -> np.ndarray:
+        """Returns a column's numbers, with NaN in its gaps. Any other text is refused."""
         column = self._column(name)
         numbers = column.numbers()
-        for row in np.flatnonzero(~np.isfinite(numbers) & ~column.missing)[:1]:
+        is_wrong = ~np.isfinite(numbers) & ~column.missing
+        if is_wrong.any():
             repair = "Mend the cell or leave it empty, or list the column under `categories` for training."
-            raise self.error(f"has numbers in {name!r}, but also {column.shown(row)}. {repair}")
+            raise self.error(f"has numbers in {name!r}, but also {column.shown(is_wrong.argmax())}. {repair}")
         return numbers
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
         if not encoding or encoding["reader"] != "table":
             return self.encoded(self.own_encoding(), labelled)
-        known = [label["name"] for label in encoding["targets"]]
-        if self._options.target and [n.lower() for n in self._options.target] != [n.lower() for n in known]:
-            problem = f"has the target {listing(self._options.target)}, not {listing(known) or 'none'}."
+        targets = [rule["name"] for rule in encoding["targets"]]
+        given = self._options.target
+        if given and [name.lower() for name in given] != [name.lower() for name in targets]:
+            problem = f"has the target {listing(given)}, not {listing(targets) or 'none'}."
             raise self.error(f"{problem} For another target than training had, build a new Trainer.")
-        table, fields = self, dict[str, Any]()
-        if labelled and (targets := encoding["targets"]):
-            if not self._options.target:
-                options = FileOptions(target=[label["name"] for label in targets])
-                table = Table(self._columns, options, self.key, self.label)
-            labels = [table._labels(label) for label in targets]
+        if labelled and targets and not given:
+            # Only now is it known which rows lack a target, and so must be left out.
+            table = Table(self._columns, FileOptions(target=targets), self.key, self.label)
+            table.notes = self.notes + table.notes
+            return table.encoded(encoding)
+
+        fields = {}
+        if labelled and targets:
+            labels = [self._encode_target(rule) for rule in encoding["targets"]]
             fields["y"] = labels[0] if len(labels) == 1 else np.stack(labels, 1).astype(np.float32)
-        gaps: dict[str, list[str]] = {"missing": [], "new": []}
-        fields["x"] = np.hstack(
-            [table._inputs(entry, gaps) for entry in encoding["inputs"]], dtype=np.float32
-        )
+        gaps: list[str] = []
+        novelties: list[str] = []
+        inputs = [self._encode_input(rule, gaps, novelties) for rule in encoding["inputs"]]
+        fields["x"] = np.hstack(inputs, dtype=np.float32)
         if encoding["id"] and encoding["id"].lower() in map(str.lower, self._columns):
-            fields[ID] = table.field(encoding["id"]).astype(str)
+            fields[ID] = self.field(encoding["id"]).astype(str)
+
         source = ArraySource(fields, self.key, self.label)
-        rules = {
-            "missing": "missing cells get the training mean, or no category",
-            "new": "new categories count as none",
-        }
-        source.notes = [*self.notes, *(table.notes if table is not self else ())]
-        source.notes += [f"{rules[kind]}: {listing(counts)}" for kind, counts in gaps.items() if counts]
-        for entry in (*encoding["targets"], *encoding["inputs"]):
-            if not entry.get("numeric", True) and (twins := _lookalikes(entry["categories"])):
-                source.notes.append(
-                    f"{twins[0]!r} and {twins[1]!r} in {entry['name']} count as two categories"
-                )
+        source.notes = list(self.notes)
+        if gaps:
+            source.notes.append(f"missing cells get the training mean, or no category: {listing(gaps)}")
+        if novelties:
+            source.notes.append(f"new categories count as none: {listing(novelties)}")
+        for rule in (*encoding["targets"], *encoding["inputs"]):
+            if "categories" in rule and not rule["numeric"]:
+                source.notes += _note_lookalikes(rule["name"], rule["categories"])
         return source
 
-    def _inputs(self, entry: Mapping[str, Any], gaps: dict[str, list[str]]) -> np.ndarray:
-        name, missing = entry["name"], self._column(entry["name"]).missing
-        gaps["missing"] += [f"{missing.sum():,} in {name}"] * bool(missing.any())
-        if "categories" not in entry:
-            standard = np.where(missing, 0, (self._numbers(name) - entry["mean"]) / entry["std"])
-            return np.stack([standard, missing] if entry["flagged"] else [standard], 1)
-        places = self._places(entry)
-        new = (places < 0) & ~missing
-        gaps["new"] += [f"{new.sum():,} in {name}, such as {self._column(name).shown(new.argmax())}"] * bool(
-            new.any()
-        )
-        return places[:, None] == np.arange(len(entry["categories"]))  # type: ignore[no-any-return]
+    def _encode_input(self, rule: dict[str, Any], gaps: list[str], novelties: list[str]) -> np.ndarray:
+        """Returns a column's part of `x`, and adds any missing cells and new categories to the two lists."""
+        name = rule["name"]
+        column = self._column(name)
+        if column.missing.any():
+            gaps.append(f"{column.missing.sum():,} in {name}")
+        if "categories" not in rule:
+            standardised = np.where(column.missing, 0, (self._numbers(name) - rule["mean"]) / rule["std"])
+            return np.stack([standardised, column.missing] if rule["flagged"] else [standardised], 1)
+        indices = _category_indices(column, rule)
+        is_new = (indices < 0) & ~column.missing
+        if is_new.any():
+            novelties.append(f"{is_new.sum():,} in {name}, such as {column.shown(is_new.argmax())}")
+        return np.asarray(indices[:, None] == np.arange(len(rule["categories"])))
 
-    def _places(self, entry: Mapping[str, Any]) -> np.ndarray:
-        places = {name: place for place, name in enumerate(entry["categories"])}
-        return np.array(
-            [places.get(name, -1) for name in self._column(entry["name"]).names(entry["numeric"])], np.int32
-        )
-
-    def _labels(self, entry: Mapping[str, Any]) -> np.ndarray:
-        if "categories" not in entry:
-            numbers = self._numbers(entry["name"])
-            return numbers.astype(np.int32 if entry["whole"] and (numbers % 1 == 0).all() else np.float32)
-        places, column = self._places(entry), self._column(entry["name"])
-        for row in np.flatnonzero(places < 0)[:1]:
-            repair = suggest(column.distinct[column.codes[row]], entry["categories"])
-            raise self.error(
-                f"has {column.shown(row)}, which is none of the training data's classes. {repair}"
-            )
-        return places
+    def _encode_target(self, rule: dict[str, Any]) -> np.ndarray:
+        if "categories" not in rule:
+            numbers = self._numbers(rule["name"])
+            are_whole = rule["whole"] and (numbers % 1 == 0).all()
+            return numbers.astype(np.int32 if are_whole else np.float32)
+        column = self._column(rule["name"])
+        labels = _category_indices(column, rule)
+        if (labels < 0).any():
+            row = int(np.argmax(labels < 0))
+            problem = f"has {column.shown(row)}, which is none of the training data's classes."
+            raise self.error(f"{problem} {suggest(column.distinct[column.codes[row]], rule['categories'])}")
+        return labels
 
 
-def _lookalikes(names: list[str]) -> tuple[str, str] | None:
-    """Two that differ only in case, spacing, width or a full stop."""
-    first: dict[str, str] = {}
-    for name in names:
-        plain = "".join(unicodedata.normalize("NFKC", name).casefold().split()).strip(".\0")
-        if first.setdefault(plain, name) != name:
-            return first[plain], name
-    return None
+def _category_indices(column: Column, rule: dict[str, Any]) -> np.ndarray:
+    """Returns each row's index among the rule's categories, or -1 where it is in none."""
+    indices = {name: index for index, name in enumerate(rule["categories"])}
+    return np.array([indices.get(name, -1) for name in column.names(rule["numeric"])], np.int32)
 
 
-def _in_order(name: str) -> tuple[float, str]:
-    return (float(name) if re.fullmatch(r"-?\d+(\.\d+)?", name) else np.inf, name)
+def _note_lookalikes(column_name: str, categories: list[str]) -> list[str]:
+    """Returns a note on the first two categories that differ only in case, spacing, width or a full stop."""
+    seen: dict[str, str] = {}
+    for name in categories:
+        simplified = "".join(unicodedata.normalize("NFKC", name).casefold().split()).strip(".\0")
+        if simplified in seen:
+            return [f"{seen[simplified]!r} and {name!r} in {column_name} count as two categories"]
+        seen[simplified] = name
+    return []
+
+
+def _numbers_first(name: str) -> tuple[float, str]:
+    number = float(name) if re.fullmatch(r"-?\d+(\.\d+)?", name) else np.inf
+    return number, name

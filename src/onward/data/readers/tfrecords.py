@@ -7,150 +7,160 @@ import array
 import copy
 import functools
 import io
+import math
 import struct
-import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onward.data.readers.compression import is_gzipped
-from onward.data.readers.pixels import read_picture
+from onward.data.readers import FileOptions
+from onward.data.readers.files import is_gzipped
+from onward.data.readers.images import read_image
 from onward.data.sampler import Indices
-from onward.data.settings import FileOptions
-from onward.data.sources import Encoding, Lengths, Source
+from onward.data.sources import Encoding, FileSource, Source, checksum_of
 from onward.errors import UsageError, suggest
 from onward.utils.extras import require
 
 _HEADER = struct.Struct("<QI")
-_PICTURES = (b"\x89PNG", b"\xff\xd8\xff")
-_SAMPLED = 256
+_CHECKSUM_SIZE = 4
+_CHECKSUM_MASK = 0xA282EAD8
+_IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff")
+_RECORDS_SAMPLED = 256
 
 
-class Records(Source):
+class Records(FileSource):
+    """The records of one or more shards, with a field for each feature."""
+
     uneven_repair = "Give all the same shapes, with `size` for pictures or in `preprocess`."
 
-    def __init__(self, files: list[Path], options: FileOptions, key: str, label: str) -> None:
-        self.key, self._files, self._options = key, files, options
-        self._starts = [self._index(file) for file in files]
-        self._ends = np.cumsum([len(starts) for starts in self._starts])
-        super().__init__(int(self._ends[-1]) if files else 0, key, label)
+    def __init__(self, path: Path, files: list[Path], options: FileOptions, key: str) -> None:
+        self.key = key
+        self._files = files
+        self._options = options
+        self._offsets = [self._find_offsets(file) for file in files]
+        self._first_indices = np.cumsum([0, *map(len, self._offsets)])
+        super().__init__(int(self._first_indices[-1]), key, path.name)
         self._encoding: Encoding = {}
-        self.checksum = f"{zlib.crc32(b''.join(starts.tobytes() for starts in self._starts)):08x}"
+        self.checksum = checksum_of(b"".join(offsets.tobytes() for offsets in self._offsets))
 
-    def _checksum(self, content: bytes) -> int:
+    def _masked_crc(self, content: bytes) -> int:
         crc: int = require("google_crc32c", "files", "reading TFRecords", self.key).value(content)
-        return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+        return (((crc >> 15) | (crc << 17)) + _CHECKSUM_MASK) & 0xFFFFFFFF
 
     def _damaged(self, file: Path, number: int, how: str) -> UsageError:
         return UsageError(f"{file} is damaged: record {number} {how}. Copy or write it again.", self.key)
 
-    def _index(self, file: Path) -> np.ndarray:
-        """Where each record starts. Only the headers are read."""
-        starts, start, size = array.array("q"), 0, file.stat().st_size
+    def _find_offsets(self, file: Path) -> np.ndarray:
+        """Returns where each record starts. Only the headers are read."""
+        offsets = array.array("q")
+        offset = 0
+        size = file.stat().st_size
         with file.open("rb", buffering=0) as content:
-            while start < size:
-                content.seek(start)
+            while offset < size:
+                content.seek(offset)
                 header = content.read(_HEADER.size).ljust(_HEADER.size)
                 length, checksum = _HEADER.unpack(header)
-                if checksum != self._checksum(header[:8]):
-                    if not start and is_gzipped(file):
-                        raise UsageError(
-                            f"{file} is gzipped, which rules out random access. Unpack it.", self.key
-                        )
-                    raise self._damaged(file, len(starts), "has a length that doesn't match its checksum")
-                starts.append(start)
-                start += _HEADER.size + length + 4
-        if start > size:
-            raise self._damaged(file, len(starts) - 1, "is cut short")
-        return np.array(starts, np.int64)
+                if checksum != self._masked_crc(header[:-_CHECKSUM_SIZE]):
+                    if offset == 0 and is_gzipped(file):
+                        problem = f"{file} is gzipped, which rules out random access."
+                        raise UsageError(f"{problem} Unpack it.", self.key)
+                    raise self._damaged(file, len(offsets), "has a length that doesn't match its checksum")
+                offsets.append(offset)
+                offset += _HEADER.size + length + _CHECKSUM_SIZE
+        if offset > size:
+            raise self._damaged(file, len(offsets) - 1, "is cut short")
+        return np.array(offsets, np.int64)
 
-    def _features(self, index: int) -> tuple[dict[str, Any], str]:
-        """Each feature's list, and where the record is."""
-        shard = int(np.searchsorted(self._ends, index, side="right"))
-        file, number = self._files[shard], index - int(self._ends[shard]) + len(self._starts[shard])
+    def _read_features(self, index: int) -> tuple[dict[str, Any], str]:
+        """Returns each feature's values by name, and the record's place for a message."""
+        shard = int(np.searchsorted(self._first_indices, index, side="right")) - 1
+        file = self._files[shard]
+        number = index - int(self._first_indices[shard])
         with file.open("rb") as content:
-            content.seek(self._starts[shard][number])
-            record = content.read(_HEADER.unpack(content.read(_HEADER.size))[0])
-            if int.from_bytes(content.read(4), "little") != self._checksum(record):
+            content.seek(self._offsets[shard][number])
+            length, _ = _HEADER.unpack(content.read(_HEADER.size))
+            record = content.read(length)
+            if int.from_bytes(content.read(_CHECKSUM_SIZE), "little") != self._masked_crc(record):
                 raise self._damaged(file, number, "doesn't match its checksum")
         try:
             entries = _example_class().FromString(record).features.entries
         except Exception:  # Protobuf's error class moves between its versions.
             raise self._damaged(file, number, "is no tf.train.Example") from None
-        features: dict[str, Any] = {}
-        for entry in entries:
-            lists = entry.feature
-            numbers = (
-                np.array(lists.floats.values, np.float32)
-                if lists.HasField("floats")
-                else np.array(lists.integers.values, np.int64)
-            )
-            features[entry.name.decode(errors="replace")] = list(lists.texts.values) or numbers
+        features = {entry.name.decode(errors="replace"): _values_of(entry.feature) for entry in entries}
         return features, f"record {number} of {file}"
-
-    def lengths(self, also: Collection[str]) -> Lengths | None:
-        return {}
 
     def field(self, name: str) -> np.ndarray:
         return Source.field(self.encoded(self.own_encoding()), name)
 
     def fit(self, rows: Callable[[], Indices]) -> Encoding:
-        sample = [self._features(index)[0] for index in range(0, len(self), -(-len(self) // _SAMPLED))]
-        for name in (self._options.rename or {}).keys() - sample[0].keys():
-            raise self.error(f"has no feature {name!r} to rename. {suggest(name, sample[0])}")
-        scalars = sorted(name for name in sample[0] if all(len(each.get(name, ())) == 1 for each in sample))
-        return {"reader": "tfrecord", "scalars": scalars} | self._options.model_dump(
-            include={"rename", "size", "channels"}
-        )
+        stride = math.ceil(len(self) / _RECORDS_SAMPLED)
+        sample = [self._read_features(index)[0] for index in range(0, len(self), stride)]
+        for name in self._options.rename or {}:
+            if name not in sample[0]:
+                raise self.error(f"has no feature {name!r} to rename. {suggest(name, sample[0])}")
+        scalars = []
+        for name in sorted(sample[0]):
+            if all(len(features.get(name, ())) == 1 for features in sample):
+                scalars.append(name)
+        options = self._options.model_dump(include={"rename", "size", "channels"})
+        return {"reader": "tfrecord", "scalars": scalars} | options
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
-        encoded = copy.copy(self)
-        fitted = encoding if encoding and encoding["reader"] == "tfrecord" else self.own_encoding()
-        encoded._encoding = {**(fitted or {}), **self._options.model_dump(exclude_none=True)}
-        return encoded
+        if not encoding or encoding["reader"] != "tfrecord":
+            return self.encoded(self.own_encoding(), labelled)
+        source = copy.copy(self)
+        source._encoding = encoding | self._options.model_dump(exclude_none=True)
+        return source
 
-    def examples(self, indices: Indices) -> list[Any]:
-        return list(map(self._example, indices.tolist()))
-
-    def _example(self, index: int) -> dict[str, Any]:
-        (features, where), encoding, example = self._features(index), self._encoding, {}
-        for name, values in features.items():
-            value = values[0] if name in encoding["scalars"] and len(values) == 1 else values
-            if isinstance(value, bytes) and value.startswith(_PICTURES):
-                file, channels = io.BytesIO(value), encoding["channels"] or 3
-                value, _ = read_picture(file, f"{name!r} in {where}", self.key, encoding["size"], channels)
-            example[(encoding["rename"] or {}).get(name, name)] = value
+    def example(self, index: int) -> dict[str, Any]:
+        features, where = self._read_features(index)
+        new_names = self._encoding["rename"] or {}
+        size = self._encoding["size"]
+        channels = self._encoding["channels"] or 3
+        example = {}
+        for name, value in features.items():
+            if name in self._encoding["scalars"] and len(value) == 1:
+                value = value[0]
+            if isinstance(value, bytes) and value.startswith(_IMAGE_STARTS):
+                value, _ = read_image(io.BytesIO(value), f"{name!r} in {where}", self.key, size, channels)
+            example[new_names.get(name, name)] = value
         return example
+
+
+def _values_of(feature: Any) -> list[bytes] | np.ndarray:
+    if feature.texts.values:
+        return list(feature.texts.values)
+    if feature.HasField("floats"):
+        return np.array(feature.floats.values, np.float32)
+    return np.array(feature.integers.values, np.int64)
 
 
 @functools.cache
 def _example_class() -> Any:
-    """The wire format of `tf.train.Example`, in a pool of its own, where TensorFlow's can't clash."""
+    """Defines the wire format of `tf.train.Example` in a pool of its own, where TensorFlow's can't clash."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-    field = descriptor_pb2.FieldDescriptorProto
-    messages: dict[str, list[tuple[str, Any, bool]]] = {  # Each field's name, type and whether it repeats.
-        "Texts": [("values", field.TYPE_BYTES, True)],
-        "Floats": [("values", field.TYPE_FLOAT, True)],
-        "Integers": [("values", field.TYPE_INT64, True)],
-        "Feature": [("texts", "Texts", False), ("floats", "Floats", False), ("integers", "Integers", False)],
-        "Entry": [("name", field.TYPE_BYTES, False), ("feature", "Feature", False)],
-        "Features": [("entries", "Entry", True)],
-        "Example": [("features", "Features", False)],
+    messages = {  # Each field has a label, a type and a name, as in a .proto file.
+        "Texts": ["repeated bytes values"],
+        "Floats": ["repeated float values"],
+        "Integers": ["repeated int64 values"],
+        "Feature": ["optional Texts texts", "optional Floats floats", "optional Integers integers"],
+        "Entry": ["optional bytes name", "optional Feature feature"],
+        "Features": ["repeated Entry entries"],
+        "Example": ["optional Features features"],
     }
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    for name, fields in messages.items():
-        message = file.message_type.add(name=name)
-        for number, (part, kind, repeats) in enumerate(fields, start=1):
-            types = (
-                {"type": field.TYPE_MESSAGE, "type_name": f".{kind}"}
-                if isinstance(kind, str)
-                else {"type": kind}
-            )
-            label = field.LABEL_REPEATED if repeats else field.LABEL_OPTIONAL
-            message.field.add(name=part, number=number, label=label, **types)
+    for message_name, fields in messages.items():
+        add_field = file.message_type.add(name=message_name).field.add
+        for number, field in enumerate(fields, start=1):
+            label, kind, name = field.split()
+            if kind in messages:
+                types = {"type": "TYPE_MESSAGE", "type_name": f".{kind}"}
+            else:
+                types = {"type": f"TYPE_{kind.upper()}"}
+            add_field(name=name, number=number, label=f"LABEL_{label.upper()}", **types)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
