@@ -25,7 +25,17 @@ def write_checkpoint(
     progress: dict[str, Any] | None = None,
     data: dict[str, Any] | None = None,
 ) -> None:
-    """At every moment `folder` is what it was before, or the whole new checkpoint."""
+    """Saves a checkpoint. At every moment `folder` is what it was before, or the whole new checkpoint.
+
+    Args:
+        folder: Where to save it. It may hold an earlier checkpoint, which is replaced.
+        arrays: The training state by name, with `counters/step` among it.
+        progress: What `fit` needs in order to resume, as JSON.
+        data: How inputs are read, as JSON.
+
+    Raises:
+        CheckpointError: It could not be written.
+    """
     check_storable(folder)
     try:
         if folder.is_dir():
@@ -36,9 +46,19 @@ def write_checkpoint(
                 scratch.mkdir()
                 _fill(scratch, arrays, progress, data)
     except Exception as error:  # Orbax's storage layer raises ValueError and bare Exception too.
-        code = re.search(r"os_error_code='(\d+)'|\[Errno (\d+)\]", str(error))
-        cause = f"{os.strerror(int(code[1] or code[2]))}. {DISK_REPAIR}" if code else error
+        code = os_error_code(error)
+        cause = error if code is None else f"{os.strerror(code)}. {DISK_REPAIR}"
         raise CheckpointError(f"Could not save the checkpoint {folder}: {cause}") from error
+
+
+def os_error_code(error: Exception) -> int | None:
+    """Returns the `errno` behind a failed save, if there is one.
+
+    Orbax's storage layer, TensorStore, gives it only in the text of its error, in a form that it doesn't
+    promise. No other code reads that text, and `tests/runs/test_orbax_errors.py` fails when it changes.
+    """
+    found = re.search(r"(?:os_error_code='|\[Errno )(\d+)['\]]", str(error))
+    return int(found[1]) if found else None
 
 
 def _fill(
@@ -51,7 +71,7 @@ def _fill(
     store = folder / ("arrays-b" if _store_in_use(folder) == "arrays-a" else "arrays-a")
     _discard_unused_stores(folder)
     try:
-        # Numbered, as Orbax gives some characters in names a meaning. It also refuses empty arrays.
+        # Arrays are numbered, as Orbax gives some characters in names a meaning. It also refuses empty ones.
         write_arrays(store, {str(i): array for i, array in enumerate(arrays.values()) if array.size})
         sync_tree(store)
         sync(folder)
@@ -70,6 +90,7 @@ def _fill(
 
 
 def _store_in_use(folder: Path) -> str | None:
+    """Returns the store that the manifest names, or None if there is no readable manifest."""
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         return str(json.loads((folder / MANIFEST_NAME).read_bytes())["checkpoint"]["store"])
     return None
@@ -83,23 +104,36 @@ def _discard_unused_stores(folder: Path) -> None:
 
 
 def read_checkpoint(folder: Path, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, np.ndarray]:
-    """The wanted arrays by name, after checking every file against its checksum."""
-    import ml_dtypes  # noqa: F401  Teaches NumPy names such as "bfloat16".
+    """Returns a checkpoint's arrays by name, after checking every file against its checksum.
+
+    Args:
+        folder: The checkpoint.
+        wanted: Tells by an array's name whether to read it.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged.
+    """
+    import ml_dtypes  # noqa: F401  It teaches NumPy names such as "bfloat16".
 
     check_storable(folder)
     manifest = Manifest.read(folder)
     manifest.verify(folder)
-    forms = {name: (tuple(form["shape"]), np.dtype(form["dtype"])) for name, form in manifest.arrays.items()}
-    keys = {name: str(i) for i, name in enumerate(forms) if wanted(name)}
-    stored = read_arrays(folder / manifest.store, {k: forms[n] for n, k in keys.items() if all(forms[n][0])})
-    return {
-        name: np.asarray(stored[key]) if key in stored else np.empty(*forms[name])
-        for name, key in keys.items()
-    }
+    keys = {name: str(i) for i, name in enumerate(manifest.arrays) if wanted(name)}
+    arrays = {key: np.empty(**manifest.arrays[name]) for name, key in keys.items()}
+    stored = {key: array for key, array in arrays.items() if array.size}  # Empty arrays were never stored.
+    arrays |= read_arrays(folder / manifest.store, stored)
+    return {name: np.asarray(arrays[key]) for name, key in keys.items()}
 
 
 def check_structure(folder: Path, saved: Mapping[str, Any], current: Mapping[str, Any], repair: str) -> None:
-    """Refuses a checkpoint whose arrays differ from the trainer's in name, shape or type."""
+    """Refuses a checkpoint whose arrays differ from the trainer's in name, shape or type.
+
+    Args:
+        folder: The checkpoint, for the message.
+        saved: Its arrays by name.
+        current: The trainer's arrays by name.
+        repair: The advice that ends the message.
+    """
 
     def show(arrays: Mapping[str, Any], name: str) -> str:
         return f"{arrays[name].dtype}{list(arrays[name].shape)}" if name in arrays else "absent"
@@ -115,7 +149,7 @@ def check_structure(folder: Path, saved: Mapping[str, Any], current: Mapping[str
 
 
 def fingerprint(arrays: Mapping[str, np.ndarray]) -> str:
-    """SHA-256 over the model's arrays: the name, type, shape and bytes of each, in order of name."""
+    """Returns a SHA-256 of the name, type, shape and bytes of each model array, in order of name."""
     digest = hashlib.sha256()
     for name in sorted(name for name in arrays if name.startswith(MODEL)):
         array = arrays[name]

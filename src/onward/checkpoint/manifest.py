@@ -20,22 +20,41 @@ MANIFEST_NAME = "manifest.json"
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a checkpoint's `manifest.json` holds.
+
+    Attributes:
+        step: The number of updates before the save.
+        fingerprint: A checksum of the model's arrays.
+        store: The subfolder that holds the arrays.
+        arrays: Each array's `dtype` and `shape`, by name.
+        files: Each file's `size` and `sha256`, by path.
+        progress: What `fit` needs in order to resume. It is None where `Trainer.save` wrote the checkpoint.
+        data: How inputs are read: the ragged fields, a table's encoding, and the classes.
+        format: The version of the checkpoint's layout.
+        onward: The version of Onward that wrote it.
+    """
+
     step: int
     fingerprint: str
-    store: str  # The subfolder that holds the arrays.
-    arrays: dict[str, dict[str, Any]]  # By name: dtype and shape.
-    files: dict[str, dict[str, Any]]  # By path: size and SHA-256.
-    progress: dict[str, Any] | None  # None where `Trainer.save` wrote it.
-    data: dict[str, Any] | None = None  # How inputs are read: ragged fields, a table's encoding, classes.
+    store: str
+    arrays: dict[str, dict[str, Any]]
+    files: dict[str, dict[str, Any]]
+    progress: dict[str, Any] | None
+    data: dict[str, Any] | None = None
     format: int = FORMAT
     onward: str = __version__
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        """Reads the manifest, and checks that each file is there in its size."""
+        """Reads a checkpoint's manifest, and checks that each file is there in its size.
+
+        Raises:
+            CheckpointError: The manifest or one of the files is missing, altered or cut short.
+        """
         try:
             sealed = json.loads((folder / MANIFEST_NAME).read_bytes())
-            body, intact = sealed["checkpoint"], sealed["sha256"] == _seal(sealed["checkpoint"])
+            body = sealed["checkpoint"]
+            intact = sealed["sha256"] == _seal(body)
         except FileNotFoundError:
             raise damaged(folder, f"{MANIFEST_NAME} is missing") from None
         except (ValueError, KeyError, TypeError):
@@ -48,13 +67,16 @@ class Manifest:
         return manifest
 
     def write(self, folder: Path) -> None:
+        """Replaces the folder's manifest in one step, together with a checksum of its own."""
         sealed = {"sha256": _seal(vars(self)), "checkpoint": vars(self)}
         write_atomically(folder / MANIFEST_NAME, json.dumps(sealed).encode())
 
     def verify(self, folder: Path, contents: bool = True) -> None:
+        """Raises a `CheckpointError` unless each file has its size, and with `contents` its checksum too."""
         for name, expected in self.files.items():
             try:
-                if (size := (folder / name).stat().st_size) != expected["size"]:
+                size = (folder / name).stat().st_size
+                if size != expected["size"]:
                     raise damaged(folder, f"{name} has {size:,} bytes instead of {expected['size']:,}")
                 if contents and describe_file(folder / name) != expected:
                     raise damaged(folder, f"{name} doesn't match its checksum")
@@ -63,11 +85,13 @@ class Manifest:
 
 
 def describe_file(path: Path) -> dict[str, Any]:
+    """Returns a file's entry for `Manifest.files`."""
     with path.open("rb") as file:
         return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "size": file.tell()}
 
 
 def damaged(folder: Path, how: str) -> CheckpointError:
+    """Makes the error for a damaged checkpoint."""
     return CheckpointError(f"The checkpoint {folder} is damaged: {how}.")
 
 

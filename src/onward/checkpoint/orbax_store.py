@@ -4,7 +4,7 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,32 +15,43 @@ _SECONDS_TO_DIE_DOWN = 0.3
 
 
 def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    def write() -> None:
-        with _orbax() as ocp:
-            if (process := _place_in_group()) is not None:
-                _write_alone(folder, arrays, process)
-                return
-            context = ocp.Context()
-            context.memory.deepcopy_host_arrays = False  # A snapshot never changes.
-            context.array.saving.use_compression = False  # Trained weights hardly shrink.
-            with context:
-                ocp.save(folder.absolute(), dict(arrays))
-
-    _apart(write)
+    """Writes arrays into a new folder, without waiting for any other process."""
+    _in_own_thread(_write, folder.absolute(), dict(arrays))
 
 
-def _write_alone(folder: Path, arrays: Mapping[str, np.ndarray], process: int) -> None:
-    """Orbax's v1 `save` waits for every process, whichever are named as active. Its `load` reads this."""
+def read_arrays(folder: Path, templates: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Reads the arrays that `templates` names, each with the shape and type of its template."""
+    return dict(_in_own_thread(_read, folder.absolute(), dict(templates))) if templates else {}
+
+
+def _write(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+    with _orbax() as ocp:
+        process = _place_in_group()
+        if process is not None:
+            _write_alone(folder, arrays, process)
+            return
+        context = ocp.Context()
+        context.memory.deepcopy_host_arrays = False  # A snapshot never changes.
+        context.array.saving.use_compression = False  # Trained weights hardly shrink.
+        with context:
+            ocp.save(folder, arrays)
+
+
+def _write_alone(folder: Path, arrays: dict[str, np.ndarray], process: int) -> None:
+    """Saves from one process of a group through Orbax's older interface, whose files v1's `load` reads.
+
+    The v1 `save` waits for every process, whichever are named as active.
+    """
     import orbax.checkpoint as ocp
 
-    if process:  # Orbax would leave the arrays out, and report success.
+    if process != 0:  # Orbax would leave the arrays out, and report success.
         repair = "Train on the whole group's devices, or start this process without jax.distributed."
         raise RuntimeError(f"of a jax.distributed group, only process 0 can save. {repair}")
     alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
     handler = ocp.PyTreeCheckpointHandler(
         multiprocessing_options=alone, use_compression=False, use_zarr3=True
     )
-    ocp.Checkpointer(handler, multiprocessing_options=alone).save(folder.absolute(), dict(arrays))
+    ocp.Checkpointer(handler, multiprocessing_options=alone).save(folder, arrays)
 
 
 def _place_in_group() -> int | None:
@@ -49,34 +60,31 @@ def _place_in_group() -> int | None:
     return jax.process_index() if jax.distributed.is_initialized() else None
 
 
-def read_arrays(folder: Path, wanted: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]) -> dict[str, Any]:
-    def read() -> Any:
-        with _orbax() as ocp:
-            context = ocp.Context()
-            context.pytree.loading.partial_load = True
-            if (process := _place_in_group()) is not None:
-                context.multiprocessing.primary_host, context.multiprocessing.active_processes = (
-                    process,
-                    {process},
-                )
-            with context:
-                return ocp.load(folder.absolute(), {key: np.empty(*form) for key, form in wanted.items()})
-
-    return dict(_apart(read)) if wanted else {}
+def _read(folder: Path, templates: dict[str, np.ndarray]) -> Any:
+    with _orbax() as ocp:
+        context = ocp.Context()
+        context.pytree.loading.partial_load = True
+        process = _place_in_group()
+        if process is not None:
+            context.multiprocessing.primary_host = process
+            context.multiprocessing.active_processes = {process}
+        with context:
+            return ocp.load(folder, templates)
 
 
-def _apart(work: Any) -> Any:
+def _in_own_thread(function: Callable[..., Any], *arguments: object) -> Any:
     # Orbax clears its thread's asyncio event loop, which on the main thread is the user's.
     with ThreadPoolExecutor(1, thread_name_prefix="onward-orbax") as thread:
-        return thread.submit(work).result()
+        return thread.submit(function, *arguments).result()
 
 
 @contextlib.contextmanager
 def _orbax() -> Iterator[Any]:
     """Keeps Orbax from changing the user's logging, and from burying an error under its echoes."""
-    placeholder, report = logging.NullHandler(), sys.unraisablehook
+    placeholder = logging.NullHandler()
+    report = sys.unraisablehook
 
-    def without_echoes(unraisable: Any) -> None:
+    def without_echoes(unraisable: "sys.UnraisableHookArgs") -> None:
         if str(unraisable.exc_value) != "Event loop is closed":
             report(unraisable)
 

@@ -16,6 +16,8 @@ IGNORABLE = {LOCK_NAME, ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
 class RunFolder:
+    """The paths in a run's folder, and questions about the run. The folder need not exist."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
@@ -28,20 +30,20 @@ class RunFolder:
         self.source = self.path / "source"
 
     def record(self) -> Record:
-        if record := Record.read(self.path):
+        """Reads the run's `run.json`, or raises a `UsageError` that lists any runs nearby."""
+        record = Record.read(self.path)
+        if record:
             return record
-        problem = (
-            "isn't an Onward run: it has no run.json of Onward's" if self.path.exists() else "doesn't exist"
-        )
+        problem = "isn't an Onward run: it has no run.json of Onward's"
+        if not self.path.exists():
+            problem = "doesn't exist"
         home = self.path if self.path.is_dir() else self.path.parent
-        runs = sorted(
-            found.parent for pattern in ("*/run.json", "runs/*/run.json") for found in home.glob(pattern)
-        )
+        runs = sorted(file.parent for file in [*home.glob("*/run.json"), *home.glob("runs/*/run.json")])
         repair = f"Runs near it: {listing(runs)}." if runs else "Give the folder that the run was written to."
         raise UsageError(f"{self.path} {problem}. {repair}")
 
     def is_vacant(self) -> bool:
-        """Whether a new run could start here without mixing with anyone's files."""
+        """Tells whether a new run could start here without mixing with anyone's files."""
         if not self.path.is_dir():
             return not self.path.exists()
         return all(entry.name in IGNORABLE or is_scratch(entry) for entry in self.path.iterdir())
@@ -53,55 +55,67 @@ class RunFolder:
             raise in_use(self.path)
         if re.match(r"[a-z][a-z0-9]+:/", str(self.path)) or (self.path / "mirror.json").is_file():
             repair = "Train in a local folder, with checkpoint.mirror set to that place."
-            raise UsageError(
-                f"{str(self.path).replace(':/', '://', 1)} isn't a folder that a run can train in. {repair}"
-            )
+            shown = str(self.path).replace(":/", "://", 1)  # Path has merged a URL's two slashes.
+            raise UsageError(f"{shown} isn't a folder that a run can train in. {repair}")
         if Record.read(self.path) is None and not self.is_vacant():
             problem = f"{self.path} isn't an Onward run, and isn't an empty folder."
             raise UsageError(f"{problem} Onward won't write to it or delete it. Choose another folder.")
 
     def steps(self) -> list[int]:
-        """The steps that have a checkpoint, whole or not, oldest first."""
+        """Lists the steps that have a checkpoint, whole or not, oldest first."""
         return sorted(int(path.name) for path in self.checkpoints.glob("[0-9]*") if path.name.isdecimal())
 
     def lost_step(self) -> int | None:
-        """The step of the latest save, if its checkpoint has vanished."""
+        """Returns the step of the latest save, if its checkpoint has vanished."""
         latest = self.record().latest_checkpoint
-        return latest if latest is not None and latest > max(self.steps(), default=-1) else None
+        is_lost = latest is not None and latest > max(self.steps(), default=-1)
+        return latest if is_lost else None
 
     def checkpoint(self, step: int) -> Path:
+        """Returns where the checkpoint of `step` is, or would be."""
         return self.checkpoints / str(step)
 
     def find(self, which: str | int) -> Path:
-        """The checkpoint that `latest`, `best` or a step names."""
-        step = choose_step(self.path, which, steps := self.steps(), lambda: self.status()["best"])
-        if str(which).lower() == "latest" and (lost := self.lost_step()) is not None:
+        """Returns the checkpoint that `latest`, `best` or a step names.
+
+        Raises:
+            UsageError: The run has no such checkpoint.
+            CheckpointError: The latest one is asked for, and has vanished.
+        """
+        steps = self.steps()
+        step = choose_step(self.path, which, steps, lambda: self.status()["best"])
+        lost = self.lost_step() if str(which).lower() == "latest" else None
+        if lost is not None:
             repair = f"Restore it from a copy, or choose one of these steps: {listing(steps, 20)}."
             raise CheckpointError(f"The latest checkpoint, {self.checkpoint(lost)}, is missing. {repair}")
         return self.checkpoint(step)
 
     def status(self) -> dict[str, Any]:
-        locked = is_locked(self.path)  # Before the record, or a run that ends in between looks killed.
+        """Returns the run's state, progress and checkpoints, as `onward status --json` prints them."""
+        locked = is_locked(self.path)  # Ask before reading the record, or a run that ends now looks killed.
         record = self.record()
-        manifests, damaged = {}, []
+        manifests = {}
+        damaged = []
         for step in self.steps():
             try:
                 manifests[step] = Manifest.read(self.checkpoint(step))
             except CheckpointError:
                 if self.checkpoint(step).exists():  # Otherwise a running trainer has just retired it.
                     damaged.append(step)
-        if (lost := self.lost_step()) is not None:
+        lost = self.lost_step()
+        if lost is not None:
             damaged.append(lost)
         latest = manifests[max(manifests)] if manifests else None
-        progress = (latest and latest.progress) or {}
+        step = latest.step if latest else 0
+        progress = latest.progress if latest and latest.progress else {}
         best = progress.get("best") or {}
         killed = record.state == "running" and not locked and not is_locked(self.path)
         return {
             "state": "interrupted" if killed else record.state,
             "reason": "killed" if killed else record.reason,
-            "step": latest.step if latest else 0,
+            "step": step,
             "total_steps": record.total_steps,
-            "epoch": (latest.step if latest else 0) / record.steps_per_epoch,
+            "epoch": step / record.steps_per_epoch,
             "checkpoints": list(manifests),
             "damaged": damaged,
             "best": best["step"] if best.get("step") in manifests else None,
@@ -115,12 +129,22 @@ class RunFolder:
 
 
 def choose_step(run: object, which: str | int, steps: list[int], best: Callable[[], int | None]) -> int:
+    """Returns the step that `which` names, or raises a `UsageError` if there is none.
+
+    Args:
+        run: How messages refer to the run.
+        which: `latest`, `best` or a step.
+        steps: The steps that have a checkpoint, oldest first.
+        best: Returns the best step, if any. It is called only when needed, since it may read every manifest.
+    """
     if not steps:
         raise UsageError(f"{run} has no checkpoint. Train it until its first save.")
-    if (name := str(which).lower()) == "latest":
+    name = str(which).lower()
+    if name == "latest":
         return steps[-1]
     if name == "best":
-        if (step := best()) is None:
+        step = best()
+        if step is None:
             repair = "Train with checkpoint.best set to a metric, or use latest."
             raise UsageError(f"{run} has no best checkpoint that is whole. {repair}")
         return step
@@ -131,16 +155,16 @@ def choose_step(run: object, which: str | int, steps: list[int], best: Callable[
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Whether it was written as one. It may since have been damaged."""
+    """Tells whether a folder was written as a checkpoint. It may since have been damaged."""
     return any(path.glob("arrays-[ab]"))
 
 
 def find_checkpoint(path: str | os.PathLike[str], which: str | int = "latest") -> Path:
-    """`path` if it is a checkpoint itself, or else one of the run's at `path`."""
+    """Returns `path` if it is a checkpoint itself, or else the checkpoint `which` of the run at `path`."""
     run = RunFolder(path)
     if is_checkpoint(run.path):
         if which != "latest":
             raise UsageError(f"{run.path} is a single checkpoint, so {which!r} can't be chosen from it.")
         return run.path
-    run.record()
+    run.record()  # It refuses a folder that isn't a run.
     return run.find(which)

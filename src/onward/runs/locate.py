@@ -1,7 +1,6 @@
 """Finds runs and opens them for reading, whether they are named by a folder or by a mirror."""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,30 +14,42 @@ from onward.runs.record import RECORD_NAME
 
 Place = str | os.PathLike[str]
 
-_ANY_RUN = RunFolder("")
+MAX_RUNS = 2000
+
+_SEARCH_DEPTH = 4
+_ANY_RUN = RunFolder("")  # It gives the names of a run's files.
 
 
 class NoRun(UsageError):
-    """There may be one later."""
+    """A mirror holds no run, though it may hold one later."""
 
 
 def is_mirror(place: Place) -> bool:
+    """Tells whether `place` is a URL, or a folder that holds a mirror."""
     return "://" in str(place) or (Path(place).expanduser() / INDEX_NAME).is_file()
 
 
 def status_at(place: Place) -> dict[str, Any]:
-    return _read(Mirror(str(place)))[1] if is_mirror(place) else RunFolder(place).status()
+    """Returns the status of the run in a folder or at a mirror. See `RunFolder.status`."""
+    if not is_mirror(place):
+        return RunFolder(place).status()
+    _, _, status = _open_mirror(place)
+    return status
 
 
 @contextlib.contextmanager
 def run_at(place: Place, which: str | int) -> Iterator[tuple[RunFolder, Path]]:
-    """The run and one of its checkpoints. Of a mirror, only those and the code are fetched, and not kept."""
+    """Yields a run and its checkpoint `which`: `latest`, `best` or a step.
+
+    Of a mirror, only the record, the config, the code and that checkpoint are fetched, into a folder that is
+    deleted afterwards.
+    """
     if not is_mirror(place):
         run = RunFolder(place)
-        run.record()
+        run.record()  # It refuses a folder that isn't a run.
         yield run, run.find(which)
         return
-    index, status = _read(mirror := Mirror(str(place)))
+    mirror, index, status = _open_mirror(place)
     step = choose_step(place, which, status["checkpoints"], lambda: status["best"])
     with mirror.borrowed(index, RECORD_NAME, _ANY_RUN.config.name, _ANY_RUN.source.name) as run:
         mirror.fetch_checkpoint(index, step, run)
@@ -49,18 +60,18 @@ def run_at(place: Place, which: str | int) -> Iterator[tuple[RunFolder, Path]]:
 
 @contextlib.contextmanager
 def logs_at(place: Place) -> Iterator[RunFolder]:
-    """Of a mirror, only the record and the metrics are fetched."""
+    """Yields a folder with a run's record and metrics. Of a mirror, only those are fetched, and not kept."""
     if not is_mirror(place):
         yield RunFolder(place)
         return
-    index, _ = _read(mirror := Mirror(str(place)))
+    mirror, index, _ = _open_mirror(place)
     with mirror.borrowed(index, RECORD_NAME, _ANY_RUN.metrics.name) as run:
         yield run
 
 
 @contextlib.contextmanager
 def checkpoint_at(place: Place, which: str | int) -> Iterator[Path]:
-    """`place` may also be what `Trainer.save` wrote."""
+    """Yields the checkpoint `which` of a run or a mirror. `place` may also be what `Trainer.save` wrote."""
     if not is_mirror(place):
         yield find_checkpoint(place, which)
         return
@@ -68,52 +79,64 @@ def checkpoint_at(place: Place, which: str | int) -> Iterator[Path]:
         yield checkpoint
 
 
-def _read(mirror: Mirror) -> tuple[Index, dict[str, Any]]:
-    if (index := mirror.index()) is None or (status := index.current_status()) is None:
+def _open_mirror(place: Place) -> tuple[Mirror, Index, dict[str, Any]]:
+    """Returns a mirror, its index, and the status of its run."""
+    mirror = Mirror(str(place))
+    index = mirror.index()
+    if index is None or index.status is None:
         raise NoRun(f"{mirror.url} holds no mirrored run. Give the URL that is the run's checkpoint.mirror.")
-    return index, status
-
-
-MAX_RUNS = 2000
-_DEPTH = 4
+    # No lock reaches here, so a run that has long been silent is taken for killed.
+    if index.status and index.status["state"] == "running" and index.is_silent:
+        killed = {"state": "interrupted", "reason": "killed, or cut off from its mirror"}
+        return mirror, index, index.status | killed
+    return mirror, index, index.status
 
 
 def is_run(place: str) -> bool:
+    """Tells whether `place` is a run's folder or a mirror. Any URL counts as one."""
     return is_mirror(place) or (Path(place).expanduser() / RECORD_NAME).is_file()
 
 
 def find_runs(places: Sequence[str]) -> list[str]:
+    """Lists each run once that is at one of these places, or up to four folders below one.
+
+    Raises:
+        UsageError: A place holds no run, or there are more than `MAX_RUNS`.
+    """
     found: dict[str, str] = {}
     for place in places:
-        below = (
-            [place] if is_run(place) else sorted(_below(Path(place).expanduser(), _DEPTH), key=natural_order)
-        )
-        if not below:
+        if is_run(place):
+            runs = [place]
+        else:
+            runs = sorted(_runs_below(Path(place).expanduser(), _SEARCH_DEPTH), key=natural_order)
+        if not runs:
             RunFolder(place).record()  # It explains what is there instead.
-        for run in below:
+        for run in runs:
             found.setdefault(run if "://" in run else os.path.realpath(run), run)
     if len(found) > MAX_RUNS:
-        raise UsageError(
-            f"There are {len(found):,} runs, and the limit is {MAX_RUNS:,}. Name a folder with fewer."
-        )
+        problem = f"There are {len(found):,} runs, and the limit is {MAX_RUNS:,}."
+        raise UsageError(f"{problem} Name a folder with fewer.")
     return list(found.values())
 
 
 def short_names(runs: Sequence[str]) -> list[str]:
-    """Without the folders that all of them lie in."""
-    paths = [(run if "://" in run else os.path.abspath(run)).rstrip("/").split("/") for run in runs]
-    folders = zip(*(path[:-1] for path in paths), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, folders)))
-    return ["/".join(path[shared:]) for path in paths]
+    """Returns the runs' paths without the folders that all of them lie in."""
+    places = [run if "://" in run else os.path.abspath(run) for run in runs]
+    paths = [place.rstrip("/").split("/") for place in places]
+    while paths and all(len(path) > 1 and path[0] == paths[0][0] for path in paths):
+        paths = [path[1:] for path in paths]
+    return ["/".join(path) for path in paths]
 
 
-def _below(folder: Path, depth: int) -> Iterator[str]:
+def _runs_below(folder: Path, depth: int) -> Iterator[str]:
     try:
-        entries = [
-            entry.path for entry in os.scandir(folder) if entry.is_dir() and not entry.name.startswith(".")
-        ]
+        entries = [entry for entry in os.scandir(folder) if entry.is_dir()]
     except OSError:
         return
     for entry in entries:
-        if os.access(entry, os.X_OK):
-            yield from [entry] if is_run(entry) else _below(Path(entry), depth - 1) if depth > 1 else []
+        if entry.name.startswith(".") or not os.access(entry, os.X_OK):
+            continue
+        if is_run(entry.path):
+            yield entry.path
+        elif depth > 1:
+            yield from _runs_below(Path(entry), depth - 1)

@@ -13,11 +13,21 @@ from onward.errors import UsageError
 
 LOCK_NAME = ".lock"
 _ATTEMPTS = 10  # `is_locked` holds the lock for an instant, and must not turn a trainer away.
+_SECONDS_BETWEEN_ATTEMPTS = 0.02
+_SIGNATURE_LENGTH = 300  # A signature is padded, so that it covers an earlier and longer one.
 
 _held: set["Lock"] = set()
 
 
 class Lock:
+    """The right to write to a run's folder. Making one takes the lock.
+
+    On a file system that has no locks, it warns and goes on.
+
+    Raises:
+        UsageError: Another run holds the lock.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._descriptor = os.open(folder / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
         _held.add(self)
@@ -33,7 +43,7 @@ class Lock:
                 fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return
             except BlockingIOError:
-                time.sleep(0.02)
+                time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
             except OSError as error:
                 if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
                     raise
@@ -43,15 +53,18 @@ class Lock:
 
     def sign(self) -> None:
         """Notes who holds the lock, for the message that a second process gets."""
-        os.pwrite(self._descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(300).encode(), 0)
+        signature = f"process {os.getpid()} on {socket.gethostname()}"
+        os.pwrite(self._descriptor, signature.ljust(_SIGNATURE_LENGTH).encode(), 0)
 
     def release(self) -> None:
+        """Gives the lock up. A second call does nothing."""
         if self in _held:
             _held.remove(self)
             os.close(self._descriptor)
 
 
 def is_locked(folder: Path) -> bool:
+    """Tells whether a run is training in `folder` now."""
     try:
         with (folder / LOCK_NAME).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -61,6 +74,7 @@ def is_locked(folder: Path) -> bool:
 
 
 def in_use(folder: Path) -> UsageError:
+    """Makes the error for a locked folder, which names the process that holds it."""
     owner = ""
     with contextlib.suppress(OSError):
         owner = (folder / LOCK_NAME).read_text(errors="replace").strip()

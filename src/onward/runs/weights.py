@@ -14,21 +14,37 @@ _EMA = "ema/"
 def load_weights(
     run: str | os.PathLike[str], checkpoint: str | int = "latest", *, ema: bool = False
 ) -> dict[str, np.ndarray]:
-    """The model's parameters and buffers, by `/`-joined path. No code from the run is imported.
+    """Reads a trained model's weights as NumPy arrays, without building the model.
+
+    No code from the run is imported, and nothing is unpickled. Every file is checked against its checksum.
 
     Args:
-        run: A run folder, the URL of its mirror, or a folder that `Trainer.save` wrote.
-        checkpoint: `"latest"`, `"best"` or a step.
-        ema: Gives the moving average in place of each trained weight.
+        run: A run's folder, the URL of its mirror, or a folder that `Trainer.save` wrote.
+        checkpoint: Which checkpoint of a run to read: `"latest"`, `"best"` or a step.
+        ema: Whether to give the moving average in place of each trained weight.
+
+    Returns:
+        The model's parameters and buffers by their `/`-joined paths, such as `encoder/kernel`.
+
+    Raises:
+        UsageError: There is no such run or checkpoint, or `ema` is asked of a run that keeps no average.
+        CheckpointError: The checkpoint is damaged, or the mirror can't be reached.
+
+    Example:
+        >>> import numpy as np, onward, optax, tempfile
+        >>> model = {"w": np.ones(2, np.float32)}
+        >>> trainer = onward.Trainer(model, lambda model, batch: batch["x"] @ model["w"], optax.sgd(0.1))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = trainer.save(f"{folder}/saved")
+        ...     onward.load_weights(f"{folder}/saved")
+        {'w': array([1., 1.], dtype=float32)}
     """
     groups = (MODEL, _EMA) if ema else (MODEL,)
     with checkpoint_at(run, checkpoint) as folder:
         arrays = read_checkpoint(folder, lambda name: name.startswith(groups))
     if ema and not any(name.startswith(_EMA) for name in arrays):
         raise UsageError(f"{run} keeps no moving average. Train with ema=0.999, say.", "ema")
-    return {
-        name.removeprefix(group): arrays[name]
-        for group in groups
-        for name in arrays
-        if name.startswith(group)
-    }
+    weights: dict[str, np.ndarray] = {}
+    for group in groups:  # The averages come last, so they replace the trained weights.
+        weights |= {name.removeprefix(group): arrays[name] for name in arrays if name.startswith(group)}
+    return weights

@@ -17,17 +17,24 @@ from onward.runs.record import RunState
 
 _TAG = "onward_run"
 _STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED", "running": "KILLED"}
-_LONGEST_KEY, _LONGEST_VALUE = 240, 6000
+_LONGEST_KEY = 240
+_LONGEST_VALUE = 6000
 
 
 class MlflowTracker:
+    """A `Tracker` for MLflow. Each start of a run finds the same MLflow run again by a tag."""
+
     def __init__(self, run: TrackedRun, uri: str | None, experiment: str | None) -> None:
-        self._client = client = MlflowClient(uri)
+        client = MlflowClient(uri)
+        self._client = client
         name = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "onward"
         known = client.get_experiment_by_name(name)
-        home = known.experiment_id if known else client.create_experiment(name)
-        earlier = client.search_runs([home], f"tags.{_TAG} = '{run.key}'", max_results=1)
-        tracked = earlier[0] if earlier else client.create_run(home, tags={_TAG: run.key}, run_name=run.name)
+        experiment_id = known.experiment_id if known else client.create_experiment(name)
+        earlier = client.search_runs([experiment_id], f"tags.{_TAG} = '{run.key}'", max_results=1)
+        if earlier:
+            tracked = earlier[0]
+        else:
+            tracked = client.create_run(experiment_id, tags={_TAG: run.key}, run_name=run.name)
         self.address = tracked.info.run_id
         client.update_run(self.address, status="RUNNING")
         # MLflow never changes a parameter. `settings.json` has the current ones.
@@ -43,17 +50,19 @@ class MlflowTracker:
                 self._client.log_text(self.address, detail.value, f"{file}.txt")
             elif detail.kind == "image":
                 self._client.log_image(self.address, Image.open(io.BytesIO(detail.png)), f"{file}.png")
-        now = int(time.time() * 1000)
-        self._client.log_batch(
-            self.address, [Metric(_key(n), value, now, step) for n, value in numbers.items()]
-        )
+        milliseconds = int(time.time() * 1000)
+        metrics = [Metric(_key(name), value, milliseconds, step) for name, value in numbers.items()]
+        self._client.log_batch(self.address, metrics)
 
     def end(self, state: RunState) -> None:
         self._client.set_terminated(self.address, _STATUS[state])
 
 
 def _key(name: str) -> str:
-    """In the characters that MLflow takes, and as a path that stays where it is."""
+    """Respells a name in the characters that MLflow takes, and as a path that can't leave its folder.
+
+    A name that had to change gets a checksum, so that no two names become one.
+    """
     parts = re.sub(r"[^\w./ -]", "_", name[:_LONGEST_KEY]).split("/")
     key = "/".join(part.strip(".") or "_" for part in parts)
     return key if key == name else f"{key}-{zlib.crc32(name.encode()):08x}"

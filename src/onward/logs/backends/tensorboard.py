@@ -16,29 +16,36 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from onward.logs.details import Detail, Details
 from onward.logs.jsonl import Row
 
+_PNG_SIZE_OFFSET = 16
+
 
 class TensorBoardWriter:
-    """Each start gets its own file, whose first event tells readers to forget `first_step` and later."""
+    """Writes a run's logs as TensorBoard's events.
+
+    Each start gets its own file, whose first event tells readers to forget `first_step` and later.
+    """
 
     def __init__(self, folder: Path, first_step: int) -> None:
         folder.mkdir(exist_ok=True)
         # Readers take files in order of name, so the stamp must grow even if the clock doesn't.
-        stamps = [re.search(r"tfevents\.(\d+)", path.name) for path in folder.iterdir()]
-        stamp = max([int(time.time()), *(int(match[1]) + 1 for match in stamps if match)])
+        stamp = int(time.time())
+        for path in folder.iterdir():
+            earlier = re.search(r"tfevents\.(\d+)", path.name)
+            if earlier:
+                stamp = max(stamp, int(earlier[1]) + 1)
         self.path = folder / f"events.out.tfevents.{stamp:010d}.onward"
         self._records = RecordWriter(self.path.open("xb"))
         self._add(file_version="brain.Event:2")
         self._add(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, row: Row) -> None:
-        values = [
-            Summary.Value(tag=name, simple_value=value)
-            for name, value in row.items()
-            if name not in ("step", "epoch")
-        ]
+        """Writes a row's metrics as scalars."""
+        names = [name for name in row if name not in ("step", "epoch")]
+        values = [Summary.Value(tag=name, simple_value=row[name]) for name in names]
         self._add(step=row["step"], summary=Summary(value=values))
 
     def end_step(self, step: int, details: Details) -> None:
+        """Writes a step's histograms, images, texts and further numbers."""
         if details:
             self._add(step=step, summary=Summary(value=[_as_value(*pair) for pair in details.items()]))
 
@@ -66,7 +73,7 @@ def _as_value(tag: str, detail: Detail) -> Summary.Value:
         )
         return Summary.Value(tag=tag, histo=histogram)
     if kind == "image":
-        width, height = struct.unpack_from(">II", detail.png, 16)
+        width, height = struct.unpack_from(">II", detail.png, _PNG_SIZE_OFFSET)
         image = Summary.Image(height=height, width=width, encoded_image_string=detail.png)
         return Summary.Value(tag=tag, image=image)
     # TensorBoard renders Markdown, and leaves an indented block as it is.

@@ -5,7 +5,6 @@ import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import wandb
 from PIL import Image
@@ -16,7 +15,9 @@ from onward.runs.record import RunState
 
 
 class WandbTracker:
-    def __init__(self, run: TrackedRun, project: str | None, entity: str | None, mode: Any) -> None:
+    """A `Tracker` for Weights & Biases. Each start of a run resumes the same run there."""
+
+    def __init__(self, run: TrackedRun, project: str | None, entity: str | None, mode: str | None) -> None:
         project = project or os.environ.get("WANDB_PROJECT") or "onward"
         self._run = wandb.init(
             project=project,
@@ -29,9 +30,10 @@ class WandbTracker:
             reinit="create_new",
             settings=wandb.Settings(console="off", silent=True),
         )
-        # Offline, the earlier steps exist only as long as the first start's folder does.
-        starts = Path(self._run.dir).parents[1].glob(f"offline-run-*-{run.key}*") if self._run.offline else []
-        place = min((start.name for start in starts), default=self._run.settings.mode)
+        place = self._run.settings.mode
+        if self._run.offline:  # The earlier steps then exist only as long as the first start's folder does.
+            starts = Path(self._run.dir).parents[1].glob(f"offline-run-*-{run.key}*")
+            place = min((start.name for start in starts), default=place)
         self.address = f"{place}/{entity or ''}/{project}/{run.key}"
 
     def send(self, step: int, numbers: Mapping[str, float], details: Details) -> None:
@@ -39,10 +41,10 @@ class WandbTracker:
         self._run.log({**numbers, **media}, step=step, commit=True)
 
     def end(self, state: RunState) -> None:
-        self._run.finish(exit_code=int(state != "finished"))
+        self._run.finish(exit_code=0 if state == "finished" else 1)
 
 
-def _as_media(detail: Detail) -> Any:
+def _as_media(detail: Detail) -> object:
     if detail.kind == "histogram":
         return wandb.Histogram(np_histogram=(detail.value["counts"], detail.edges))
     if detail.kind == "image":

@@ -17,7 +17,7 @@ from typing import Any
 
 from onward.errors import CheckpointError, UsageError, listing
 from onward.runs.folder import IGNORABLE, RunFolder
-from onward.runs.mirror.store import Store
+from onward.runs.mirror.store import Lost, Store
 from onward.runs.record import FORMAT, RECORD_NAME, check_format
 from onward.utils.files import appearing, discard, sync_tree
 from onward.version import __version__
@@ -27,16 +27,25 @@ SECONDS_BETWEEN_SIGNS_OF_LIFE = 60
 _SIGNS_MISSED = 5
 
 
-class _Lost(Exception):
-    """A file that a run can go on without."""
-
-
 @dataclass(frozen=True)
 class Index:
-    run: str | None  # The id in its run.json.
-    writer: str  # The start that may write. An earlier one that is still alive finds itself replaced.
-    files: list[str] = field(default_factory=list)  # All but the checkpoints'.
-    checkpoints: dict[str, str] = field(default_factory=dict)  # Each step's folder.
+    """What `mirror.json` holds.
+
+    Attributes:
+        run: The id in the run's `run.json`.
+        writer: The start that may write. An earlier one that is still alive finds itself replaced.
+        files: The run's files, apart from those of its checkpoints.
+        checkpoints: The folder of each step's checkpoint.
+        status: The run's status at the last upload.
+        written: When the index was written, in seconds since the epoch.
+        format: The version of the mirror's layout.
+        onward: The version of Onward that wrote it.
+    """
+
+    run: str | None
+    writer: str
+    files: list[str] = field(default_factory=list)
+    checkpoints: dict[str, str] = field(default_factory=dict)
     status: dict[str, Any] | None = None
     written: float = 0.0
     format: int = FORMAT
@@ -44,25 +53,30 @@ class Index:
 
     @property
     def latest(self) -> int:
+        """The step of the latest checkpoint, or -1 if there is none."""
         return max(map(int, self.checkpoints), default=-1)
 
-    def current_status(self) -> dict[str, Any] | None:
-        """No lock reaches here, so a run that has long been silent is taken for killed."""
-        is_silent = time.time() - self.written > _SIGNS_MISSED * SECONDS_BETWEEN_SIGNS_OF_LIFE
-        if self.status and self.status["state"] == "running" and is_silent:
-            return self.status | {"state": "interrupted", "reason": "killed, or cut off from its mirror"}
-        return self.status
+    @property
+    def is_silent(self) -> bool:
+        """Whether the writer has missed several of its signs of life."""
+        return time.time() - self.written > _SIGNS_MISSED * SECONDS_BETWEEN_SIGNS_OF_LIFE
 
 
 class Mirror:
+    """Reads and replaces a mirror's index, and fetches what it lists. A bad URL is blamed on `key`."""
+
     def __init__(self, url: str, key: str | None = None) -> None:
-        self.url, self.store = url, Store(url, key)
+        self.url = url
+        self.store = Store(url, key)
 
     def index(self) -> Index | None:
-        if (content := self.store.read(INDEX_NAME)) is None:
+        """Reads the index, if there is one. A damaged one raises a `CheckpointError`."""
+        content = self.store.read(INDEX_NAME)
+        if content is None:
             return None
         try:
-            check_format(values := json.loads(content), f"{self.url}/{INDEX_NAME}")
+            values = json.loads(content)
+            check_format(values, f"{self.url}/{INDEX_NAME}")
             index = Index(**values)
             for name in map(PurePosixPath, [*index.files, *index.checkpoints, *index.checkpoints.values()]):
                 if name.is_absolute() or ".." in name.parts:
@@ -75,61 +89,64 @@ class Mirror:
         return index
 
     def check_vacant(self) -> None:
-        """For a place without an index."""
-        if names := sorted(set(self.store.names()) - IGNORABLE - {f"{INDEX_NAME}.partial"}):
+        """Raises a `UsageError` if a place that has no index holds anyone's files."""
+        names = sorted(set(self.store.names()) - IGNORABLE - {f"{INDEX_NAME}.partial"})
+        if names:
             problem = f"{self.url} isn't an Onward mirror, and isn't empty: it holds {listing(names, 3)}."
             raise UsageError(f"{problem} Give each run a URL of its own.", "checkpoint.mirror")
 
     def commit(self, index: Index, before: Index | None) -> Index:
-        """Makes `index` count, and then deletes what it no longer lists."""
+        """Writes `index`, deletes the files that only `before` listed, and returns the index as written."""
         index = dataclasses.replace(index, written=time.time(), format=FORMAT, onward=__version__)
         with tempfile.TemporaryDirectory() as folder:
-            (file := Path(folder, INDEX_NAME)).write_text(json.dumps(vars(index), indent=2))
+            file = Path(folder, INDEX_NAME)
+            file.write_text(json.dumps(vars(index), indent=2))
             self.store.put(file, INDEX_NAME)
-        for name in set(before.files if before else ()) - set(index.files):
-            self.store.remove(name)
+        if before:
+            for name in set(before.files) - set(index.files):
+                self.store.remove(name)
         return index
 
     def sweep(self, keep: Iterable[str]) -> None:
-        """Deletes retired checkpoints, and those whose upload was cut short."""
+        """Deletes the checkpoint folders not in `keep`: retired ones, and uploads that were cut short."""
         for name in set(self.store.names("checkpoints")) - set(keep):
             if re.fullmatch(r"\d+-[0-9a-f]{16}", name):
                 self.store.remove(f"checkpoints/{name}")
 
     @contextlib.contextmanager
     def borrowed(self, index: Index, *names: str) -> Iterator[RunFolder]:
-        """A temporary folder with these of the run's files and folders."""
+        """Yields a temporary folder with these of the run's files and folders."""
+        files = [file for file in index.files if file.partition("/")[0] in names]
         with tempfile.TemporaryDirectory(prefix="onward-") as folder:
-            self._fetch_files(
-                [name for name in index.files if name.partition("/")[0] in names], RunFolder(folder)
-            )
+            self._fetch_files(files, RunFolder(folder))
             yield RunFolder(folder)
 
     def _fetch_files(self, names: list[str], run: RunFolder) -> None:
-        # The record first: it makes the folder a run, whose download a later start can take up again.
+        # The record comes first: it makes the folder a run, whose download a later start can take up again.
         for name in sorted(names, key=lambda name: name != RECORD_NAME):
             (run.path / name).parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(_Lost), appearing(run.path / name) as scratch:
-                if not self.store.get(name, scratch):
-                    is_needed = name in (RECORD_NAME, run.metrics.name)
-                    raise (CheckpointError if is_needed else _Lost)(
-                        f"The mirror {self.url} has lost {name}. Restore it from a copy."
-                    )
+            try:
+                with appearing(run.path / name) as scratch:
+                    self.store.get(name, scratch)
+            except Lost:
+                if name in (RECORD_NAME, run.metrics.name):  # A run can go on without any other file.
+                    raise
 
     def fetch_checkpoint(self, index: Index, step: int, run: RunFolder) -> None:
-        """Whatever is missing or altered shows when it is read, as in any checkpoint."""
+        """Downloads a checkpoint into `run`. A lost or altered file shows when the checkpoint is read."""
         remote = f"checkpoints/{index.checkpoints[str(step)]}"
         run.checkpoints.mkdir(exist_ok=True)
         with appearing(run.checkpoint(step)) as scratch:
             scratch.mkdir()
             for name in self.store.files(remote):
                 if ".." not in name.split("/"):
-                    self.store.get(f"{remote}/{name}", scratch / name)
+                    with contextlib.suppress(Lost):
+                        self.store.get(f"{remote}/{name}", scratch / name)
             sync_tree(scratch)
             discard(run.checkpoint(step))
 
     def fetch(self, index: Index, run: RunFolder) -> None:
-        """The whole run. The latest checkpoint comes last, so a folder that has it has everything."""
+        """Downloads the whole run. The latest checkpoint comes last, so a folder that has it has all."""
         self._fetch_files(index.files, run)
         for step in sorted(map(int, index.checkpoints)):
             self.fetch_checkpoint(index, step, run)

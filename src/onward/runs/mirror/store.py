@@ -14,53 +14,71 @@ _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss"}
 
 
 class Unreachable(CheckpointError):
-    """It may be over in a moment."""
+    """The mirror can't be reached, which may be over in a moment."""
+
+
+class Lost(CheckpointError):
+    """The mirror lacks a file that was asked for."""
 
 
 class Store:
+    """The files below a URL, by their paths from there. Any method may raise `Unreachable`.
+
+    Attributes:
+        url: The URL, or a folder's path.
+        local_path: The folder that it names, if that is on this machine.
+    """
+
     def __init__(self, url: str, key: str | None = None) -> None:
         self.url = url
         self._fsspec = require("fsspec", "files", "a mirror", key)
         try:
-            kind = self._fsspec.get_filesystem_class(self._fsspec.core.split_protocol(url)[0])
+            protocol, _ = self._fsspec.core.split_protocol(url)
+            system = self._fsspec.get_filesystem_class(protocol)
         except (ImportError, ValueError) as error:
-            repair = "Write it like s3://bucket/run, gs://bucket/run or a folder's path."
-            repair = repair if isinstance(error, ValueError) else "Do so with pip."
+            repair = "Do so with pip."  # fsspec's own message names the package to install.
+            if isinstance(error, ValueError):
+                repair = "Write it like s3://bucket/run, gs://bucket/run or a folder's path."
             raise UsageError(f"{url} can't be opened. {str(error).rstrip('.')}. {repair}", key) from None
-        protocols = {kind.protocol} if isinstance(kind.protocol, str) else {*kind.protocol}
-        self._has_folders = not _OBJECT_STORES & protocols
-        self.local_path = (
-            Path(self._fsspec.core.strip_protocol(url)).resolve() if "file" in protocols else None
-        )
+        protocols = {system.protocol} if isinstance(system.protocol, str) else set(system.protocol)
+        self._has_folders = protocols.isdisjoint(_OBJECT_STORES)
+        self.local_path: Path | None = None
+        if "file" in protocols:
+            self.local_path = Path(self._fsspec.core.strip_protocol(url)).resolve()
         self._opened: tuple[Any, str] | None = None
 
     def read(self, name: str) -> bytes | None:
+        """Returns a file's content, or None if there is no such file."""
         with self._at(name) as (system, path), contextlib.suppress(FileNotFoundError):
             return bytes(system.cat_file(path))
         return None
 
     def names(self, folder: str = "") -> list[str]:
-        """What is directly in `folder`."""
+        """Lists the files and folders that are directly in `folder`."""
         with self._at(folder) as (system, path), contextlib.suppress(FileNotFoundError):
             listed = (name.rstrip("/") for name in system.ls(path, detail=False))
             return [posixpath.basename(name) for name in listed if name != path]
         return []
 
     def files(self, folder: str) -> list[str]:
-        """Every file below `folder`, by its path from there."""
+        """Lists every file below `folder`, by its path from there."""
         with self._at(folder) as (system, path):
             return [posixpath.relpath(name, path) for name in system.find(path)]
 
-    def get(self, name: str, file: Path) -> bool:
-        """False if there is no such file."""
+    def get(self, name: str, file: Path) -> None:
+        """Downloads `name` to `file`, or raises `Lost` if there is no such file."""
         file.parent.mkdir(parents=True, exist_ok=True)
-        with self._at(name) as (system, path), contextlib.suppress(FileNotFoundError):
-            system.get_file(path, str(file))
-            return True
-        return False
+        with self._at(name) as (system, path):
+            try:
+                system.get_file(path, str(file))
+            except FileNotFoundError:
+                raise Lost(f"The mirror {self.url} has lost {name}. Restore it from a copy.") from None
 
     def put(self, file: Path, name: str, moved: Callable[[], None] = lambda: None) -> None:
-        """`name` is what it was before, or all of `file`. `moved` is called whenever bytes have gone."""
+        """Uploads `file`, and calls `moved` whenever bytes have gone.
+
+        At every moment `name` is what it was before, or all of `file`.
+        """
         progress = self._fsspec.callbacks.Callback(hooks={"moved": lambda *_, **__: moved()})
         with self._at(name) as (system, path):
             if not self._has_folders:
@@ -72,17 +90,20 @@ class Store:
         moved()
 
     def remove(self, name: str) -> None:
+        """Deletes a file or a folder, if it is there."""
         with self._at(name) as (system, path), contextlib.suppress(FileNotFoundError):
             system.rm(path, recursive=True)
 
     @contextlib.contextmanager
     def _at(self, name: str) -> Iterator[tuple[Any, str]]:
+        """Yields the file system and the path of `name` in it, and turns their errors into `Unreachable`."""
         try:
-            # Without caches, since another machine may have written since.
-            self._opened = self._opened or self._fsspec.core.url_to_fs(
-                self.url, skip_instance_cache=True, use_listings_cache=False
-            )
-            yield self._opened[0], posixpath.join(self._opened[1], name).rstrip("/")
+            if self._opened is None:  # Caches are off, since another machine may write at any time.
+                self._opened = self._fsspec.core.url_to_fs(
+                    self.url, skip_instance_cache=True, use_listings_cache=False
+                )
+            system, root = self._opened
+            yield system, posixpath.join(root, name).rstrip("/")
         except OnwardError:
             raise
         except Exception as error:  # Each file system has errors of its own.

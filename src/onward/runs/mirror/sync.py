@@ -19,6 +19,7 @@ _SECONDS_PER_LOOK = 0.5
 
 
 def has_checkpoint(url: str) -> bool:
+    """Tells whether a mirror holds a checkpoint, or raises a `CheckpointError` if it can't be reached."""
     try:
         held = Mirror(url, _KEY).index()
     except Unreachable as error:
@@ -31,26 +32,50 @@ def _no_fresh_start(error: Unreachable) -> CheckpointError:
     return CheckpointError(f"{error} The run may be there, so Onward won't start it anew. {repair}")
 
 
+def _project_name(record: Record) -> str:
+    project = record.project or {}
+    return Path(project.get("folder", "")).name
+
+
 class MirrorSync:
+    """Keeps a run's folder and its mirror in step for one start of training.
+
+    A session calls `look`, then `fetch` if the mirror is ahead, and then `claim` and `start`. It calls
+    `changed` after each save. At its end it calls `wait_a_moment` until that returns true, and then `close`.
+
+    Attributes:
+        mirror: The mirror.
+        held: The index that `look` found there, if any.
+    """
+
     def __init__(self, url: str, wait: Span | None, folder: RunFolder, display: Display) -> None:
-        self.mirror, self._wait, self._folder, self._display = (
-            Mirror(url, _KEY),
-            wait or _USUAL_WAIT,
-            folder,
-            display,
-        )
-        if (local := self.mirror.store.local_path) and (
-            local.is_relative_to(folder.path.resolve()) or folder.path.resolve().is_relative_to(local)
-        ):
+        self.mirror = Mirror(url, _KEY)
+        self._wait = wait or _USUAL_WAIT
+        self._folder = folder
+        self._display = display
+        there = self.mirror.store.local_path
+        here = folder.path.resolve()
+        if there and (there.is_relative_to(here) or here.is_relative_to(there)):
             raise UsageError(f"{url} overlaps the run's own folder. Choose a place that outlives it.", _KEY)
         self.held: Index | None = None
-        self._was_reached = self._is_needed = False
+        self._was_reached = False
+        self._is_needed = False  # It is true if the folder has no checkpoint of its own to go on from.
         self._uploader: Uploader | None = None
         self._waiting_since: float | None = None
         self._hurried_since: float | None = None
 
     def look(self, own: Record | None, new: Record, is_retired: Callable[[str | None], bool]) -> bool:
-        """Whether the mirror is ahead of the folder. `own` is the folder's run, if it is to go on."""
+        """Reads the mirror's index, and tells whether the mirror is ahead of the folder.
+
+        Args:
+            own: The record of the folder's run, if that is to go on.
+            new: The record that a new run would get.
+            is_retired: Tells by a run's id whether a fresh start replaces that run.
+
+        Raises:
+            UsageError: The mirror holds another run, or someone's files.
+            CheckpointError: The mirror can't be reached, and the folder has no checkpoint to go on from.
+        """
         step = max(self._folder.status()["checkpoints"], default=-1) if own else -1
         self._is_needed = step < 0
         try:
@@ -58,7 +83,8 @@ class MirrorSync:
             if self.held is None:
                 self.mirror.check_vacant()
         except Unreachable as error:
-            self._unless_needed(error)
+            if self._is_needed:
+                raise _no_fresh_start(error) from None
             return False
         self._was_reached = True
         if self.held is None or not self.held.checkpoints:
@@ -67,68 +93,73 @@ class MirrorSync:
             self._check_related(new)
             return False
         if own and step >= 0 and own.id != self.held.run:
-            repair = (
-                "Give this run a mirror of its own, or move its folder away to go on with the mirrored one."
+            raise UsageError(
+                f"{self.mirror.url} holds another run than {self._folder.path}. "
+                "Give this run a mirror of its own, or move its folder away to go on with the mirrored one.",
+                _KEY,
             )
-            raise UsageError(f"{self.mirror.url} holds another run than {self._folder.path}. {repair}", _KEY)
         return self.held.latest > step
 
     def held_record(self) -> Record:
+        """Fetches the record of the run that `look` found."""
         assert self.held is not None
         with self.mirror.borrowed(self.held, RECORD_NAME) as run:
             return run.record()
 
     def _check_related(self, new: Record) -> None:
-        """A mistaken URL must not make --fresh delete another project's run."""
+        """Keeps a mistaken URL from making --fresh delete another project's run."""
         assert self.held is not None
         name = str(self.held.run).partition("/")[2]
-        if name == self._folder.path.name:
-            return
-        theirs, ours = (
-            Path((each.project or {}).get("folder", "")).name for each in (self.held_record(), new)
-        )
-        if theirs != ours:
+        if name != self._folder.path.name and _project_name(self.held_record()) != _project_name(new):
             problem = f"{self.mirror.url} holds the run {name!r} of another project."
-            raise UsageError(
-                f"{problem} Onward won't delete it: choose another URL, or delete it yourself.", _KEY
-            )
+            repair = "Onward won't delete it: choose another URL, or delete it yourself."
+            raise UsageError(f"{problem} {repair}", _KEY)
 
     def fetch(self) -> None:
+        """Downloads the run that `look` found into the folder."""
         assert self.held is not None
         self._display.say(f"Fetching the run from {self.mirror.url}, at step {self.held.latest:,}.")
         self.mirror.fetch(self.held, self._folder)
 
     def claim(self, record: Record) -> None:
+        """Makes this start the mirror's one writer. If the mirror is out of reach, the first upload does."""
         self._uploader = Uploader(self.mirror, self._folder, record.id, self._display)
         if self._was_reached:
             try:
                 self._uploader.claim(self.held)
             except Unreachable as error:
-                self._unless_needed(error)
-
-    def _unless_needed(self, error: Unreachable) -> None:
-        if self._is_needed:
-            raise _no_fresh_start(error) from None
+                if self._is_needed:
+                    raise _no_fresh_start(error) from None
 
     def start(self) -> None:
+        """Starts uploading in the background."""
         assert self._uploader is not None
         self._uploader.request()
         self._uploader.start()
 
     def changed(self) -> None:
+        """Asks for another upload, and returns at once."""
         if self._uploader:
             self._uploader.request()
 
     def wait_a_moment(self, hurry: bool) -> bool:
-        """Whether to stop waiting: after `mirror_wait` in a hurry, or else that long without a byte sent."""
-        uploader, now = self._uploader, time.monotonic()
+        """Waits briefly for the last upload, and tells whether to stop waiting.
+
+        The wait ends when the upload does, or after `mirror_wait` without a byte sent. In a `hurry`, it ends
+        after `mirror_wait` in any case. It warns if the mirror is then still behind.
+        """
+        uploader = self._uploader
         assert uploader is not None and self._wait.seconds is not None
-        self._waiting_since = self._waiting_since or now
-        self._hurried_since = self._hurried_since or (now if hurry else None)
+        now = time.monotonic()
+        if self._waiting_since is None:
+            self._waiting_since = now
+        if hurry and self._hurried_since is None:
+            self._hurried_since = now
         # While uploads fail, bytes that go again and again are no progress.
         moved = self._waiting_since if uploader.failure else max(self._waiting_since, uploader.last_moved)
-        left = (self._hurried_since or moved) + self._wait.seconds - now
-        if not uploader.wait(max(0, min(left, _SECONDS_PER_LOOK))) and left > 0:
+        seconds_left = (self._hurried_since or moved) + self._wait.seconds - now
+        is_done = uploader.wait(max(0, min(seconds_left, _SECONDS_PER_LOOK)))
+        if not is_done and seconds_left > 0:
             return False
         if uploader.is_behind:
             cause = uploader.failure or f"The upload was given {self._wait}, which is checkpoint.mirror_wait."
@@ -139,5 +170,6 @@ class MirrorSync:
         return True
 
     def close(self) -> None:
+        """Stops uploading, without waiting."""
         if self._uploader:
             self._uploader.close()

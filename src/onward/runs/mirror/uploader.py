@@ -20,58 +20,76 @@ from onward.runs.mirror.index import SECONDS_BETWEEN_SIGNS_OF_LIFE, Index, Mirro
 from onward.runs.mirror.store import Unreachable
 from onward.utils.files import discard, is_scratch, scratch_path
 
-_FIRST_PAUSE, _LONGEST_PAUSE, _PAUSE_WHILE_AWAITED = 1.0, 60.0, 2.0
+# A failed upload is tried again after a pause, in seconds, which doubles each time.
+_FIRST_PAUSE = 1.0
+_LONGEST_PAUSE = 60.0
+_PAUSE_WHILE_AWAITED = 2.0
 
 
 class _Closed(OnwardError):
-    pass
+    """The uploader was closed. Only an error can break off a transfer that is under way."""
 
 
 class Uploader:
-    """It uploads the run as it is now, so checkpoints that come and go during one upload are passed over."""
+    """Uploads a run's folder in a thread of its own, whenever that is requested.
+
+    It uploads the run as it is then, so checkpoints that come and go during one upload are passed over.
+
+    Attributes:
+        failure: The error that the latest attempt ended with, if any.
+        last_moved: The `time.monotonic()` at which bytes last went to the mirror.
+    """
 
     def __init__(self, mirror: Mirror, folder: RunFolder, run_id: str | None, display: Display) -> None:
-        self._mirror, self._folder, self._display = mirror, folder, display
+        self._mirror = mirror
+        self._folder = folder
+        self._display = display
         self._own = Index(run_id, writer=uuid.uuid4().hex)
-        self._has_claimed = self._closed = self._is_awaited = False
-        self._sent: dict[str, object] = {}  # By name at the mirror, what it was when it went.
-        self._wanted = self._done = 0
+        self._has_claimed = False
+        self._closed = False
+        self._is_awaited = False
+        self._sent: dict[str, tuple[int, int]] = {}  # It has each file's size and time as it was sent.
+        self._requests = 0
+        self._requests_served = 0
         self._changed = threading.Condition()
         self.failure: Exception | None = None
         self.last_moved = time.monotonic()
 
     def claim(self, held: Index | None) -> None:
-        """Becomes the mirror's one writer. Another run that it holds is retired."""
-        is_ours = held is not None and held.run == self._own.run
-        self._mirror.commit(
-            dataclasses.replace(held, writer=self._own.writer) if held and is_ours else self._own, held
-        )
-        self._has_claimed = True
-        if not is_ours:
+        """Becomes the one writer of a mirror whose index is `held`. Another run that it holds is retired."""
+        if held and held.run == self._own.run:
+            self._mirror.commit(dataclasses.replace(held, writer=self._own.writer), held)
+            self._has_claimed = True
+        else:
+            self._mirror.commit(self._own, held)
+            self._has_claimed = True
             self._mirror.sweep(keep=())
 
     def start(self) -> None:
-        # A daemon, so that a request that hangs can't keep the process from ending.
+        """Starts the thread. It is a daemon, so that a request that hangs can't keep the process alive."""
         threading.Thread(target=self._run, name="onward-mirror", daemon=True).start()
 
     def request(self) -> None:
+        """Asks for an upload, and returns at once."""
         with self._changed:
-            self._wanted += 1
+            self._requests += 1
             self._changed.notify_all()
 
     def wait(self, seconds: float) -> bool:
-        """Whether there is nothing left to wait for."""
+        """Waits up to `seconds` for the uploads, and tells whether there is nothing left to wait for."""
         with self._changed:
             if not self._is_awaited:
                 self._is_awaited = True
                 self._changed.notify_all()
-            return self._changed.wait_for(lambda: self._done == self._wanted or self._closed, seconds)
+            return self._changed.wait_for(lambda: not self.is_behind or self._closed, seconds)
 
     @property
     def is_behind(self) -> bool:
-        return self._done != self._wanted
+        """Whether an upload was requested that hasn't succeeded yet."""
+        return self._requests_served != self._requests
 
     def close(self) -> None:
+        """Tells the thread to stop, without waiting for it."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
@@ -81,12 +99,13 @@ class Uploader:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self.is_behind or self._closed, SECONDS_BETWEEN_SIGNS_OF_LIFE)
-                wanted = self._wanted
+                requests = self._requests
             try:
-                if wanted != self._done:
-                    self._upload()
+                held = self._held()
+                if requests != self._requests_served:
+                    self._upload(held)
                 else:
-                    self._mirror.commit(held := self._held(), held)
+                    self._mirror.commit(held, held)  # The index's new time is a sign of life.
             except Exception as error:
                 if self._closed:
                     return
@@ -96,14 +115,17 @@ class Uploader:
                 continue
             if self.failure:
                 self._display.warn(f"The mirror {self._mirror.url} is up to date again.")
+            pause = _FIRST_PAUSE
             with self._changed:
-                self._done, self.failure, pause = wanted, None, _FIRST_PAUSE
+                self._requests_served = requests
+                self.failure = None
                 self._changed.notify_all()
 
     def _rest(self, seconds: float) -> None:
         with self._changed:
             was_awaited = self._is_awaited
-            seconds = min(seconds, _PAUSE_WHILE_AWAITED) if was_awaited else seconds
+            if was_awaited:
+                seconds = min(seconds, _PAUSE_WHILE_AWAITED)
             self._changed.wait_for(lambda: self._closed or self._is_awaited != was_awaited, seconds)
 
     def _failed(self, error: Exception) -> None:
@@ -115,7 +137,7 @@ class Uploader:
         self.failure = error
 
     def _held(self) -> Index:
-        """What the mirror holds, provided that this start is still its writer."""
+        """Returns the mirror's index, provided that this start is still its writer, or may become it."""
         self._check_open()
         held = self._mirror.index()
         if held is None:
@@ -130,45 +152,39 @@ class Uploader:
         self.claim(held)
         return self._mirror.index() or self._own
 
-    def _upload(self) -> None:
-        held = self._held()
+    def _upload(self, held: Index) -> None:
         with self._frozen() as (run, status):
-            folders = {
-                str(step): f"{step}-{digest((run.checkpoint(step) / MANIFEST_NAME).read_bytes())[:16]}"
-                for step in status["checkpoints"]
-            }
-            # What is damaged here may still be whole there.
-            folders |= {
-                step: name for step, name in held.checkpoints.items() if int(step) in status["damaged"]
-            }
+            folders = {str(step): _folder_name(run, step) for step in status["checkpoints"]}
+            for step, name in held.checkpoints.items():
+                if int(step) in status["damaged"]:  # What is damaged here may still be whole there.
+                    folders[step] = name
             files = sorted(_loose_files(run))
-            # A machine may have seconds left, so what a resume needs goes first, and counts by itself.
-            urgent = {str(status["step"]), str(status["best"])}
             ready = {step: name for step, name in folders.items() if name in held.checkpoints.values()}
-            for steps in (urgent, folders.keys()):
-                ready |= {
-                    step: self._send_checkpoint(run, step, folders[step])
-                    for step in folders
-                    if step in steps and step not in ready
-                }
+            # A machine may have seconds left, so what a resume needs goes first, and counts by itself.
+            urgent = [step for step in folders if int(step) in (status["step"], status["best"])]
+            for steps in (urgent, list(folders)):
+                for step in steps:
+                    if step not in ready:
+                        self._send_checkpoint(run, step, folders[step])
+                        ready[step] = folders[step]
                 for name in files:
                     self._send(run.path / name, name)
                 shown = status | {"checkpoints": sorted(map(int, ready)), "damaged": []}
-                shown |= {} if ready == folders else {"state": "running", "reason": None}  # For a watcher.
+                if ready != folders:  # A watcher must not stop before the other checkpoints have come.
+                    shown |= {"state": "running", "reason": None}
                 index = dataclasses.replace(self._own, files=files, checkpoints=dict(ready), status=shown)
-                held = self._mirror.commit(index, self._held())
+                self._mirror.commit(index, self._held())
                 self._display.detail(f"mirrored step {status['step']}")
                 if ready == folders:
                     break
         self._mirror.sweep(keep=folders.values())
         self._sent = {name: sent for name, sent in self._sent.items() if name in files}
 
-    def _send_checkpoint(self, run: RunFolder, step: str, name: str) -> str:
+    def _send_checkpoint(self, run: RunFolder, step: str, name: str) -> None:
         self._display.detail(f"mirroring step {step}")
         folder = run.checkpoint(int(step))
         for file in [*Manifest.read(folder).files, MANIFEST_NAME]:
             self._send(folder / file, f"checkpoints/{name}/{file}")
-        return name
 
     def _send(self, file: Path, name: str) -> None:
         version = (file.stat().st_size, file.stat().st_mtime_ns)
@@ -186,36 +202,44 @@ class Uploader:
 
     @contextlib.contextmanager
     def _frozen(self) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
-        """The run as it is now, safe from retention and from further rows in its logs."""
-        live, copy = self._folder, RunFolder(scratch_path(self._folder.path / f"mirror-{self._own.writer}"))
+        """Yields a copy of the run and its status, safe from retention and from further rows in its logs."""
+        copy = RunFolder(scratch_path(self._folder.path / f"mirror-{self._own.writer}"))
         try:
-            while not _copy_run(live, copy):
+            while not _copy_run(self._folder, copy):
                 self._check_open()
             record = copy.record()
-            yield (
-                copy,
-                copy.status()
-                | {"state": record.state, "reason": record.reason, "damaged": live.status()["damaged"]},
-            )
+            # Nobody holds the copy's lock, so its own status would say that the run was killed.
+            status = copy.status() | {"state": record.state, "reason": record.reason}
+            yield copy, status | {"damaged": self._folder.status()["damaged"]}
         finally:
             discard(copy.path)
 
 
+def _folder_name(run: RunFolder, step: int) -> str:
+    """Names a checkpoint at the mirror after its step and its content."""
+    manifest = (run.checkpoint(step) / MANIFEST_NAME).read_bytes()
+    return f"{step}-{digest(manifest)[:16]}"
+
+
 def _copy_run(live: RunFolder, copy: RunFolder) -> bool:
-    """False if a save got in the way. The logs come last, so that no checkpoint is ahead of them."""
+    """Copies a run, with links for its checkpoints, and returns False if a save got in the way.
+
+    The logs come last, so that no checkpoint is ahead of them.
+    """
     discard(copy.path)
     copy.path.mkdir()
     live.record().write(copy.path)
     steps = live.steps()
     for step in steps:
-        with contextlib.suppress(CheckpointError, FileNotFoundError):  # Retired, saved again or damaged.
+        # A checkpoint may be damaged, or be retired or saved again meanwhile.
+        with contextlib.suppress(CheckpointError, FileNotFoundError):
             for name in [*Manifest.read(live.checkpoint(step)).files, MANIFEST_NAME]:
                 _link(live.checkpoint(step) / name, copy.checkpoint(step) / name)
     if live.steps() != steps or copy.status()["checkpoints"] != live.status()["checkpoints"]:
         return False
     for name in set(_loose_files(live)) - set(_loose_files(copy)):
         (copy.path / name).parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):  # A callback's, and gone already.
+        with contextlib.suppress(FileNotFoundError):  # A callback may have deleted its file already.
             shutil.copy2(live.path / name, copy.path / name)
     return True
 
@@ -231,9 +255,10 @@ def _link(file: Path, link: Path) -> None:
 
 
 def _loose_files(run: RunFolder) -> Iterator[str]:
-    """The record, the config, the logs, the code, and whatever callbacks have written."""
+    """Yields the names of the record, the config, the logs, the code, and whatever callbacks have written."""
     for entry in run.path.iterdir():
         if entry not in (run.checkpoints, run.damaged) and not is_scratch(entry):
-            for file in entry.rglob("*") if entry.is_dir() else [entry]:
+            files = entry.rglob("*") if entry.is_dir() else [entry]
+            for file in files:
                 if file.is_file() and not is_scratch(file) and file.name not in IGNORABLE:
                     yield file.relative_to(run.path).as_posix()

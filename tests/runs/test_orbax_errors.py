@@ -1,0 +1,30 @@
+"""The text of Orbax's errors, which is the only place where it says why a write failed."""
+
+import errno
+import sys
+
+from onward.checkpoint.format import os_error_code
+from tests.support import finish, start
+
+# The limit on a file's size would hit pytest's own files too, so it is set in another process.
+WRITE_TOO_MUCH = """
+import pathlib, resource, sys
+import numpy as np
+from onward.checkpoint.orbax_store import write_arrays
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+try:
+    write_arrays(pathlib.Path(sys.argv[1]), {"0": np.random.default_rng(0).normal(size=100_000)})
+except Exception as error:
+    print(error)
+"""
+
+
+def test_orbax_names_the_code_of_a_write_that_the_kernel_refuses(tmp_path):
+    message, _ = finish(start(sys.executable, "-c", WRITE_TOO_MUCH, tmp_path / "arrays"))
+    assert os_error_code(ValueError(message)) == errno.EFBIG, message
+
+
+def test_pythons_own_errors_give_their_code_and_others_give_none():
+    assert os_error_code(OSError(errno.ENOSPC, "No space left on device")) == errno.ENOSPC
+    assert os_error_code(ValueError("no code in here")) is None
