@@ -96,7 +96,7 @@ class FileOptions(Settings):
     decimal: Literal[".", ","] | None = None
 
 
-def read(place: object, options: Settings, key: str) -> "Source":
+def read(place: object, options: FileOptions, key: str) -> "Source":
     """Opens a file, folder, glob or URL with the reader for its format.
 
     Args:
@@ -107,7 +107,6 @@ def read(place: object, options: Settings, key: str) -> "Source":
     Raises:
         UsageError: The data is missing, damaged or in no known format, or an option doesn't apply to it.
     """
-    options = FileOptions.parse(dict(options))  # Configs still give the class in data/settings.py.
     if not isinstance(place, str | os.PathLike):
         raise UsageError(f"expected a path or a pandas frame, but got a {type(place).__name__}.", key)
     notes: list[str] = []
