@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import onward
-from onward.runs.record import FORMAT
+from onward.checkpoint.manifest import FORMAT
 from tests.support import ROOT, logged, steps_with, tensorboard_scalars
 
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onward.errors import CheckpointError
-from onward.runs.record import FORMAT, check_format
+from onward.errors import CheckpointError, UsageError
 from onward.utils.files import write_atomically
 from onward.version import __version__
 
+FORMAT = 2  # The run format, which a run's record, its checkpoints and its mirror all state.
 MANIFEST_NAME = "manifest.json"
 
 
@@ -82,6 +82,15 @@ class Manifest:
                     raise damaged(folder, f"{name} doesn't match its checksum")
             except FileNotFoundError:
                 raise damaged(folder, f"{name} is missing") from None
+
+
+def check_format(values: dict[str, Any], path: Path | str) -> None:
+    """Refuses a file that a newer Onward wrote."""
+    if values["format"] not in range(1, FORMAT + 1):
+        raise UsageError(
+            f"{path} has run format {values['format']}, from Onward {values['onward']}, but Onward "
+            f"{__version__} knows formats up to {FORMAT}. Upgrade Onward to open it."
+        )
 
 
 def describe_file(path: Path) -> dict[str, Any]:

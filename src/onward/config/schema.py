@@ -5,7 +5,8 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import Field
 
-from onward.data.settings import FileOptions, Loading, Split
+from onward.data.readers import FileOptions
+from onward.data.settings import Loading, Split
 from onward.duration import Span, Time
 from onward.errors import UsageError, suggest
 from onward.optim.settings import OptimizerSettings

@@ -18,9 +18,9 @@ from onward.config.schema import Config
 from onward.config.values import texts
 from onward.data import readers
 from onward.data.outputs import SUFFIXES, as_answers, name_outputs, stacked, write_outputs
+from onward.data.readers import FileOptions
 from onward.data.readers.csv_files import DELIMITERS
 from onward.data.schema import spec_from_json
-from onward.data.settings import FileOptions
 from onward.engine.mesh import choose_devices, mesh_shape
 from onward.engine.settings import DATA
 from onward.errors import UsageError, listing

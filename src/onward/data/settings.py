@@ -8,7 +8,7 @@ from pydantic import Field
 
 from onward.duration import Span, Time
 from onward.errors import UsageError
-from onward.settings import Count, Settings, Trait, Whole, as_list, as_whole, describe
+from onward.settings import Count, Settings, Trait, Whole, as_whole, describe
 from onward.utils.patterns import Patterns
 
 MAX_BUCKETS = 256
@@ -89,37 +89,3 @@ class Split(Settings):
         if not 0 < sum(self.shares.values()) < 1 - 1e-9:
             raise UsageError("the shares must leave something to train on, as in {val: 0.1, test: 0.1}.")
         return self
-
-
-def _as_pair(value: object) -> object:
-    return [value, value] if isinstance(value, int) else as_list(value)
-
-
-def _as_names(value: object) -> object:
-    listed = as_list(value)  # YAML reads a column named 2024 as a number.
-    return (
-        [str(name) if type(name) is int else name for name in listed] if isinstance(listed, list) else listed
-    )
-
-
-_Names = Annotated[list[str], pydantic.BeforeValidator(_as_names)]
-
-
-class FileOptions(Settings):
-    """Each reader takes some of these, and refuses the rest."""
-
-    format: Literal["npz", "npy", "idx", "images", "tfrecord", "csv", "parquet"] | None = None
-    labels: Any = None
-    masks: Any = None
-    binary: bool | None = None
-    size: (
-        Annotated[list[Count], Field(min_length=2, max_length=2), pydantic.BeforeValidator(_as_pair)] | None
-    ) = None
-    channels: Literal[1, 3] | None = None
-    rename: dict[str, str] | None = None
-    target: _Names | None = None
-    id: str | None = None
-    drop: _Names | None = None
-    categories: _Names | None = None
-    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    decimal: Literal[".", ","] | None = None

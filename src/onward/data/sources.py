@@ -46,7 +46,6 @@ class Source:
         checksum: A checksum of its files, where one comes cheaply.
         notes: What reading it skipped or filled in, to be told to the user.
         measured: The lengths that were found by reading every example, kept for the next time.
-        blanks: The type and inner shape of each measured field, which an empty row `[]` doesn't show.
         runs_user_code: Whether reading an example calls code of the user's.
         is_ready: Whether a device can take its columns as they are.
         uneven_repair: What an error advises when the examples differ in shape.
@@ -62,8 +61,7 @@ class Source:
         self.label = label
         self.checksum: str | None = None
         self.notes: list[str] = []
-        self.measured: dict[tuple[object, ...], Lengths] = {}
-        self.blanks: dict[str, Any] = {}
+        self.measured: dict[tuple[object, ...], tuple[Lengths, dict[str, Any]]] = {}
         if size == 0:
             raise self.error("has no examples. Check the path, and any filter or split that made it.")
 

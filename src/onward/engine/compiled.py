@@ -18,8 +18,10 @@ class CompiledStep:
     """The programs of one `TrainStep`. The first four take `(state, batch, context, controls)`.
 
     Attributes:
-        update: Returns the new state and a report, for a batch or a `Chunk`. It consumes the old state.
-        one_update: The same for one batch, without compiler options, so that another program can call it.
+        update: Returns the new state's fields as a dict, and a report, for a batch or a `Chunk`. It consumes
+            the old state. Making a `TrainState` within the call would run Python code, where a Ctrl-C
+            could strike and lose both states.
+        one_update: The step for one batch, without compiler options, so that another program can call it.
         gradients: Returns the update's gradients, and changes nothing.
         finite_flags: Returns the update's `Proposal.finite`.
         init_optimizer: Returns the optimizer's initial state for some weights, by name.
@@ -30,19 +32,19 @@ class CompiledStep:
         self.train_step = train_step
         self._placement = train_step.placement
         whole = self._placement.whole
-        propose = train_step.tuned_propose
         self.update = jit(train_step, self._update, donate_argnums=0, out_shardings=(None, whole))
         self.one_update = jax.jit(self._placement.within(self._one_update))
-        self.gradients = jit(train_step, lambda *inputs: propose(*inputs).gradients)
-        self.finite_flags = jit(train_step, lambda *inputs: propose(*inputs).finite, out_shardings=whole)
+        self.gradients = jit(train_step, self._gradients)
+        self.finite_flags = jit(train_step, self._finite_flags, out_shardings=whole)
         self.init_optimizer = jit(train_step, self._init_optimizer)
         self.histogram = jit(train_step, distribution, out_shardings=whole)
 
     def _update(
         self, state: TrainState, batch: PyTree, context: Context | None, controls: Controls
-    ) -> tuple[TrainState, Report]:
+    ) -> tuple[dict[str, Arrays], Report]:
         if not isinstance(batch, Chunk):
-            return self.train_step(state, batch, context, controls)
+            state, report = self.train_step(state, batch, context, controls)
+            return vars(state), report
 
         def update(state: TrainState, batch: PyTree) -> Any:
             # Through `jit`, so that the loss is traced once, however often the chunk looks at it.
@@ -51,10 +53,16 @@ class CompiledStep:
             return state, report, images
 
         state, reports, images = run_chunk(batch, state, update, lambda state: state.counters["halted"])
-        return self._placement.pin(state), reports | {"images": images}
+        return vars(self._placement.pin(state)), reports | {"images": images}
 
     def _one_update(self, *inputs: Any) -> tuple[TrainState, Report]:
         return self.train_step(*inputs)
+
+    def _gradients(self, *inputs: Any) -> Arrays:
+        return self.train_step.tuned_propose(*inputs).gradients
+
+    def _finite_flags(self, *inputs: Any) -> dict[str, Arrays]:
+        return self.train_step.tuned_propose(*inputs).finite
 
     def _init_optimizer(self, params: Arrays) -> Arrays:
         return self._placement.pin(named_leaves(self.train_step.init_optimizer(params)))

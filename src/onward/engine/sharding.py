@@ -74,11 +74,11 @@ class Placement:
 
     def within(self, function: Callable[..., T]) -> Callable[..., T]:
         """Lets the user's code name the mesh's axes, as in `with_sharding_constraint(x, P("data"))`."""
-        if not self._is_named:
-            return function
 
         @functools.wraps(function)
         def wrapped(*arguments: Any) -> T:
+            if not self._is_named:
+                return function(*arguments)
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
                 return function(*arguments)
 

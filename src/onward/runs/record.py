@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from onward.errors import CheckpointError, UsageError
+from onward.checkpoint.manifest import FORMAT, check_format
+from onward.errors import CheckpointError
 from onward.utils.files import write_atomically
 from onward.version import __version__
 
-FORMAT = 2
 RECORD_NAME = "run.json"
 
 RunState = Literal["running", "finished", "interrupted", "failed"]
@@ -19,6 +19,8 @@ RunState = Literal["running", "finished", "interrupted", "failed"]
 
 @dataclass
 class Record:
+    """The content of `run.json`."""
+
     format: int = FORMAT
     onward: str = __version__  # The version that wrote it last. The key also marks the folder as a run.
     id: str | None = None  # Tells a mirror of this run from that of another, or of one before --fresh.
@@ -53,21 +55,12 @@ class Record:
         if not isinstance(values, dict) or not {"format", "onward"} <= values.keys():
             return None
         check_format(values, path)
-        return cls(
-            **{known.name: values[known.name] for known in dataclasses.fields(cls) if known.name in values}
-        )
+        known = {each.name for each in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in values.items() if name in known})
 
     def write(self, folder: Path) -> None:
         self.onward = __version__
         write_atomically(folder / RECORD_NAME, json.dumps(vars(self), indent=2).encode() + b"\n")
-
-
-def check_format(values: dict[str, Any], path: Path | str) -> None:
-    if values["format"] not in range(1, FORMAT + 1):
-        raise UsageError(
-            f"{path} has run format {values['format']}, from Onward {values['onward']}, but Onward "
-            f"{__version__} knows formats up to {FORMAT}. Upgrade Onward to open it."
-        )
 
 
 def timestamp() -> str:

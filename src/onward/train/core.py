@@ -93,6 +93,14 @@ class TrainerCore:
         self._counted = (self.state.counters["step"], 0)
 
     @property
+    def state(self) -> TrainState:
+        return TrainState(**self._fields)
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self._fields = vars(state)
+
+    @property
     def train_step(self) -> TrainStep:
         return self.compiled.train_step
 
@@ -107,7 +115,7 @@ class TrainerCore:
     def step(self) -> int:
         """Batches consumed, with those that the device is still working on."""
         counter, step = self._counted
-        return step if counter is self.state.counters["step"] else self.state.step
+        return step if counter is self._fields["counters"]["step"] else self.state.step
 
     def inputs(
         self, batch: PyTree, controls: Controls | None = None, context: Context | None = None
@@ -128,8 +136,8 @@ class TrainerCore:
         calls = itertools.starmap(self.compiled.update, [self.inputs(batch, controls, context)])
         # The call gives the old state away. Python raises KeyboardInterrupt right after a plain call,
         # which would lose the new one too, but never between an iterator's step and its assignment.
-        for self.state, report in calls:  # noqa: B007
-            self._counted = (self.state.counters["step"], step)
+        for self._fields, report in calls:  # noqa: B007
+            self._counted = (self._fields["counters"]["step"], step)
         return report  # type: ignore[no-any-return]
 
     def release_halt(self) -> None:

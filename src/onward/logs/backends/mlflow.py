@@ -13,7 +13,6 @@ from PIL import Image
 
 from onward.logs.backends.tracker import TrackedRun
 from onward.logs.details import Details
-from onward.runs.record import RunState
 
 _TAG = "onward_run"
 _STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED", "running": "KILLED"}
@@ -54,7 +53,7 @@ class MlflowTracker:
         metrics = [Metric(_key(name), value, milliseconds, step) for name, value in numbers.items()]
         self._client.log_batch(self.address, metrics)
 
-    def end(self, state: RunState) -> None:
+    def end(self, state: str) -> None:
         self._client.set_terminated(self.address, _STATUS[state])
 
 

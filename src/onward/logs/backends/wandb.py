@@ -11,7 +11,6 @@ from PIL import Image
 
 from onward.logs.backends.tracker import TrackedRun
 from onward.logs.details import Detail, Details
-from onward.runs.record import RunState
 
 
 class WandbTracker:
@@ -40,7 +39,7 @@ class WandbTracker:
         media = {name: _as_media(each) for name, each in details.items() if each.kind != "number"}
         self._run.log({**numbers, **media}, step=step, commit=True)
 
-    def end(self, state: RunState) -> None:
+    def end(self, state: str) -> None:
         self._run.finish(exit_code=0 if state == "finished" else 1)
 
 

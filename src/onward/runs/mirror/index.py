@@ -15,10 +15,11 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from onward.checkpoint.manifest import FORMAT, check_format
 from onward.errors import CheckpointError, UsageError, listing
 from onward.runs.folder import IGNORABLE, RunFolder
 from onward.runs.mirror.store import Lost, Store
-from onward.runs.record import FORMAT, RECORD_NAME, check_format
+from onward.runs.record import RECORD_NAME
 from onward.utils.files import appearing, discard, sync_tree
 from onward.version import __version__
 
