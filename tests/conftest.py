@@ -28,6 +28,7 @@ jax.config.update("jax_compilation_cache_dir", str(CACHE / f"workers-{os.cpu_cou
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 compiler.choose(cheap=True)
+gc.set_threshold(50_000)  # Imports and tracing make many objects.
 
 # A trainer keeps to the default device unless a test asks for more. Processes that tests start have one.
 jax.config.update("jax_num_cpu_devices", 8)
@@ -45,9 +46,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Tracing makes many objects, and each full collection would walk through all the libraries again."""
-    gc.freeze()
-    gc.set_threshold(10_000)
+    gc.freeze()  # Each full collection would walk through all the libraries again.
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -115,6 +115,7 @@ def test_a_sharded_step_runs_once_its_state_is_on_that_many_devices(project, onw
     assert float(report["loss"]) == pytest.approx(logged("run")[0]["train/loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_ragged_tuples_and_a_context_are_exported_from_a_run(project, onward_cli):
     (project / "other.py").write_text(OTHER)
     names = {

@@ -67,6 +67,7 @@ def test_it_tells_a_missing_gradient_from_a_zero_and_a_broken_one(inspect, proje
     assert "can't learn: unused." in shown and "isn't finite: root." in shown and "0.01 throughout" in shown
 
 
+@pytest.mark.slow
 def test_it_counts_bad_values_parameters_and_arithmetic(inspect, project):
     data = blobs(8)
     data["x"][:3, 0], data["x"][3, 1] = np.nan, np.inf
@@ -95,6 +96,7 @@ def test_it_shows_the_buckets(inspect):
     }
 
 
+@pytest.mark.slow
 def test_it_draws_pictures_or_says_that_there_are_none(inspect, project, onward_cli):
     assert "x is [8, 4]" in onward_cli("inspect", project, "--pictures", "sheets", code=2).err
     photos = np.arange(40, dtype=np.uint8)[:, None, None, None] * np.ones((96, 96, 3), np.uint8)

@@ -75,7 +75,7 @@ def paused(project, monkeypatch):
         yield run
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_the_update_in_hand_and_says_how_to_go_on(number, project, onward_cli):
     settings = ("duration=1000000", "checkpoint.every=1 hour", "log.every=50", "eval.every=1000000")

@@ -119,6 +119,7 @@ def test_prune_starts_each_fraction_from_the_original_weights(run, onward_cli):
     assert contents(run) == before
 
 
+@pytest.mark.slow
 def test_a_warm_start_applies_once_and_a_resume_does_without_its_source(project, onward_cli):
     onward_cli("train", project, "duration=2")
     source = onward.load_weights("runs/project")

@@ -120,6 +120,7 @@ def test_thinning_keeps_every_spike_the_ends_and_a_nan():
         np.testing.assert_array_equal(kept_values, values[kept])
 
 
+@pytest.mark.slow
 def test_only_an_earlier_report_is_replaced_and_a_damaged_run_hides_no_other(runs, onward_cli, tmp_path):
     with contextlib.chdir(tmp_path):
         shutil.copytree(runs, "runs")

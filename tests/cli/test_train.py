@@ -90,6 +90,7 @@ def test_the_same_command_goes_on_and_a_changed_one_is_never_ignored(onward_cli,
     assert [row["lr"] for row in logged(run) if "lr" in row][-3:] == [0.003, 0.5, 0.5]
 
 
+@pytest.mark.slow
 def test_several_configs_run_in_turn_each_with_its_own_code_and_folder(onward_cli, project):
     other = shutil.copytree(project, "other")
     edit(Path(other, "helpers.py"), "relu", "tanh")
@@ -182,6 +183,7 @@ def test_divergence_exits_with_1_and_the_next_config_still_trains(onward_cli, pr
     assert [record_of(run)["state"] for run in ("runs/nan", "runs/project")] == ["failed", "finished"]
 
 
+@pytest.mark.slow
 def test_the_users_own_random_draws_follow_the_seed(onward_cli, project):
     (project / "drawn.py").write_text(
         "import random, numpy as np\n"
@@ -201,6 +203,7 @@ def test_the_users_own_random_draws_follow_the_seed(onward_cli, project):
     assert json.loads(onward_cli("eval", "a", "--json").out)["val/loss"] == logged("a")[-1]["val/loss"]
 
 
+@pytest.mark.slow
 def test_a_cache_that_appears_or_data_that_moves_is_no_change_but_a_null_is(onward_cli, project, monkeypatch):
     monkeypatch.chdir(project)
     Path("cached.py").write_text(
@@ -216,6 +219,7 @@ def test_a_cache_that_appears_or_data_that_moves_is_no_change_but_a_null_is(onwa
     assert "loss.weight: not set -> 'null'" in onward_cli(*command, "loss.weight=null", code=2).err
 
 
+@pytest.mark.slow
 def test_one_configs_jax_options_never_reach_another(onward_cli, project):
     (project / "wide.py").write_text(
         "import jax\nfrom model import loss\njax.config.update('jax_enable_x64', True)"
@@ -240,6 +244,7 @@ def test_callbacks_evaluation_sets_and_optimizers_can_be_named_in_a_config(onwar
     assert not Path("runs/project/tensorboard").exists()
 
 
+@pytest.mark.slow
 def test_a_pipe_gets_plain_lines_and_quiet_gets_none(onward_cli, project):
     said = onward_cli(*TRAIN).err
     for part in (

@@ -76,6 +76,7 @@ def test_an_output_name_stays_text_in_a_spreadsheet(run, onward_cli):
     assert Path("y.csv").read_text().split() == ["'=1+1", *map(str, blobs(16, seed=1)["y"])]
 
 
+@pytest.mark.slow
 def test_a_run_copied_away_from_its_project_still_evaluates_and_predicts(run, project, onward_cli):
     expected = onward_cli("eval", run, "--json").out
     (project / "helpers.py").write_text("from jax.nn import tanh as activate\n")
@@ -101,6 +102,7 @@ def test_code_on_a_path_that_the_user_added_is_kept_too(project, onward_cli):
     assert "val/loss" in json.loads(onward_cli("eval", "runs/project", "--json").out)
 
 
+@pytest.mark.slow
 def test_a_run_in_a_copied_project_says_which_one_it_uses(run, project, onward_cli):
     shutil.copytree(project, "copy/project"), shutil.copytree(run, "copy" / run)
     assert f"Using the project in {project}, where" in onward_cli("resume", "copy" / run).err
@@ -112,6 +114,7 @@ def test_a_vanished_latest_checkpoint_is_not_replaced_in_silence(run, onward_cli
     assert json.loads(onward_cli("status", run, "--json").out)["damaged"] == [20]
 
 
+@pytest.mark.slow
 def test_a_run_that_moved_with_its_project_goes_on(run, onward_cli, monkeypatch):
     onward_cli("train", "project", "duration=30", "--out", "straight")
     Path("moved").mkdir()
@@ -122,6 +125,7 @@ def test_a_run_that_moved_with_its_project_goes_on(run, onward_cli, monkeypatch)
     assert fingerprint_of(run) == fingerprint_of("../straight")
 
 
+@pytest.mark.slow
 def test_a_fork_goes_on_from_its_checkpoint_and_leaves_the_first_run_alone(run, onward_cli):
     before = contents(run)
     onward_cli("resume", run, "--from", 10, "--out", "same")
@@ -141,6 +145,7 @@ def test_a_fork_goes_on_from_its_checkpoint_and_leaves_the_first_run_alone(run, 
     assert contents(run) == before and not Path("new").exists()
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_that_is_asked_for_by_name_fails_clearly(run, onward_cli):
     flip_a_byte(run / "checkpoints/15")
     for command in (("eval", run, "--checkpoint", 15), ("resume", run, "--from", 15, "--out", "new")):

@@ -63,6 +63,7 @@ def test_an_environment_moves_the_data_and_the_run_and_lies_between_the_config_a
     onward_cli("resume", "out/project", "duration=3", "--data-dir", "moved")
 
 
+@pytest.mark.slow
 def test_code_gets_the_data_dir_and_a_file_named_on_the_command_line_stays_here(
     project, onward_cli, tmp_path
 ):

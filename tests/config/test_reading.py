@@ -160,6 +160,7 @@ def test_a_mistake_in_an_override_is_explained(overrides, message):
 LAUGHS = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(20))
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -5,14 +5,22 @@ import pytest
 from tests.crash.killing import AIMS, kill, phase_after, run_to_the_end, train
 from tests.support import steps_with
 
+pytestmark = pytest.mark.real_compiler
 
-@pytest.mark.real_compiler
-@pytest.mark.slow_after(1)
-@pytest.mark.parametrize("aims", [["saving"], list(AIMS)], ids=["saving", "every_phase"])
-def test_a_killed_run_ends_like_one_left_alone(aims, tmp_path):
+
+def test_a_run_killed_while_saving_ends_like_one_left_alone(tmp_path):
+    smaller = ("duration=8 epochs", "microbatches=1", "precision=float32", "targeted_dropout=null")
+    run, expected = tmp_path / "killed", run_to_the_end(tmp_path / "alone", *smaller)
+    assert kill(train(run, *smaller), "saving", random.Random(0)) is not None
+    assert run_to_the_end(run, *smaller) == expected
+    assert expected["state"][0] == "finished" and not expected["litter"]
+
+
+@pytest.mark.slow
+def test_a_run_killed_in_every_phase_ends_like_one_left_alone(tmp_path):
     rng, run = random.Random(0), tmp_path / "killed"
     expected = run_to_the_end(tmp_path / "alone")
-    phases = [kill(train(run, f"data.workers={number % 2}"), aim, rng) for number, aim in enumerate(aims)]
+    phases = [kill(train(run, f"data.workers={number % 2}"), aim, rng) for number, aim in enumerate(AIMS)]
     assert None not in phases, phases
     assert run_to_the_end(run) == expected
 

@@ -102,6 +102,7 @@ def scaled(batch, rng):
     return batch | {"x": SCALE * batch["x"]}
 
 
+@pytest.mark.slow
 def test_a_module_variable_that_workers_would_miss_is_noticed(monkeypatch):
     monkeypatch.setitem(globals(), "SCALE", 10)
     with pytest.raises(onward.UsageError, match="made the first batch's 'x' differently"):
@@ -150,6 +151,7 @@ def unusual():
     raise UnusualError(1, 2)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("fault", "workers", "kind", "message"),
     [

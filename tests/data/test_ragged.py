@@ -156,6 +156,7 @@ def test_where_the_mask_goes():
     assert own.keys() == {"x", "x_mask"} and own["x_mask"].tolist() == [[1, 0], [0, 0], [1, 0]]
 
 
+@pytest.mark.slow
 def test_a_ready_loss_hands_the_model_its_mask_and_ignores_padded_targets():
     class Centre(nnx.Module):
         def __init__(self):

@@ -56,6 +56,7 @@ def interrupted_at(step):
     return {"callbacks": [onward.Callback(stop, every=1)]}
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("make", [lambda: shuffled, endless, Stateful], ids=["function", "iterator", "state"])
 def test_a_stream_resumes_exactly_though_it_was_read_ahead(make, tmp_path, capsys):
     whole, ahead = fit(make(), 20, tmp_path / "whole"), {"count": 2, "kind": "thread", "ahead": 5}

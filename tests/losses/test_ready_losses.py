@@ -37,6 +37,7 @@ def cross_entropy(logits, labels, smoothing=0.0):
     return -(shares * log_softmax(logits.astype(float), -1)).sum(-1)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("form", ["integers", "floats", "a column", "one-hot"])
 def test_classification(form):
     logits, labels = draw((42,), 5)
@@ -105,6 +106,7 @@ def test_regression(error):
     assert trainer.steps_skipped == 0
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("by", ["mask", "ignore_label"])
 def test_sequences_count_tokens_in_evaluation_and_over_microbatches(by):
     logits, labels = draw((4, 64), 7)

@@ -15,6 +15,7 @@ def cubes(params, batch=None):
     return sum((leaf**3).sum() for leaf in jax.tree.leaves(params)) / 10
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("ours", "reference"),
     [

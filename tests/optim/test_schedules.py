@@ -67,6 +67,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow_after(5)
 @pytest.mark.parametrize("case", CASES)
 def test_the_logged_rate_follows_the_formula_and_is_the_applied_one(case):
     settings, formula = CASES[case]

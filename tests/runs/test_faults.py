@@ -160,6 +160,7 @@ def test_everything_is_synced_before_the_checkpoint_appears_and_before_an_old_on
     assert ("os.fsync", run / "checkpoints") in events[appears:goes]
 
 
+@pytest.mark.slow
 def test_replacing_a_checkpoint_leaves_the_old_or_the_new_at_every_moment(tmp_path):
     folder, found = tmp_path / "saved", []
     write_checkpoint(folder, {"counters/step": np.array(1)})

@@ -310,6 +310,7 @@ def test_a_place_that_is_no_mirror_is_refused_and_left_alone(place, message, tmp
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_mirror_and_a_fork_leaves_it_alone(project, onward_cli, tmp_path, url):
     onward_cli("train", project, f"checkpoint.mirror={url}", "duration=10", "--out", "run")
     before = contents(tmp_path / "mirror")

@@ -89,6 +89,7 @@ def test_a_distribution_counts_each_finite_value_once():
         assert not np.ptp(finite) or abs(found.counts.astype(int) - np.histogram(finite, BINS)[0]).sum() <= 2
 
 
+@pytest.mark.slow
 def test_pictures_and_text_are_logged_once_even_if_the_run_stops_in_the_middle_of_a_step(tmp_path, capsys):
     def fit(out, stop_at=None):
         def describe(run):
