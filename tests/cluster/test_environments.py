@@ -33,6 +33,7 @@ def fake_program(folder, name, monkeypatch, code=0):
     return lambda: [json.loads(line) for line in (folder / f"{name}.calls").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_an_environment_moves_the_data_and_the_run_and_lies_between_the_config_and_the_command(
     project, onward_cli, tmp_path
 ):

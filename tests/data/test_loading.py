@@ -151,20 +151,18 @@ def unusual():
     raise UnusualError(1, 2)
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("fault", "workers", "kind", "message"),
     [
+        (lambda: 1 / 0, THREADS, ZeroDivisionError, "reading example 17 of train"),
         (
             lambda: 1 / 0,
             1,
             ZeroDivisionError,
             r"(?s)reading example 17 of train.*in a data worker.*test_loading",
         ),
-        (lambda: 1 / 0, THREADS, ZeroDivisionError, "reading example 17 of train"),
-        pytest.param(
-            unusual, 1, onward.OnwardError, r"(?s)UnusualError: 1 and 2.*example 17", marks=pytest.mark.slow
-        ),
+        (unusual, 1, onward.OnwardError, r"(?s)UnusualError: 1 and 2.*example 17"),
         (
             lambda: os.kill(os.getpid(), signal.SIGKILL),
             1,
@@ -177,13 +175,7 @@ def unusual():
             onward.OnwardError,
             r"stuck for 1 second.*\b17\b",
         ),
-        pytest.param(
-            lambda: time.sleep(999),
-            {"count": 1, "timeout": "20 seconds"},
-            onward.OnwardError,
-            "stuck",
-            marks=pytest.mark.slow,
-        ),
+        (lambda: time.sleep(999), {"count": 1, "timeout": "20 seconds"}, onward.OnwardError, "stuck"),
     ],
 )
 def test_a_worker_that_fails_ends_the_run_with_a_reason_at_the_step_that_needs_it(

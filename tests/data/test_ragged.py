@@ -95,6 +95,7 @@ def test_each_width_compiles_once_and_the_padding_is_logged(buckets, compilation
     assert "Compiling again" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_every_form_of_ragged_data_trains_to_the_same_bits_also_when_resumed(tmp_path):
     data = sequences()
     onward.save_data(tmp_path / "data.npz", data)

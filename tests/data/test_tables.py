@@ -172,6 +172,7 @@ def build(spec, rngs):
 """
 
 
+@pytest.mark.slow
 def test_a_run_answers_raw_rows_with_class_names_from_what_its_training_rows_taught(
     onward_cli, tmp_path, monkeypatch
 ):

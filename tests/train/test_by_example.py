@@ -54,6 +54,7 @@ def test_a_statistic_is_the_same_at_any_batch_size(batch_size):
     assert make().evaluate(DATA, batch_size)["x/variance"] == near(X.var())
 
 
+@pytest.mark.slow
 def test_a_run_logs_examples_and_statistics_once_however_it_is_cut(tmp_path):
     def fit(out, fail_at=None):
         def read(reads):
