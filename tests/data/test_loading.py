@@ -102,6 +102,7 @@ def scaled(batch, rng):
     return batch | {"x": SCALE * batch["x"]}
 
 
+@pytest.mark.slow
 def test_a_module_variable_that_workers_would_miss_is_noticed(monkeypatch):
     monkeypatch.setitem(globals(), "SCALE", 10)
     with pytest.raises(onward.UsageError, match="made the first batch's 'x' differently"):
@@ -150,19 +151,18 @@ def unusual():
     raise UnusualError(1, 2)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("fault", "workers", "kind", "message"),
     [
+        (lambda: 1 / 0, THREADS, ZeroDivisionError, "reading example 17 of train"),
         (
             lambda: 1 / 0,
             1,
             ZeroDivisionError,
             r"(?s)reading example 17 of train.*in a data worker.*test_loading",
         ),
-        (lambda: 1 / 0, THREADS, ZeroDivisionError, "reading example 17 of train"),
-        pytest.param(
-            unusual, 1, onward.OnwardError, r"(?s)UnusualError: 1 and 2.*example 17", marks=pytest.mark.slow
-        ),
+        (unusual, 1, onward.OnwardError, r"(?s)UnusualError: 1 and 2.*example 17"),
         (
             lambda: os.kill(os.getpid(), signal.SIGKILL),
             1,
@@ -175,13 +175,7 @@ def unusual():
             onward.OnwardError,
             r"stuck for 1 second.*\b17\b",
         ),
-        pytest.param(
-            lambda: time.sleep(999),
-            {"count": 1, "timeout": "20 seconds"},
-            onward.OnwardError,
-            "stuck",
-            marks=pytest.mark.slow,
-        ),
+        (lambda: time.sleep(999), {"count": 1, "timeout": "20 seconds"}, onward.OnwardError, "stuck"),
     ],
 )
 def test_a_worker_that_fails_ends_the_run_with_a_reason_at_the_step_that_needs_it(

@@ -95,6 +95,7 @@ def test_each_width_compiles_once_and_the_padding_is_logged(buckets, compilation
     assert "Compiling again" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_every_form_of_ragged_data_trains_to_the_same_bits_also_when_resumed(tmp_path):
     data = sequences()
     onward.save_data(tmp_path / "data.npz", data)
@@ -156,6 +157,7 @@ def test_where_the_mask_goes():
     assert own.keys() == {"x", "x_mask"} and own["x_mask"].tolist() == [[1, 0], [0, 0], [1, 0]]
 
 
+@pytest.mark.slow
 def test_a_ready_loss_hands_the_model_its_mask_and_ignores_padded_targets():
     class Centre(nnx.Module):
         def __init__(self):
