@@ -79,7 +79,7 @@ def commands() -> None:
 def logging_and_guard(sizes: tuple[int, ...], steps: int) -> None:
     data, usual, without = rows(6400, sizes[0]), trainer_for(*sizes), trainer_for(*sizes)
     with (
-        mock.patch.object(tuning._CpuTuning, "apply_if", lambda _, __, change, state: change(state)),
+        mock.patch.object(tuning.Tuning, "apply_if", lambda _, __, change, state: change(state)),
         mock.patch.object(tuning, "folded_squared_norm", lambda _: np.float32(0)),
     ):
         lap_seconds(without, data, steps, batch_size=64)  # It keeps the program that it compiles here.

@@ -12,8 +12,8 @@ HEAD = """\
 # Settings
 
 Every key of a [config file](config.md). In Python, `seed`, `state`, `context` and the keys from `freeze`
-to `cpu_rewrites` are arguments of `Trainer`. `duration` and the keys from `log` to `time_limit` are
-arguments of `fit`. Those under `optimizer` and `warm_start` go to the functions of those names. Of those
+to `cpu_rewrites` are arguments of `Trainer`. `duration` and the keys from `log` to `updates_per_dispatch`
+are arguments of `fit`. Those under `optimizer` and `warm_start` go to the functions of those names. Of those
 under `data`, `preprocess` goes to `Trainer`, `split` to `split_data`, and the rest to `fit`. A block is a
 dict. `data.dir`, `gpu_memory` and `stall_timeout` are the command line's alone.
 

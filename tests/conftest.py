@@ -67,7 +67,7 @@ def _cache_home(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _compile_cache(request):
-    uncached = request.node.get_closest_marker("uncached") or "reach_the_compiler" in request.node.name
+    uncached = request.node.get_closest_marker("uncached")
     if uncached:
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()

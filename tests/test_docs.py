@@ -11,7 +11,12 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *ROOT.glob("examples/*/README.md"),
+]
 SAMPLE = re.compile(r"^```(python|yaml|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 WITH_DOCTESTS = sorted(path for path in ROOT.glob("src/**/*.py") if ">>> " in path.read_text())
 

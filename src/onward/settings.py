@@ -126,7 +126,9 @@ class Settings(pydantic.BaseModel):
         if "." in str(name):
             outer, _, inner = str(name).partition(".")
             return f"Dots are for the command line. Nest it: {outer}: {{{inner}: ...}}"
-        misplaced = [key for key, _ in cls.walk() if key.endswith(f".{name}")]
+        fields = dict(cls.walk())
+        misplaced = [key for key in fields if key.endswith(f".{name}")]
+        misplaced.sort(key=lambda key: not fields[key].is_required())
         return f"Did you mean {misplaced[0]!r}?" if misplaced else suggest(name, cls.model_fields)
 
 

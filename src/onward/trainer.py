@@ -22,7 +22,7 @@ from onward.data.streams import Stream
 from onward.engine.initialization import split_state
 from onward.engine.model import split_model
 from onward.engine.settings import TrainerSettings
-from onward.engine.state import MODEL_GROUPS, make_controls
+from onward.engine.state import MODEL_GROUPS
 from onward.errors import UsageError, brief, listing
 from onward.logs.display import Display, make_display
 from onward.metrics import Statistic
@@ -202,7 +202,7 @@ class Trainer(Inference):
     ) -> list[dict[str, float]]:
         """Trains until `duration` is reached. If `out` holds a checkpoint, training resumes from there.
 
-        >>> import onward
+        >>> import numpy as np, onward
         >>> trainer = Trainer(np.zeros(()), lambda w, y: (w - y) ** 2, onward.optimizer("sgd", 0.5))
         >>> history = trainer.fit(np.ones(8), batch_size=4, duration=2, eval={"val": np.ones(2)}, verbose=0)
         >>> history[-1]["step"], history[-1]["val/loss"]
@@ -248,8 +248,9 @@ class Trainer(Inference):
         settings = FitSettings.parse(given | {"duration": duration})
         if verbose not in (0, 1, 2):
             raise UsageError(f"expected 0, 1 or 2, but got {brief(verbose)}.", "verbose")
-        needing_a_folder = [name for name in ("checkpoint", "fresh", "accept_changes") if arguments[name]]
+        needing_a_folder = ["checkpoint"] if checkpoint else []
         needing_a_folder += [f"log.{name}" for name in settings.log.needing_a_folder()]
+        needing_a_folder += [name for name in ("fresh", "accept_changes") if arguments[name]]
         if needing_a_folder and out is None:
             raise UsageError("it needs a run folder. Pass out='runs/first', say.", needing_a_folder[0])
         loading = Loading.parse({name: arguments[name] for name in Loading.model_fields})
@@ -281,7 +282,7 @@ class Trainer(Inference):
 
         A step whose loss or gradient is not finite changes no weight, and returns NaN as its loss.
 
-        >>> import onward
+        >>> import numpy as np, onward
         >>> trainer = Trainer(np.zeros(()), lambda w, y: (w - y) ** 2, onward.optimizer("sgd", 0.5))
         >>> [float(trainer.step(np.ones(4))["loss"]) for _ in range(2)]
         [1.0, 0.0]
@@ -307,7 +308,7 @@ class Trainer(Inference):
             overrides["lr"] = lr if isinstance(lr, jax.Array) else check_rate(lr, "lr")
         if loss_weight is not None:
             overrides["loss_weight"] = loss_weight
-        controls = core.placement.own(make_controls(**overrides)) if overrides else None
+        controls = core.controls(**overrides) if overrides else None
         if context is not None and "context" not in core.train_step.objective.loss.wants:
             raise UsageError("it is given, but the loss has no `context` parameter. Add one.", "context")
         batch, ids = split_ids(batch)
@@ -336,6 +337,7 @@ class Trainer(Inference):
     ) -> LoadReport:
         """Loads pretrained weights whose names match, and resets the optimizer and the moving average.
 
+        >>> import numpy as np
         >>> trainer = Trainer({"encoder": np.zeros(2), "head": np.zeros(2)}, lambda model, batch: 0.0)
         >>> pretrained = {"body": np.ones(2)}
         >>> report = trainer.warm_start(pretrained, rename={"body": "encoder"}, skip="head", verbose=0)
@@ -376,6 +378,7 @@ class Trainer(Inference):
     ) -> list[str]:
         """Sets the weights of least magnitude to zero, once, and resets the optimizer and the moving average.
 
+        >>> import numpy as np
         >>> trainer = Trainer({"kernel": np.array([[1.0], [-5.0]])}, lambda model, batch: 0.0)
         >>> trainer.prune(0.5), trainer.model["kernel"].tolist()
         (['kernel'], [[0.0], [-5.0]])

@@ -35,6 +35,7 @@ def running_mean(weights):
     return weights[name]
 
 
+@pytest.mark.slow_after(1)
 @every_library
 def test_it_learns_resumes_bit_for_bit_and_hands_back_a_native_model(library, tmp_path, compilations):
     def fit(duration, out):
@@ -60,6 +61,7 @@ def test_it_learns_resumes_bit_for_bit_and_hands_back_a_native_model(library, tm
     np.testing.assert_array_equal(layer(weights_of(other), "head")[0], layer(weights_of(whole), "head")[0])
 
 
+@pytest.mark.slow_after(1)
 @every_library
 def test_dropout_follows_the_seed_differs_by_step_and_is_off_in_evaluation(library):
     start = weights_of(make(library))
@@ -76,6 +78,7 @@ def test_dropout_follows_the_seed_differs_by_step_and_is_off_in_evaluation(libra
     np.testing.assert_array_equal(twice[:32], twice[32:])
 
 
+@pytest.mark.slow_after(1)
 @every_library
 def test_batchnorm_updates_in_training_only_and_the_models_own_loss_counts(library):
     trainer, without = make(library), make(library, model_losses=False)
@@ -97,6 +100,7 @@ def test_batchnorm_updates_in_training_only_and_the_models_own_loss_counts(libra
     np.testing.assert_allclose(pull, 0.1 * 2 * PENALTY * kernel, atol=1e-6)
 
 
+@pytest.mark.slow_after(1)
 @every_library
 def test_frozen_weights_keep_their_bits_under_decay_and_hold_no_optimizer_state(library):
     trainer = make(library, 0.1, "adamw", weight_decay=0.5, freeze=["block*"])
@@ -109,6 +113,7 @@ def test_frozen_weights_keep_their_bits_under_decay_and_hold_no_optimizer_state(
     assert len(moments) == 1 + 2 * 2 and not any("block" in name for name in moments)
 
 
+@pytest.mark.slow_after(1)
 @with_modules
 @pytest.mark.parametrize(
     "switch",
@@ -132,6 +137,7 @@ def test_a_frozen_batchnorm_uses_its_running_statistics_and_leaves_them_alone(li
     assert sum("norm" in name for name in moved) == (2 if "freeze_batchnorm" in switch else 0)
 
 
+@pytest.mark.slow_after(1)
 @with_modules
 def test_recomputing_keeps_the_dropout_draws_and_updates_batchnorm_once(library):
     stored, recomputed = make(library), make(library, recompute="block")
@@ -143,6 +149,7 @@ def test_recomputing_keeps_the_dropout_draws_and_updates_batchnorm_once(library)
     assert lowered(recomputed).count("dot_general") == lowered(stored).count("dot_general") + 1
 
 
+@pytest.mark.slow_after(1)
 @every_library
 @pytest.mark.parametrize("precision", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 def test_half_precision_computes_in_16_bits_over_float32_weights(library, precision):

@@ -24,6 +24,7 @@ def loss(model, batch, state):
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean(), {}, state
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("recompute", [(), "layers/*"])
 def test_stateful_layers_match_a_hand_written_loop(recompute):
     model, state = eqx.nn.make_with_state(build)(jax.random.key(0))

@@ -42,11 +42,13 @@ def subclassed():
     return model
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("recompute", [(), "*"])
 def test_a_subclassed_model_gets_the_update_that_keras_gives_it(recompute):
     assert_same_update_as_keras(subclassed, BATCH, recompute=recompute)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Layer 'gru.* was passed an input with a mask")  # It uses the mask up.
 @pytest.mark.parametrize("recompute", [(), pytest.param("*", marks=pytest.mark.slow)])
 def test_masks_reach_a_recurrent_layer(recompute):

@@ -48,6 +48,7 @@ def test_it_waits_for_a_run_evaluates_each_checkpoint_and_ends_with_it(project, 
     assert [row["step"] for row in expected] == [5, 10, 15, 20]
 
 
+@pytest.mark.slow
 def test_it_passes_over_what_is_deleted_or_damaged_and_repeats_nothing(
     project, onward_cli, tmp_path, monkeypatch
 ):
@@ -101,6 +102,7 @@ def test_a_run_that_is_replaced_is_built_anew_and_no_other_row_counts_as_its_own
     assert other.out.startswith("step 5")
 
 
+@pytest.mark.slow
 def test_a_watcher_that_retention_outruns_takes_the_newest_and_keeps_its_patience(
     project, onward_cli, monkeypatch
 ):

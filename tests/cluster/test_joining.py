@@ -95,6 +95,7 @@ def test_mistakes_in_the_layout_are_explained(flags, message, project, onward_cl
     assert message in onward_cli("train", project, *flags.split(), code=2).err
 
 
+@pytest.mark.slow
 def test_a_gpus_memory_is_taken_as_needed_up_to_the_cap(project, onward_cli, monkeypatch):
     from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 

@@ -15,6 +15,8 @@ import onward
 from onward.cpu.rewrite import rewritten
 from tests.support import assert_close, lowered_update
 
+pytestmark = pytest.mark.real_compiler
+
 
 def both(function, *arguments):
     return [jax.device_get(jax.jit(each)(*arguments)) for each in (rewritten(function), function)]
@@ -37,6 +39,7 @@ def draws(key, number):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["typed", "raw", "rbg", "older"])
 def test_random_draws_are_jaxs_own(kind):
     make = {"raw": jax.random.PRNGKey, "rbg": lambda seed: jax.random.key(seed, impl="rbg")}
@@ -53,6 +56,7 @@ def test_a_dropout_mask_takes_no_loop_and_narrow_draws_are_left_alone():
     np.testing.assert_array_equal(*both(lambda key: jax.random.bits(key, (9,), jnp.uint8), key))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("seed", range(8))
 def test_a_pooling_gradient_is_the_same_even_among_ties(seed):
     rng = np.random.default_rng(seed)
@@ -72,6 +76,7 @@ def test_a_pooling_gradient_is_the_same_even_among_ties(seed):
         np.testing.assert_array_equal(*both(gradient(*how), x))
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("seed", range(18))
 def test_a_convolution_in_any_layout_has_the_same_gradients(seed):
     rng = np.random.default_rng(seed)
@@ -92,6 +97,7 @@ def test_a_convolution_in_any_layout_has_the_same_gradients(seed):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_depthwise_convolution_and_its_gradients_need_none_of_xlas(dtype):
     rng = np.random.default_rng(0)
@@ -122,6 +128,7 @@ def products_in_loops(function, *arguments):
     return len(re.findall(r" dot\(.*while/body", program))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_a_recurrent_layer_has_the_same_gradients_from_fewer_products(seed):
     rng = np.random.default_rng(seed)
@@ -137,6 +144,7 @@ def test_a_recurrent_layer_has_the_same_gradients_from_fewer_products(seed):
     assert products_in_loops(rewritten(gradient), weights, x) < products_in_loops(gradient, weights, x)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("case", ["used twice", "recomputed", "twice over", "by example", "large batch"])
 def test_other_loops_have_the_same_gradients(case):
     def step(weight, h, x):
@@ -160,6 +168,7 @@ def test_other_loops_have_the_same_gradients(case):
         assert products_in_loops(rewritten(function), *arguments) == products_in_loops(function, *arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(5,), (2**15,), (181, 187), (3, 3, 64, 65)])
 def test_the_guard_sees_every_element_of_a_gradient(shape):
     values = np.random.default_rng(0).normal(size=shape).astype(np.float32)
@@ -188,6 +197,7 @@ class Stack(nnx.Module):
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"microbatches": 4}, {"recompute": "first"}, {"microbatches": 2, "devices": 2}], ids=str
 )
@@ -212,6 +222,7 @@ def test_a_convolution_inside_a_shard_map_gets_the_layout_too():
     assert set(re.findall(r"dim_numbers = (.*?)x", lowered(gradient, *arguments))) == {"[b, 0, 1, f]"}
 
 
+@pytest.mark.slow
 def test_a_loss_can_be_debugged_without_jit():
     def train():
         trainer = onward.Trainer(

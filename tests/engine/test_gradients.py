@@ -37,6 +37,7 @@ def test_a_batch_that_does_not_divide_is_explained():
         line_trainer(microbatches=2).step(blobs(8) | {"class_weight": np.ones(2)})
 
 
+@pytest.mark.slow
 def test_the_program_does_not_grow_with_the_microbatches():
     def count(layer, operation, microbatches):
         trainer = onward.Trainer(layer, lambda m, b: m(b) ** 2, optax.sgd(0.1), microbatches=microbatches)

@@ -18,6 +18,8 @@ class Block(nnx.Module):
         return x + self.again(nnx.gelu(self.layer(nnx.gelu(x))))
 
 
+@pytest.mark.slow
+@pytest.mark.real_compiler
 @pytest.mark.parametrize("kind", ["dense", pytest.param("conv", marks=pytest.mark.slow)])
 def test_microbatches_and_recomputation_each_need_a_third_of_the_memory_or_less(kind):
     model, batch = nnx.Sequential(*(Block(kind, nnx.Rngs(i)) for i in range(16))), np.ones((64, 512, 8), "f4")

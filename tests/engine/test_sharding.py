@@ -101,6 +101,8 @@ def test_each_device_gets_its_own_rows_and_draws_what_one_device_would():
     assert seen[-1].shard_shape((16, 4)) == (2, 4)
 
 
+@pytest.mark.real_compiler
+@pytest.mark.slow
 def test_with_fsdp_each_of_8_devices_holds_at_most_a_sixth_from_creation_to_restoring(tmp_path):
     built_whole = []
 
@@ -137,6 +139,7 @@ def test_with_fsdp_each_of_8_devices_holds_at_most_a_sixth_from_creation_to_rest
     )
 
 
+@pytest.mark.slow
 def test_rules_split_a_weight_with_its_moments_and_the_loss_can_name_the_mesh():
     def loss(model, batch):
         return classify(model, batch | {"x": jax.lax.with_sharding_constraint(batch["x"], P("data"))})
@@ -151,6 +154,7 @@ def test_rules_split_a_weight_with_its_moments_and_the_loss_can_name_the_mesh():
     assert parts["model/hidden/bias"] == (8,)
 
 
+@pytest.mark.slow
 def test_a_run_saved_on_one_layout_goes_on_with_another_from_the_next_example(tmp_path, capsys):
     whole, first, second = (Examples(blobs(100)) for _ in range(3))
     fit(reference := trainer_on(1), train=whole)
@@ -212,6 +216,7 @@ def needs_a_value(rngs):
     return nnx.Linear(4, int(jnp.sqrt(16.0)), rngs=rngs)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("build", [keeps_an_array_aside, needs_a_value])
 def test_a_builder_that_cannot_be_traced_is_run_whole_with_a_notice(build, capsys):
     losses = [
@@ -239,6 +244,7 @@ def test_divergence_is_explained_on_several_devices():
         )
 
 
+@pytest.mark.uncached
 def test_compiler_options_and_deterministic_reach_the_compiler(tmp_path):
     options = {"xla_dump_to": str(tmp_path)}
     # A constant of its own, or the executable might come from the cache.

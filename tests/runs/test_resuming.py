@@ -216,6 +216,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_is_set_aside_even_when_the_run_had_finished(damage, run, finished_once, capsys):
     DAMAGE[damage](run / "checkpoints/12")
@@ -262,4 +263,14 @@ def test_a_newer_format_is_refused_by_name(run):
     for attempt in (lambda: fit(run), lambda: fit(run, fresh=True), lambda: onward.load_weights(run)):
         with pytest.raises(onward.UsageError, match=r"run format 99, from Onward 9\.0.*Upgrade"):
             attempt()
+    assert contents(run) == before
+
+
+def test_a_checkpoint_that_the_disk_refuses_to_read_is_not_taken_for_damaged(run):
+    manifest = run / "checkpoints/12/manifest.json"
+    manifest.unlink()
+    manifest.mkdir()
+    before = contents(run)
+    with pytest.raises(onward.UsageError, match=r"Could not read .*manifest.json: Is a directory"):
+        fit(run, duration=20)
     assert contents(run) == before

@@ -81,6 +81,7 @@ SCORES = [9, 8, 8.5, 7, 6.95, NAN, 6.91, 1, 1, 1, 1, 1]
 EARLY = {"metric": "loss", "patience": 3, "min_gain": 0.1}
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("stops", [[], [3, 5, 6], [7]])
 def test_early_stopping_ends_at_the_same_step_and_stays_finished(tmp_path, stops):
     for stop in stops:

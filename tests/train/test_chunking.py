@@ -79,6 +79,7 @@ def test_chunks_of_any_length_give_the_same_bits_and_logs(tmp_path, monkeypatch,
     assert plain == [pytest.approx(row, rel=1e-3) for row in rows]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("devices", [1, 4])
 def test_a_chunk_makes_the_updates_of_a_hand_written_loop(lengths, devices):
     data, order = Examples(blobs()), optax.sgd(0.05, momentum=0.9)
@@ -131,6 +132,7 @@ def test_slow_updates_go_in_chunks_that_a_signal_can_wait_for(monkeypatch, lengt
     assert lengths == [1, 3, 3, 3]
 
 
+@pytest.mark.slow
 def test_the_choice_follows_the_sizes_and_is_recorded(tmp_path):
     def chosen(name, trainer, data, **options):
         trainer.fit(data, batch_size=8, duration=1, out=tmp_path / name, verbose=0, **options)

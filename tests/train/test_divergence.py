@@ -5,7 +5,6 @@ import optax
 import pytest
 
 import onward
-from onward.engine.state import make_controls
 from tests.support import (
     Examples,
     assert_close,
@@ -55,6 +54,7 @@ def test_a_bad_step_leaves_no_trace_in_any_array(cpu_rewrites):
     assert (trainer.steps_done, trainer.steps_skipped) == (2, 1)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("step", [1, 4])
 def test_by_default_it_stops_explains_and_saves_the_last_good_state(step, tmp_path):
     examples = examples_by_step()[step - 1]
@@ -80,7 +80,7 @@ def test_by_default_it_stops_explains_and_saves_the_last_good_state(step, tmp_pa
 def test_updates_queued_behind_a_bad_one_change_nothing():
     trainer, good = line_trainer(), line_trainer()
     for batch in (blobs(), poisoned(0), blobs(), blobs()):
-        trainer._core.update(batch, make_controls(skips_allowed=0))
+        trainer._core.update(batch, trainer._core.controls(skips_allowed=0))
     trainer._core.release_halt()
     good.step(blobs())
     assert same_bits(trainer.model, good.model) and trainer.steps_done == 1

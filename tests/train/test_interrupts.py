@@ -55,6 +55,7 @@ def test_an_interrupt_at_any_moment_of_your_own_loop_never_loses_the_state():
     assert same_bits(trainer.model, straight.model)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("during", ["evaluation", "callback"])
 @pytest.mark.parametrize("step", [5, 10])
 @pytest.mark.parametrize("error", [SystemExit, ZeroDivisionError])

@@ -61,6 +61,7 @@ def test_a_live_run_traces_its_range_and_ends_with_the_same_bits(tmp_path):
     )
 
 
+@pytest.mark.uncached
 def test_time_goes_to_the_part_that_spent_it(tmp_path, monkeypatch):
     """Each part moves the clock on by hours, beside which real time is nothing."""
     spent = [0.0]
@@ -86,6 +87,7 @@ def test_time_goes_to_the_part_that_spent_it(tmp_path, monkeypatch):
     assert hours == pytest.approx({"data": 8, "compute": 3, "logging": 20 / 4, "saving": 42 / 6}, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_trace_that_cannot_start_or_is_cut_short_harms_nothing(tmp_path, capsys):
     with jax.profiler.trace(str(tmp_path / "users")):
         fit(line_trainer(), tmp_path / "busy", profile="2-3")
@@ -106,6 +108,7 @@ def test_a_bad_range_is_refused(steps, tmp_path):
         fit(line_trainer(), tmp_path, profile=steps)
 
 
+@pytest.mark.slow
 def test_the_command_keeps_a_trace_and_no_run(project, onward_cli, tmp_path):
     found = json.loads(onward_cli("profile", project, "checkpoint.mirror=bucket", "--steps", 4, "--json").out)
     assert found["steps"] == [6, 9] and found["compile_seconds"] > 0 and found["flops_per_second"] > 0

@@ -12,7 +12,7 @@ from onward.checkpoint.retention import Score
 from onward.logs.details import Detail
 from onward.train import plan
 from onward.train.tasks import Task, make_tasks
-from tests.support import ROOT, blobs, line_trainer, logged, same_bits
+from tests.support import ROOT, blobs, line_trainer, logged, record_of, same_bits
 
 LR = 0.1
 
@@ -123,3 +123,24 @@ def test_progress_is_written_as_the_released_format_has_it():
         saved = json.loads(manifest.read_text())["checkpoint"]["progress"]
         assert Progress.from_json(saved).to_json() == saved
     assert saved["step"] == 7
+
+
+def test_a_watcher_sees_each_value_on_its_period_once_whatever_the_clock_does(add_task, tmp_path):
+    seen = []
+
+    class Watcher(Task):
+        def __call__(self, context):
+            seen.append((context.progress.step, "val/loss" in context.new_metrics))
+            return {}
+
+    add_task(Watcher("watcher", every=None))
+    val = onward.EvalSet(np.ones(2), every=3)
+    fit(tmp_path, duration=7, eval={"val": val}, checkpoint={"every": "0.000001 seconds"})
+    assert seen == [(2, False), (3, True), (4, False), (6, False), (6, True)]
+
+
+def test_of_two_reasons_to_stop_at_one_step_the_earlier_one_is_recorded(tmp_path):
+    early_stopping = {"metric": "val/loss", "patience": 1, "min_gain": 100.0}
+    callback = onward.Callback(lambda run: run.stop("the callback's"), every=4)
+    fit(tmp_path, eval={"val": np.ones(2)}, early_stopping=early_stopping, callbacks=[callback])
+    assert record_of(tmp_path)["reason"] == "val/loss has not improved since step 2"

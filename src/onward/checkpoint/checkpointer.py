@@ -17,6 +17,7 @@ from onward.data.schema import Schema
 from onward.engine.precision import SCALE_COUNTERS
 from onward.engine.sharding import Placement
 from onward.engine.state import TrainState
+from onward.errors import UsageError
 from onward.utils.distributed import whole
 from onward.utils.trees import Arrays
 
@@ -89,17 +90,18 @@ class Checkpointer:
         if self._failure:
             raise self._failure
 
-    def when_idle(self, action: Callable[[], None]) -> None:
-        """Does `action` now if no save is being written, and otherwise afterwards, without waiting."""
+    def close(self, then: Callable[[], None]) -> None:
+        """Frees its memory and calls `then`, once no save is being written. It doesn't wait for that."""
 
-        def later() -> None:
+        def release() -> None:
             self._idle.wait()
-            action()
+            self._copies = {}
+            then()
 
         if self._idle.is_set():
-            action()
+            release()
         else:
-            threading.Thread(target=later, daemon=True).start()
+            threading.Thread(target=release, daemon=True).start()
 
     def restore(self, folder: Path, like: TrainState, repair: str, skip: tuple[str, ...] = ()) -> Checkpoint:
         """Reads a checkpoint onto the devices.
@@ -112,13 +114,17 @@ class Checkpointer:
 
         Raises:
             CheckpointError: The checkpoint is damaged.
-            UsageError: Its arrays differ from those of `like` in name, shape or type.
+            UsageError: The disk refuses to read it, or its arrays differ from those of `like`.
         """
         saved: dict[str, np.ndarray] = {}
 
         def read() -> dict[str, Any]:
-            saved.update(read_checkpoint(folder, lambda name: not name.startswith(skip)))
-            manifest = Manifest.read(folder)
+            try:
+                saved.update(read_checkpoint(folder, lambda name: not name.startswith(skip)))
+                manifest = Manifest.read(folder)
+            except OSError as error:  # It may well be whole, so it must not be set aside as damaged.
+                problem = f"Could not read {error.filename or folder}: {error.strerror or error}."
+                raise UsageError(f"{problem} Check the disk and the permissions, and try again.") from error
             return {"schema": manifest.data, "progress": manifest.progress}
 
         host = self._group.from_leader(read)

@@ -73,7 +73,7 @@ class Experiment:
         bind(config.model.use, config.model.arguments, "model")
         UserFunction(build_function(config.loss, "loss"), "loss")
         self.optimizer()
-        Plan(self.training_data, config, self.eval_sets(), self.callbacks())
+        Plan(self.plan.data, config, self.eval_sets(), self.callbacks())
 
     def train(
         self,
@@ -88,7 +88,7 @@ class Experiment:
         optimizer = self.optimizer()
         source = self.splits["train"]
         eval_sets = self.eval_sets()
-        data = self.training_data
+        data = self.plan.data
         spec: Spec = {}
         # Reading a batch for its shapes would go back over data that a resumed run has used.
         if source.runs_user_code and not fresh:
@@ -117,7 +117,7 @@ class Experiment:
     def preview(self) -> "Preview":
         """The trainer and its batches before the first update, without evaluation or callbacks."""
         optimizer = self.optimizer()
-        plan = Plan(self.training_data, self.config, {}, [])
+        plan = self.plan
         with contextlib.closing(make_display(1)) as display:
             loader = Loader(plan.data, working=display.working)
         say_notes(display, [loader.pipeline.source])
@@ -148,10 +148,11 @@ class Experiment:
         return self._function(self.config.data.transform, "data.transform")
 
     @functools.cached_property
-    def training_data(self) -> TrainingData:
+    def plan(self) -> Plan:
+        """The run without its evaluation sets and callbacks, which some commands never need."""
         source = self.splits["train"]
         stages = Stage.of(preprocess=self.preprocess, transform=self.transform)
-        return TrainingData(source, self.config.data, stages, self.config.seed)
+        return Plan(TrainingData(source, self.config.data, stages, self.config.seed), self.config, {}, [])
 
     def eval_sets(self) -> dict[str, EvalSet]:
         config = self.config

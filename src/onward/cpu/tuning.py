@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from onward.cpu.norms import folded_squared_norm
 from onward.cpu.rewrite import rewritten
-from onward.utils.trees import squared_norm
+from onward.utils.trees import PyTree, squared_norm
 
 T = TypeVar("T")
 
@@ -18,48 +18,37 @@ _DISABLED_PASSES = "xla_disable_hlo_passes"
 _YNNPACK = "xla_cpu_experimental_ynn_fusion_type"
 
 
+@dataclass(frozen=True)
 class Tuning:
-    """The plain way to run an update, which is what an accelerator gets."""
+    """How to run an update. When it is off, each method gives the plain way, which an accelerator gets."""
 
-    # An accelerator works through its queue while the host goes on, and a GPU's loop waits for the host.
-    uses_chunks = False
+    is_on: bool
+    devices: int
+
+    @property
+    def uses_chunks(self) -> bool:
+        # An accelerator works through its queue while the host goes on, and a GPU's loop waits for the host.
+        return self.is_on and self.devices == 1
 
     def rewrite(self, function: Callable[..., T]) -> Callable[..., T]:
         """The same function up to rounding, with slow operations replaced."""
-        return function
+        return rewritten(function) if self.is_on else function
 
     def squared_norm(self, gradient: jax.Array) -> jax.Array:
-        return squared_norm(gradient)
+        return folded_squared_norm(gradient) if self.is_on and self.devices == 1 else squared_norm(gradient)
 
-    def apply_if(self, condition: jax.Array, change: Callable[[T], T], state: T) -> T:
+    def apply_if(self, condition: jax.Array, change: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
         """`change(state)` if the condition holds, and otherwise `state`."""
-        # An accelerator selects in place, and a branch would wait for the host to read its condition.
-        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(state), state)  # type: ignore[no-any-return]
+        # The CPU can't select in place, which takes over twice as long as a branch for a large model. An
+        # accelerator can, and there a branch would wait for the host to read its condition.
+        if self.is_on:
+            return jax.lax.cond(condition, change, lambda state: state, state)
+        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(state), state)
 
     def compiler_options(self, given: dict[str, Any], recomputes: bool) -> dict[str, Any]:
-        """The user's options, and any that this tuning adds."""
-        return given
-
-
-@dataclass(frozen=True)
-class _CpuTuning(Tuning):
-    is_one_device: bool
-
-    @property
-    def uses_chunks(self) -> bool:  # type: ignore[override]
-        return self.is_one_device
-
-    def rewrite(self, function: Callable[..., T]) -> Callable[..., T]:
-        return rewritten(function)
-
-    def squared_norm(self, gradient: jax.Array) -> jax.Array:
-        return folded_squared_norm(gradient) if self.is_one_device else squared_norm(gradient)
-
-    def apply_if(self, condition: jax.Array, change: Callable[[T], T], state: T) -> T:
-        # The CPU can't select in place, which takes over twice as long as a branch for a large model.
-        return jax.lax.cond(condition, change, lambda state: state, state)  # type: ignore[no-any-return]
-
-    def compiler_options(self, given: dict[str, Any], recomputes: bool) -> dict[str, Any]:
+        """The user's options, and those that suit the CPU."""
+        if not self.is_on:
+            return given
         options = dict(given)
         if jax.__version_info__ < (0, 11) and _YNNPACK not in os.environ.get("XLA_FLAGS", ""):
             # This is the default less convolutions, to which YNNPACK gives one core, and Eigen all.
@@ -69,10 +58,3 @@ class _CpuTuning(Tuning):
             earlier = options.get(_DISABLED_PASSES, "")
             options[_DISABLED_PASSES] = f"{earlier},cse_barrier_expander".removeprefix(",")
         return options
-
-
-def choose_tuning(platform: str, devices: int, is_on: bool) -> Tuning:
-    """The tuning for so many devices of a platform. It follows from these alone, and never from a clock."""
-    if platform == "cpu" and is_on:
-        return _CpuTuning(is_one_device=devices == 1)
-    return Tuning()

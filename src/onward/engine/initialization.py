@@ -61,16 +61,18 @@ def initialize(
     If the state is split among devices and `given` is a function, `make` runs under `jit`. The whole model
     then never has to fit on one device.
     """
+    failure = None
     if placement.splits_state and is_builder(given):
         try:
             return _make_under_jit(make, placement, role)
         except UsageError:
             raise
         except Exception as error:  # A real mistake is raised again below, without the trace around it.
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            warn(f"The {role} can't be built under jit, so it was built whole and then split. {cause}")
+            failure = f"{type(error).__name__}: {error}".splitlines()[0]
     static, arrays, placement = make()
     _check_same_in_all_processes(arrays, placement, role)
+    if failure:
+        warn(f"The {role} can't be built under jit, so it was built whole and then split. {failure}")
     return static, placement.own(arrays), placement
 
 

@@ -74,7 +74,7 @@ class TrainState:
     def flatten(self) -> Arrays:
         """Every array under the name that it has in a checkpoint, with random keys as their raw data."""
         flat: Arrays = {}
-        for group, arrays in vars(self).items():
+        for group, arrays in sorted(vars(self).items()):
             flat |= {_saved_name(group, name): as_raw(array) for name, array in arrays.items()}
         return flat
 
@@ -111,20 +111,17 @@ class Controls(TypedDict):
     skips_allowed: jax.Array  # So many non-finite steps in a row are skipped, and the next one halts.
 
 
-def make_controls(
-    lr: ArrayLike = np.nan,
-    lr_scale: ArrayLike = 1.0,
-    loss_weight: ArrayLike = 1.0,
-    skips_allowed: int = MAX_STEPS,
-) -> Controls:
-    """The controls, in the same types however they were given, so that one executable takes them all."""
-    controls: Any = {"skips_allowed": np.int32(skips_allowed)}
-    for key, value in {"lr": lr, "lr_scale": lr_scale, "loss_weight": loss_weight}.items():
-        if np.ndim(value):
-            repair = "To weight examples, return onward.mean(errors, where=weights) from the loss."
-            raise UsageError(f"expected one number, but got shape {np.shape(value)}. {repair}", key)
-        controls[key] = value.astype(float) if isinstance(value, jax.Array) else np.asarray(value, float)
-    return controls  # type: ignore[no-any-return]
+DEFAULT_CONTROLS = {"lr": np.nan, "lr_scale": 1.0, "loss_weight": 1.0, "skips_allowed": MAX_STEPS}
+
+
+def as_control(name: str, value: ArrayLike) -> ArrayLike:
+    """A control in the same type however it was given, so that one executable takes them all."""
+    if np.ndim(value):
+        repair = "To weight examples, return onward.mean(errors, where=weights) from the loss."
+        raise UsageError(f"expected one number, but got shape {np.shape(value)}. {repair}", name)
+    if isinstance(value, jax.Array):
+        return value.astype(float)
+    return np.asarray(value, np.int32 if name == "skips_allowed" else float)
 
 
 class Report(TypedDict):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from onward.cpu.tuning import Tuning, choose_tuning
+from onward.cpu.tuning import Tuning
 from onward.duration import Horizon
 from onward.engine.gradients import differentiate
 from onward.engine.loss import Context, Measurement, Objective
@@ -185,8 +185,8 @@ class TrainStep:
 
     @property
     def tuning(self) -> Tuning:
-        placement = self.placement
-        return choose_tuning(placement.platform, placement.mesh.size, self.objective.settings.cpu_rewrites)
+        is_on = self.placement.platform == "cpu" and self.objective.settings.cpu_rewrites
+        return Tuning(is_on, self.placement.mesh.size)
 
     @functools.cached_property
     def tuned_propose(self) -> Callable[..., Proposal]:

@@ -116,7 +116,7 @@ class FolderRun(Run):
             self.logger.close()
             self._claim.release()
 
-        self.checkpointer.when_idle(release)
+        self.checkpointer.close(then=release)
         if self._scratch:
             self._scratch.cleanup()
 
@@ -150,9 +150,9 @@ class FolderRun(Run):
         claim = self._claim
         with reporting_disk_errors(self._folder.path, UsageError):
             steps = claim.find_checkpoints(self._saving, self._display)
-        if steps is None:
-            return None
-        lost = None if claim.is_new_fork else claim.source.lost_step()
+            if steps is None:
+                return None
+            lost = None if claim.is_new_fork else claim.source.lost_step()
         problems = [] if lost is None else [f"The checkpoint {claim.source.checkpoint(lost)} is missing."]
         source = str(claim.source.path)
         return {"source": source, "steps": steps, "is_new_fork": claim.is_new_fork, "problems": problems}

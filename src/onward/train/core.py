@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from jax.typing import ArrayLike
 
 from onward.adapters.base import HAND_STATE
 from onward.checkpoint.checkpointer import Checkpointer
@@ -19,7 +20,15 @@ from onward.engine.model import ModelDef, split_model
 from onward.engine.precision import SCALE_COUNTERS
 from onward.engine.settings import TrainerSettings
 from onward.engine.sharding import Placement
-from onward.engine.state import MODEL, Controls, Report, TrainState, initial_counters, make_controls
+from onward.engine.state import (
+    DEFAULT_CONTROLS,
+    MODEL,
+    Controls,
+    Report,
+    TrainState,
+    as_control,
+    initial_counters,
+)
 from onward.engine.step import TrainStep
 from onward.errors import UsageError, brief
 from onward.logs.display import make_display
@@ -88,7 +97,8 @@ class TrainerCore:
         self.reset(optimizer=True, ema=True)
         self.stages = Stage.of(preprocess=preprocess)
         self.schema: Schema | None = None
-        self._default_controls = self.placement.own(make_controls())
+        self._default_controls: Any = {}
+        self._default_controls = self.controls(**DEFAULT_CONTROLS)
         # The host counts along, so that asking for the step doesn't wait for the device.
         self._counted = (self.state.counters["step"], 0)
 
@@ -116,6 +126,11 @@ class TrainerCore:
         """Batches consumed, with those that the device is still working on."""
         counter, step = self._counted
         return step if counter is self._fields["counters"]["step"] else self.state.step
+
+    def controls(self, **changed: ArrayLike) -> Controls:
+        """The default controls on the devices, with these changes."""
+        placed = self.placement.own({name: as_control(name, value) for name, value in changed.items()})
+        return self._default_controls | placed  # type: ignore[no-any-return]
 
     def inputs(
         self, batch: PyTree, controls: Controls | None = None, context: Context | None = None

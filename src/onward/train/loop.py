@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import time
 
@@ -37,7 +38,7 @@ def fit(core: TrainerCore, plan: Plan, run: Run, signals: Signals, display: Disp
 
         # Nothing is written before `run.start`, so a start that is refused changes nothing.
         progress, is_resumed = restore(core, plan, run)
-        loader = trial = None
+        loader = tried = None  # A run that has made all its updates reads no training data.
         if not plan.has_ended(progress):
             delivery = Delivery(core.placement, plan.total_steps, plan.settings.log.examples, chunking.is_on)
             loader = Loader(plan.data, core.schema, progress.step, progress.stream, delivery, display.working)
@@ -47,9 +48,9 @@ def fit(core: TrainerCore, plan: Plan, run: Run, signals: Signals, display: Disp
             sources = [source for task in plan.tasks for source in task.prepare(core)]
         if loader:
             say_notes(display, [loader.pipeline.source, *sources])
-            trial = dry_run(core, plan, chunking, loader, display)
+            tried = dry_run(core, plan, chunking, loader, display)
 
-        loop = Loop(core, plan, run, signals, display, chunking, progress, trial)
+        loop = Loop(core, plan, run, signals, display, chunking, progress, tried)
         with signals.listening(), core.placement.group.in_step(), contextlib.closing(loop.profiler):
             loop.start(is_resumed)
             try:
@@ -84,6 +85,7 @@ def restore(core: TrainerCore, plan: Plan, run: Run) -> tuple[Progress, bool]:
     # A resumed run forgets whatever its settings no longer support.
     if plan.settings.best is None or not plan.settings.best.owns(progress.best):
         progress.best = None
+    # Accepting a change raises the run's revision, which lets a run that stopped early go on.
     is_reopened = progress.stop_reason is not None and run.revision > progress.revision
     if is_reopened:
         progress.stop_reason = None
@@ -106,7 +108,7 @@ class Loop:
         display: Display,
         chunking: Chunking,
         progress: Progress,
-        trial: DryRun | None,
+        tried: DryRun | None,
     ) -> None:
         self.core = core
         self.plan = plan
@@ -116,66 +118,81 @@ class Loop:
         self.progress = progress
         self.monitor = Monitor(display, plan, progress)
         traces = run.path if core.placement.group.is_leader else None
-        self.profiler = Profiler(core, plan, chunking, traces, trial.compile_seconds if trial else 0, display)
-        self._trial = trial
+        self.profiler = Profiler(core, plan, chunking, traces, tried.compile_seconds if tried else 0, display)
+        self._dry_run = tried
         # Training pauses for images only if the loss returns some, and there is a place to keep them.
-        self._logs_images = bool(trial and trial.report["images"] and run.path)
+        self._logs_images = bool(tried and tried.report["images"] and run.path)
         self._check_weights = WeightCheck(core)
+        self._controls = functools.lru_cache(maxsize=1)(core.controls)  # They seldom change.
 
     def start(self, is_resumed: bool) -> None:
         run = self.run
-        if self._trial:
-            run.record.environment["updates_per_dispatch"] = self._trial.updates_per_dispatch
+        if self._dry_run:
+            run.record.environment["updates_per_dispatch"] = self._dry_run.updates_per_dispatch
         run.start(self.progress)
-        if self._trial and run.path and self.plan.settings.log.tensorboard:
-            program = {} if is_resumed else {"program": self._trial.program_text()}
+        if self._dry_run and run.path and self.plan.settings.log.tensorboard:
+            program = {} if is_resumed else {"program": self._dry_run.program_text()}
             run.logger.annotate(self.progress.step, {"config": run.config} | program)
         self.monitor.opening(self.core, run, is_resumed)
         self._clock_zero = self.signals.seconds() - self.progress.seconds
 
     def advance(self, loader: Loader) -> None:
         """Makes updates until something is due, or until the clock calls for a checkpoint."""
-        plan, progress, monitor = self.plan, self.progress, self.monitor
-        self.run.logger.annotate(progress.step, self.profiler.reached(progress.step))
-        step = first = progress.step
-        stop = plan.next_stop(step, self._logs_images)
-        takes_histograms = plan.is_due(plan.histograms_every, stop)
-        bulk_stop = stop - 1 if takes_histograms else stop  # Histograms need the last batch by itself.
-        details: dict[str, Detail] = {}
+        progress = self.progress
+        first = progress.step
+        stop = self.plan.next_stop(first, self._logs_images)
+        self.run.logger.annotate(first, self.profiler.reached(first))
+        skips_allowed = self.plan.settings.skips_allowed
+        controls = self._controls(
+            lr_scale=progress.lr_scale, loss_weight=progress.loss_weight, skips_allowed=skips_allowed
+        )
+        queue = StepQueue(self.core, self.chunking, progress, controls, self.plan.settings.log.examples)
         began = time.monotonic()
         with self.profiler.phase("training"):
-            queue = StepQueue(self.core, self.chunking, progress, plan.settings)
             try:
-                while step < stop:
-                    batch = self.signals.abandonable(monitor.data.read, loader, step, bulk_stop - step, queue)
-                    self.profiler.saw(batch, monitor.data.last_wait)
-                    step += batch.steps
-                    if step == stop and takes_histograms:
-                        queue.flush()
-                        with self.profiler.phase("evaluation"):
-                            details = summaries.of_layers(self.core, batch.fields)
-                    queue.submit(batch)
-                    loader.consumed(progress.step)
-                    self.signals.enforce_time_limit()
-                    monitor.refresh(progress, queue)
-                    if queue.halted or plan.clock_rings(progress.seconds, self._now()):
-                        break
-                else:
-                    self._look_ahead(loader, queue, stop)
+                self._submit_batches(loader, queue, stop)
             finally:
                 # The state and the progress must agree, however we leave.
                 queue.drain()
                 progress.stream = loader.consumed(progress.step)
-                if progress.step == stop:
-                    progress.details = details
-                    if self._logs_images and plan.is_due(plan.images_every, stop):
-                        progress.details |= summaries.of_images(queue.images, "train/")
-                monitor.trained(progress.step - first, time.monotonic() - began, queue.skipped)
-                for number, identity, values in queue.examples:
-                    self.run.logger.log_examples("train", number, example_table(identity, values))
+                if progress.step < stop:
+                    progress.details = {}  # They are of an update that wasn't made.
+                elif self._logs_images and self.plan.is_due(self.plan.images_every, stop):
+                    progress.details |= summaries.of_images(queue.images, "train/")
+                self.monitor.trained(progress.step - first, time.monotonic() - began, queue.skipped)
+                for step, identity, values in queue.examples:
+                    self.run.logger.log_examples("train", step, example_table(identity, values))
         if queue.halted:
             self._check_weights()
-            raise explain_divergence(self.core, loader, queue.controls)
+            raise explain_divergence(self.core, loader, controls)
+
+    def _submit_batches(self, loader: Loader, queue: StepQueue, stop: int) -> None:
+        """Runs ahead of `progress`, which the queue moves on as the updates are done."""
+        plan = self.plan
+        progress = self.progress
+        takes_histograms = plan.is_due(plan.histograms_every, stop)
+        submitted = progress.step
+        while submitted < stop:
+            most = stop - submitted
+            if takes_histograms:  # They need the last batch by itself.
+                most -= 1
+            batch = self.signals.abandonable(self.monitor.data.read, loader, submitted, most, queue)
+            self.profiler.saw(batch, self.monitor.data.last_wait)
+            submitted += batch.steps
+            if takes_histograms and submitted == stop:
+                queue.flush()
+                with self.profiler.phase("evaluation"):
+                    progress.details = summaries.of_layers(self.core, batch.fields)
+            queue.submit(batch)
+            loader.consumed(progress.step)
+            self.signals.enforce_time_limit()
+            self.monitor.refresh(progress, queue)
+            if queue.halted or plan.clock_rings(progress.seconds, self._now()):
+                return
+        # The next batches are gathered while the device is busy, unless a task might change the data first.
+        if not any(task.runs_user_code and plan.is_due(task.every, stop) for task in plan.tasks):
+            queue.flush()
+            loader.look_ahead(stop, min(plan.next_stop(stop, self._logs_images) - stop, queue.room))
 
     def run_tasks(self) -> None:
         """Runs the tasks that are due. It works on a copy, so that either all of them count or none does."""
@@ -184,17 +201,20 @@ class Loop:
         step = progress.step
         progress.seconds = self._now()
         logged: Row = {}
-        fresh: Row = {}
-        due = [task for task in plan.tasks if task.every is None or plan.is_due(task.every, step)]
-        for task in due:
-            row = self._run_task(task, progress, fresh)
-            logged |= row
-            if task.every is None or step % task.every == 0:
-                fresh |= row
+        periodic = {task: task.every for task in plan.tasks if task.every}
+        watchers = [task for task in plan.tasks if task not in periodic]
+        for task, every in periodic.items():
+            if plan.is_due(every, step):
+                row = self._run_task(task, progress, {})
+                logged |= row
+                is_on_period = step % every == 0  # Otherwise it has run only because this is the end.
+                if row and is_on_period:
+                    for watcher in watchers:
+                        logged |= self._run_task(watcher, progress, row)
         if progress.stop_reason:  # This turns out to be the end, where everything is due.
-            for task in plan.tasks:
-                if task not in due:
-                    logged |= self._run_task(task, progress, fresh)
+            for task, every in periodic.items():
+                if not plan.is_due(every, step):
+                    logged |= self._run_task(task, progress, {})
 
         best = plan.settings.best
         if best and best.metric in logged and best.improves(logged[best.metric], progress.best):
@@ -212,6 +232,34 @@ class Loop:
         is_best = progress.best is not None and progress.best.step == step
         if is_best or step in progress.kept or plan.save.is_due(step, since, progress.seconds):
             self.save()
+
+    def _run_task(self, task: Task, progress: Progress, new_metrics: Row) -> Row:
+        """Runs one task, keeps its memory and details in `progress`, and logs and returns its numbers."""
+        epoch = progress.step / self.plan.steps_per_epoch
+        memory = progress.memory.pop(task.name, {})
+        context = TaskContext(
+            self.core, progress, epoch, memory, new_metrics, self.run, self.monitor, self.signals
+        )
+        row: Row = {}
+        with self.profiler.phase(task.phase):
+            for name, value in task(context).items():
+                if isinstance(value, str):
+                    progress.details[name] = Detail("text", value)
+                elif isinstance(value, Images):
+                    progress.details |= summaries.of_images({name: value})
+                else:
+                    row[name] = value if isinstance(value, int) else float(value)
+            if memory:  # It goes through JSON now, so that a resumed run finds the very same.
+                progress.memory[task.name] = json.loads(json.dumps(memory))
+            if task.runs_user_code:
+                # Every process of a group runs it, and a look at a clock or a file must not split them.
+                row, decisions = self.core.placement.group.from_leader(lambda: (row, progress.decisions()))
+                vars(progress).update(decisions)
+            if row:
+                self.run.checkpointer.check()
+                self.run.logger.log({"step": progress.step, "epoch": epoch, **row})
+        progress.latest |= row
+        return row
 
     def save(self) -> None:
         with self.profiler.phase("saving"):
@@ -264,39 +312,6 @@ class Loop:
             with contextlib.suppress(CheckpointError):
                 self.run.stop("failed", reason if state == "failed" else str(failure), self.progress.step)
             raise
-
-    def _run_task(self, task: Task, progress: Progress, fresh: Row) -> Row:
-        """Runs one task, keeps its memory and details in `progress`, and logs and returns its numbers."""
-        epoch = progress.step / self.plan.steps_per_epoch
-        memory = progress.memory.pop(task.name, {})
-        context = TaskContext(self.core, progress, epoch, memory, fresh, self.run, self.monitor, self.signals)
-        row: Row = {}
-        with self.profiler.phase(task.phase):
-            for name, value in task(context).items():
-                if isinstance(value, str):
-                    progress.details[name] = Detail("text", value)
-                elif isinstance(value, Images):
-                    progress.details |= summaries.of_images({name: value})
-                else:
-                    row[name] = value if isinstance(value, int) else float(value)
-            if memory:  # It goes through JSON now, so that a resumed run finds the very same.
-                progress.memory[task.name] = json.loads(json.dumps(memory))
-            if task.runs_user_code:
-                # Every process of a group runs it, and a look at a clock or a file must not split them.
-                row, decisions = self.core.placement.group.from_leader(lambda: (row, progress.decisions()))
-                vars(progress).update(decisions)
-            if row:
-                self.run.checkpointer.check()
-                self.run.logger.log({"step": progress.step, "epoch": epoch, **row})
-        progress.latest |= row
-        return row
-
-    def _look_ahead(self, loader: Loader, queue: StepQueue, step: int) -> None:
-        """Gathers the next batches while the device is busy, unless a task might change the data first."""
-        plan = self.plan
-        if not any(task.runs_user_code and plan.is_due(task.every or 1, step) for task in plan.tasks):
-            queue.flush()
-            loader.look_ahead(step, min(plan.next_stop(step, self._logs_images) - step, queue.room))
 
     def _now(self) -> float:
         """The run's time in the loop, over all its starts."""

@@ -12,11 +12,10 @@ import numpy as np
 from onward.checkpoint.progress import Progress
 from onward.cpu.chunks import Chunk
 from onward.data.pipeline import Batch
-from onward.engine.state import APPLIED, HALTED, SKIPPED, Report, make_controls
+from onward.engine.state import APPLIED, HALTED, SKIPPED, Controls, Report
 from onward.errors import UsageError
 from onward.metrics import Totals
 from onward.train.core import TrainerCore
-from onward.train.settings import FitSettings
 from onward.utils.images import Images
 from onward.utils.trees import PyTree
 
@@ -104,16 +103,18 @@ class StepQueue:
     """
 
     def __init__(
-        self, core: TrainerCore, chunking: Chunking, progress: Progress, settings: FitSettings
+        self,
+        core: TrainerCore,
+        chunking: Chunking,
+        progress: Progress,
+        controls: Controls,
+        keeps_examples: bool,
     ) -> None:
         self._core = core
         self._chunking = chunking
         self._progress = progress
-        self._keeps_examples = settings.log.examples
-        self.controls = make_controls(
-            lr_scale=progress.lr_scale, loss_weight=progress.loss_weight, skips_allowed=settings.skips_allowed
-        )
-        self.controls = core.placement.own(self.controls)
+        self._controls = controls
+        self._keeps_examples = keeps_examples
         self._first_step = progress.step
         self._began = self._gathering_since = time.monotonic()
         # The processes of a group must learn of a halt after the same update, so the clock has no say.
@@ -170,7 +171,7 @@ class StepQueue:
         # They are let go first, so that an update which fails isn't tried again by `drain`.
         gathered, identities, paddings = self._gathered, self._identities, self._paddings
         self._gathered, self._identities, self._paddings = None, [], []
-        self._dispatched.append(_Dispatch(self._core.update(gathered, self.controls), identities, paddings))
+        self._dispatched.append(_Dispatch(self._core.update(gathered, self._controls), identities, paddings))
         while self._should_read():
             self._read(self._dispatched.popleft())
         self._gathering_since = time.monotonic()

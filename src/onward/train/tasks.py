@@ -42,15 +42,14 @@ class TaskContext:
         progress: The run's `step`, its `latest` metrics, and its current `lr_scale` and `loss_weight`.
         epoch: The step, in epochs.
         memory: The task's own dict. It is saved with the checkpoint, so it must hold what JSON can.
-        fresh_metrics: What the earlier tasks have logged at this step. It leaves out those that ran only
-            because the run is ending, so that ending and extending a run changes no decision.
+        new_metrics: For a watcher, the numbers that the task before it has just logged.
     """
 
     core: TrainerCore
     progress: Progress
     epoch: float
     memory: dict[str, Any]
-    fresh_metrics: Row
+    new_metrics: Row
     run: Run
     monitor: "Monitor"
     signals: Signals
@@ -60,7 +59,7 @@ class TaskContext:
         self.progress.stop_reason = self.progress.stop_reason or reason
 
     def set(self, *, lr_scale: float | None = None, loss_weight: float | None = None) -> None:
-        """Multiplies the scheduled learning rate, or the gradient, from the next update on.
+        """Replaces the factor on the scheduled learning rate, or on the gradient, from the next update on.
 
         Raises:
             UsageError: A value is negative or not finite, or the optimizer hides its learning rate.
@@ -80,7 +79,9 @@ class Task(ABC):
 
     Args:
         name: The key of its memory in a checkpoint.
-        every: Its period in steps. With None, it runs whenever training pauses for anything else.
+        every: Its period in steps. With None it is a watcher, which runs after each task that has logged
+            numbers. It doesn't see those that are logged only because the run is ending, so that ending and
+            extending a run changes no decision.
     """
 
     phase = "evaluation"  # Where a profile counts its time.
@@ -216,7 +217,7 @@ class CallbackTask(Task):
 
 
 class EarlyStoppingTask(Task):
-    """Stops the run when a metric has had `patience` values in a row without a gain."""
+    """A watcher that stops the run when a metric has had `patience` values in a row without a gain."""
 
     def __init__(self, rule: EarlyStopping) -> None:
         super().__init__(EARLY_STOPPING, every=None)
@@ -224,9 +225,9 @@ class EarlyStoppingTask(Task):
 
     def __call__(self, context: TaskContext) -> Logged:
         rule = self._rule
-        if rule.metric not in context.fresh_metrics:
+        if rule.metric not in context.new_metrics:
             return {}
-        value = context.fresh_metrics[rule.metric]
+        value = context.new_metrics[rule.metric]
         memory = context.memory
         last_gain = self._last_gain(memory)
         if rule.improves(value, last_gain, rule.min_gain):
@@ -253,7 +254,7 @@ class EarlyStoppingTask(Task):
 def make_tasks(
     settings: FitSettings, log_every: int, evaluations: list[EvalTask], callbacks: list[CallbackTask]
 ) -> list[Task]:
-    """All of a run's tasks, in the order in which they run at a step."""
+    """All of a run's tasks. Those with a period run in this order."""
     tasks: list[Task] = [LogTask(log_every, bool(settings.skips_allowed)), *evaluations, *callbacks]
     if settings.early_stopping:
         tasks.append(EarlyStoppingTask(settings.early_stopping))
