@@ -321,7 +321,18 @@ class Trainer(Inference):
         return report["metrics"]
 
     def reset_optimizer(self) -> None:
-        """Returns the optimizer's moments and counts to their initial values. `steps_done` goes on."""
+        """Returns the optimizer's moments and counts to their initial values. `steps_done` goes on.
+
+        >>> import onward
+        >>> trainer = Trainer({"w": 0.0}, lambda model, y: (model["w"] - y) ** 2, onward.optimizer("adam"))
+        >>> metrics = trainer.step(1.0)
+        >>> trainer.reset_optimizer()
+        >>> trainer.steps_done
+        1
+
+        Raises:
+            UsageError: It is called from a callback of the trainer's own `fit`.
+        """
         self._changeable().reset(optimizer=True)
 
     def warm_start(
@@ -405,6 +416,12 @@ class Trainer(Inference):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint with the weights, the optimizer's state, the step and the seed.
+
+        >>> import onward, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     Trainer({"w": 1.0}, lambda model, batch: 0.0).save(folder)
+        ...     list(onward.load_weights(folder))
+        ['w']
 
         Args:
             path: The checkpoint's folder. An earlier checkpoint there is replaced in one step.

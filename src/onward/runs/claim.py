@@ -164,9 +164,9 @@ class Claim:
 
     def ways_out(self, can_accept: bool = False, is_mirrored: bool = False) -> str:
         """What a user can do about a run that can't go on as it is."""
-        fresh, out, accept = "fresh=True", "out=", "accept_changes=True"
-        if self.project:
-            fresh, out, accept = "onward train --fresh", "--out", "--accept-changes"
+        fresh = "onward train --fresh" if self.project else "fresh=True"
+        out = "--out" if self.project else "out="
+        accept = "--accept-changes" if self.project else "accept_changes=True"
         if is_mirrored:
             out += " and checkpoint.mirror"
         accepting = f" To go on with the change, and record it, use {accept}." if can_accept else ""

@@ -126,6 +126,7 @@ class Loop:
         self._controls = functools.lru_cache(maxsize=1)(core.controls)  # They seldom change.
 
     def start(self, is_resumed: bool) -> None:
+        """Records this start, opens the logs, and tells the user what is about to be trained."""
         run = self.run
         if self._dry_run:
             run.record.environment["updates_per_dispatch"] = self._dry_run.updates_per_dispatch

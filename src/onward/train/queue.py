@@ -168,10 +168,15 @@ class StepQueue:
         """Dispatches what has gathered, after which the trainer's state is that of the latest batch."""
         if not self._paddings:
             return
+        identities = self._identities
+        paddings = self._paddings
+        gathered = self._gathered
         # They are let go first, so that an update which fails isn't tried again by `drain`.
-        gathered, identities, paddings = self._gathered, self._identities, self._paddings
-        self._gathered, self._identities, self._paddings = None, [], []
-        self._dispatched.append(_Dispatch(self._core.update(gathered, self._controls), identities, paddings))
+        self._identities = []
+        self._paddings = []
+        self._gathered = None
+        report = self._core.update(gathered, self._controls)
+        self._dispatched.append(_Dispatch(report, identities, paddings))
         while self._should_read():
             self._read(self._dispatched.popleft())
         self._gathering_since = time.monotonic()

@@ -1,4 +1,4 @@
-"""A session's dealings with its mirror: which of the two copies to go on from, and the last upload."""
+"""A run's dealings with its mirror: which of the two copies to go on from, and the last upload."""
 
 import time
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def _project_name(record: Record) -> str:
 class MirrorSync:
     """Keeps a run's folder and its mirror in step for one start of training.
 
-    A session calls `look`, then `fetch` if the mirror is ahead, and then `claim` and `start`. It calls
+    A run calls `look`, then `fetch` if the mirror is ahead, and then `claim` and `start`. It calls
     `changed` after each save. At its end it calls `wait_a_moment` until that returns true, and then `close`.
 
     Attributes:
