@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from onward.cli import checkpoints, configs, failures, runs, train
+from onward.cli import checkpoints, configs, failures, init, runs, train
 from onward.utils.processes import exit_on_signals
 from onward.version import __version__
 
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("init")(configs.init)
+app.command("init")(init.init)
 app.command("train")(train.train)
 app.command("resume")(train.resume)
 app.command("eval")(checkpoints.evaluate)

@@ -1,11 +1,7 @@
-"""The commands that make a config or try one out, and keep no run: `init`, `inspect` and `profile`."""
+"""The commands that try a config out, and keep no run: `inspect` and `profile`."""
 
 import dataclasses
-import os
-import shlex
-import sys
 from collections import Counter
-from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,39 +9,16 @@ import typer
 
 from onward.cli.common import ConfigAndOverrides, DataDir, Devices, Json, print_result, with_data_dir
 from onward.config.runtime import read_devices
-from onward.errors import UsageError, listing
+from onward.errors import listing
 from onward.logs.formatting import format_amount, format_facts, format_table, format_value
 from onward.utils.processes import stdout_to_stderr
 
-_STARTER_FILES = ("config.yaml", "model.py", "data.py")
-_STARTER_INPUTS = "points.npy"
 _BARS = "▁▂▃▄▅▆▇█"
 _GRADIENT_PROBLEMS = {
     "none": "The loss doesn't depend on these, so they can't learn",
     "zero": "These get a gradient of zero so far, which a weight that starts at zero can explain",
     "not finite": "These get a gradient that isn't finite",
 }
-
-
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write it.")]) -> None:
-    """Write a starter project that trains as it is."""
-    import numpy as np
-
-    names = [*_STARTER_FILES, _STARTER_INPUTS]
-    taken = listing(name for name in names if os.path.lexists(folder / name))
-    if taken:
-        raise UsageError(f"{folder} already has {taken}. Nothing was written. Choose another folder.")
-    starter = resources.files("onward.cli") / "starter"
-    points = np.array([[0.5, 0.0], [0.0, 0.5], [-0.5, 0.0], [0.0, -0.5]], np.float32)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in _STARTER_FILES:
-            (folder / name).write_bytes((starter / f"{name}.txt").read_bytes())
-        np.save(folder / _STARTER_INPUTS, points)
-    except OSError as error:
-        raise UsageError(f"Could not write to {folder}: {error.strerror}. Choose another folder.") from None
-    command = f"onward train {shlex.quote(str(folder / 'config.yaml'))}"
-    print(f"Wrote {listing(names)} to {folder}. To train: {command}", file=sys.stderr)
 
 
 def profile(
