@@ -38,7 +38,7 @@ def test_times(written, seconds):
     ("written", "message"),
     [
         ("10 epocs", "Did you mean epochs"),
-        ("5 minutes", "counts minutes, which this setting can't"),
+        ("5 minutes", "is in minutes, which this setting doesn't accept"),
         ("0 steps", "positive whole"),
         (-3, "positive whole"),
         (2.5, "positive whole"),

@@ -86,8 +86,11 @@ def test_evaluation_holds_a_constant_number_of_arrays():
     [
         (lambda: onward.mean(np.ones((4, 3)), where=np.ones(3)), r"\(4, 3\) and a mask of shape \(3,\)"),
         (lambda: onward.mean(np.ones(4), where=np.ones((4, 1))), "leading axes"),
-        (lambda: onward.mean(np.ones(4)) * np.ones(4), "scalar only"),
-        (lambda: onward.mean(np.ones(4)) / onward.mean(np.ones(4)), "scalar only"),
+        (lambda: onward.mean(np.ones(4)) * np.ones(4), "only be multiplied or divided by a scalar"),
+        (
+            lambda: onward.mean(np.ones(4)) / onward.mean(np.ones(4)),
+            "only be multiplied or divided by a scalar",
+        ),
     ],
 )
 def test_mistakes_are_explained(mistake, message):

@@ -66,7 +66,11 @@ class Horizon:
         if span is None:
             return 0
         if span.word == "epoch" and self.steps_per_epoch is None:
-            raise UsageError("it counts epochs, which only `fit` has. For Trainer.step, count steps.", key)
+            raise UsageError(
+                "this setting is given in epochs, but only `fit` knows the length of an epoch. "
+                "With Trainer.step, give it in steps.",
+                key,
+            )
         return span.steps(self.steps_per_epoch or 1)
 
 
@@ -90,7 +94,7 @@ def parse_span(value: object, *units: Unit) -> Span:
         hint = f"Did you mean {near}s?" if near else repair
         raise UsageError(f"{value!r} has an unknown unit. {hint}")
     if _UNITS[word][0] not in units:
-        raise UsageError(f"{value!r} counts {word}s, which this setting can't. {repair}")
+        raise UsageError(f"{value!r} is in {word}s, which this setting doesn't accept. {repair}")
     if not 0 < amount < math.inf or (word == "step" and amount % 1):
         kind = "whole number" if word == "step" else "number"
         raise UsageError(f"{value!r} isn't a positive {kind}. {repair}")

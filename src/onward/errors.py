@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 
 class OnwardError(Exception):
-    """The base class of Onward's errors.
+    """The base class of all errors that Onward raises.
 
-    The message explains the failure in full, so the command line prints it without a traceback.
+    The message explains the failure in full, so the `onward` command prints it without a traceback.
 
     Attributes:
-        exit_code: What the `onward` command exits with: 2 for a `UsageError`, and 1 for the others.
+        exit_code: The exit code of the `onward` command: 2 for a `UsageError`, and 1 for any other error.
 
     Examples:
         >>> import onward
@@ -25,12 +25,13 @@ class OnwardError(Exception):
 
 
 class UsageError(OnwardError, ValueError):
-    """Raised for a bad argument, config or data set. It is also a `ValueError`.
+    """Raised for an invalid argument, config or dataset. It is also a `ValueError`.
 
     Args:
-        problem: What is wrong, and how to repair it.
-        key: The dotted name of the setting at fault. It begins the message, and from it a config finds
-            the file and line.
+        problem: What is wrong, and how to fix it.
+        key: The dotted name of the setting that is at fault, such as `optimizer.lr`. The message starts with
+            this name. If the setting came from a config file, Onward uses the name to report the file and
+            line.
 
     Examples:
         >>> error = UsageError("expected a number.", key="optimizer.lr")
@@ -49,7 +50,7 @@ class UsageError(OnwardError, ValueError):
 
 
 class CheckpointError(OnwardError):
-    """Raised when a checkpoint is damaged, or a run's files could not be written.
+    """Raised when a checkpoint is damaged, or when a run's files could not be written.
 
     Examples:
         >>> import onward
@@ -62,9 +63,9 @@ class CheckpointError(OnwardError):
 
 
 class NonFiniteError(OnwardError):
-    """Raised when training meets a loss or gradient that is NaN or infinite.
+    """Raised when the loss or a gradient becomes NaN or infinite during training.
 
-    The bad update is not applied, so the trainer still has the weights from before it.
+    The update that failed is not applied, so the trainer still has the weights from before that step.
 
     Examples:
         >>> import numpy as np, onward

@@ -22,11 +22,14 @@ _NUMBERS = jax.Array | np.ndarray | np.generic | int | float
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mean:
-    """What `onward.mean` returns: a sum of terms, each of which is `sum(totals) / sum(weights)`.
+    """A weighted mean whose division is postponed until all batches are summed. `onward.mean` returns it.
+
+    You can add and subtract `Mean` objects, and multiply or divide them by a scalar. The value is a sum of
+    terms, and each term is `sum(totals) / sum(weights)`.
 
     Attributes:
-        terms: Pairs of totals and weights, which keep the first axis of the values. A term whose weights
-            are None is a scalar, and counts as a mean over the batch.
+        terms: One `(totals, weights)` pair for each term. Both arrays keep the first axis of the values. If
+            the weights are `None`, the term is a scalar that is treated as a mean over the batch.
     """
 
     terms: tuple[tuple[jax.Array, jax.Array | None], ...]
@@ -40,7 +43,10 @@ class Mean:
 
     def __mul__(self, factor: ArrayLike) -> "Mean":
         if isinstance(factor, Mean) or jnp.ndim(factor):
-            raise UsageError("onward.mean(...) scales by a scalar only. Multiply the values inside it.")
+            raise UsageError(
+                "onward.mean(...) can only be multiplied or divided by a scalar. "
+                "To scale by an array, multiply the values before you pass them to onward.mean."
+            )
         return Mean(tuple((total * factor, weight) for total, weight in self.terms))
 
     __radd__ = __add__
@@ -61,7 +67,7 @@ class Mean:
         return self * (1 / divisor)
 
     def tally(self, examples: int) -> Tally:
-        """Returns each term's sum and weight, for a batch of so many `examples`."""
+        """Returns the sum and the weight of each term, for a batch with this number of `examples`."""
         columns: list[tuple[jax.Array, ArrayLike]] = []
         for totals, weights in self.terms:
             if weights is None:
@@ -71,9 +77,9 @@ class Mean:
         return jnp.array(columns).T
 
     def by_example(self, examples: int) -> jax.Array | None:
-        """Returns each example's own value, or None if no term has a row for each example.
+        """Returns the value of each example, or `None` if no term has one row per example.
 
-        The terms without such rows count for all examples alike.
+        A term without one row per example, such as a scalar penalty, is added to every example's value.
         """
         own = []
         shared = []
@@ -93,7 +99,12 @@ class Mean:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Statistic:
-    """What `onward.statistic` returns: sums, and the function that makes a metric of them."""
+    """A batch's sums, and the function that computes a metric from them. `onward.statistic` returns it.
+
+    Attributes:
+        sums: A pytree of counts or totals, which Onward adds up over all batches.
+        finish: The function that computes the metric from the summed pytree.
+    """
 
     sums: PyTree
     finish: Callable[[PyTree], PyTree] = field(metadata={"static": True})
@@ -104,24 +115,30 @@ class Statistic:
             result = self.finish(self.sums)
         values = named_leaves({name: result})
         if not all(isinstance(value, _NUMBERS) for value in values.values()):
-            problem = f"the statistic {name!r} finished as {brief(result)}."
-            raise UsageError(f"{problem} Return a number, an array or a dict of them.", "loss")
+            raise UsageError(
+                f"the `finish` function of the statistic {name!r} returned {brief(result)}. "
+                "Return a number, an array or a dict of them.",
+                "loss",
+            )
         return values
 
 
 def statistic(sums: PyTree, finish: Callable[[PyTree], PyTree]) -> Statistic:
-    """Makes a metric that isn't a mean, such as an RMSE or an F1 score.
+    """Creates a metric that is not a mean over examples, such as RMSE or an F1 score.
 
-    The metric is `finish(sums of batch 1 + sums of batch 2 + ...)`, so it doesn't depend on the batch
-    size. In terms of a Keras metric, `sums` is what `update_state` adds, and `finish` is `result`.
+    Onward adds up `sums` over all batches and then calls `finish` on the total, so the result doesn't depend
+    on the batch size. If you know Keras metrics, `sums` is what `update_state` adds, and `finish` is
+    `result`.
 
     Args:
-        sums: This batch's counts or totals, as any nest of arrays whose shapes don't depend on the batch.
-        finish: A function that takes the same nest, and returns a number or an array, or a dict of them. It
-            runs outside `jit`, on NumPy's float64 arrays, or on this batch's JAX arrays in `Trainer.step`.
+        sums: The counts or totals of this batch, as a pytree of arrays. Their shapes must be the same for
+            every batch.
+        finish: A function that takes a pytree like `sums` and returns a number, an array, or a dict of them.
+            It runs outside `jit`, on NumPy float64 arrays. In `Trainer.step`, it receives the JAX arrays of
+            that one batch instead.
 
     Returns:
-        An object to return among a loss's metrics. No gradient flows through it.
+        An object to return in the metrics dict of your loss function. No gradient flows through it.
 
     Raises:
         UsageError: If `finish` isn't callable.
@@ -135,29 +152,32 @@ def statistic(sums: PyTree, finish: Callable[[PyTree], PyTree]) -> Statistic:
         ...     return errors, {"rmse": statistic((errors.sum(), errors.size), root_of_mean)}
     """
     if not callable(finish):
-        raise UsageError(f"onward.statistic needs a function of the sums, but got {brief(finish)}.")
+        raise UsageError(
+            f"onward.statistic needs a function of the sums as `finish`, but got {brief(finish)}."
+        )
     # Adding 0 turns booleans into integers, which can be added up, and leaves any other type as it is.
     return Statistic(jax.tree.map(lambda total: jax.lax.stop_gradient(jnp.asarray(total) + 0), sums), finish)
 
 
 def mean(values: ArrayLike, where: ArrayLike | None = None) -> Mean:
-    """Takes a weighted mean that doesn't depend on how the data is cut into batches.
+    """Computes a masked or weighted mean that doesn't depend on how the data is split into batches.
 
-    The result is `sum(where * values) / sum(where)`. Both sums are taken over every batch before dividing,
-    so a short last batch or uneven padding can't bias it, as it would a mean of the batches' means.
+    The result is `sum(where * values) / sum(where)`. Onward adds up both sums over all batches and divides
+    only once. Unlike a mean of per-batch means, the result is not biased by a short last batch or by uneven
+    padding.
 
     Args:
         values: An array of any shape.
-        where: Booleans, or weights that are treated as constants. If it has fewer axes than `values`,
-            they are the leading ones: a mask per token covers that token's features. A value whose weight
-            is 0 may be NaN. By default, every value has the weight 1.
+        where: A boolean mask, or an array of weights. No gradient flows through it. If it has fewer axes than
+            `values`, it applies to the leading axes, so a per-token mask covers all features of that token. A
+            value whose weight is 0 may be NaN. By default, every value has weight 1.
 
     Returns:
-        An object to return from a loss, as the value or as a metric. Such objects can be added, and
-        multiplied by a scalar. Each term then keeps its own denominator.
+        An object to return from your loss function, either as the loss or as a metric. You can add these
+        objects together and multiply them by a scalar. Each term keeps its own denominator.
 
     Raises:
-        UsageError: If an argument isn't an array or a number, or the shapes don't fit.
+        UsageError: If an argument isn't an array or a number, or the shapes are incompatible.
 
     Examples:
         >>> def loss(model, batch):
@@ -240,8 +260,11 @@ class Totals:
             shapes = [part.shape[1:] for part in parts]
             if name not in self._sums or shapes != [total.shape for total in self._sums[name]]:
                 if name in self._latest:
-                    problem = f"the sums of its statistic {name!r} change their shape from batch to batch."
-                    raise UsageError(f"{problem} Sum them over the examples first.", "loss")
+                    raise UsageError(
+                        f"the sums of the statistic {name!r} change shape from batch to batch. "
+                        "Sum over the examples before you pass them to onward.statistic.",
+                        "loss",
+                    )
                 # This is the first batch, or the loss was given another term before a resume.
                 self._sums[name] = [np.zeros(shape) for shape in shapes]
             with np.errstate(invalid="ignore"):

@@ -1,7 +1,7 @@
 """The base of every group of settings.
 
 A setting is declared once, as a field beside the code that uses it. That declaration checks the Python
-call and the config file, is the setting's row in `docs/settings.md`, and has the setting's traits.
+call and the config file, is the setting's row in `docs/reference/settings.md`, and has the setting's traits.
 """
 
 import contextlib
@@ -125,7 +125,9 @@ class Settings(pydantic.BaseModel):
     def _suggest(cls, name: object) -> str:
         if "." in str(name):
             outer, _, inner = str(name).partition(".")
-            return f"Dots are for the command line. Nest it: {outer}: {{{inner}: ...}}"
+            return (
+                f"dotted keys only work on the command line. Nest the keys instead: {outer}: {{{inner}: ...}}"
+            )
         fields = dict(cls.walk())
         misplaced = [key for key in fields if key.endswith(f".{name}")]
         misplaced.sort(key=lambda key: not fields[key].is_required())

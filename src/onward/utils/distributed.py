@@ -20,7 +20,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from onward import errors
 from onward.errors import OnwardError, UsageError, brief
 
-LOST_PEER = "another process of the group failed or was killed"
+LOST_PEER = "another process of the multi-process run failed or was killed"
 
 _PIECE = 2**26  # This many bytes are sent at once, which is all the memory that sending takes on a device.
 _SHORTEST_MESSAGE = 1024
@@ -113,10 +113,14 @@ class ProcessGroup:
         own = json.loads(json.dumps(values))
         leaders = self.from_leader(lambda: values)
         names = [name for name in own | leaders if repr(own.get(name)) != repr(leaders.get(name))]
-        clashes = [f"{n} is {brief(own.get(n))}, and {brief(leaders.get(n))} in process 0" for n in names]
+        clashes = [
+            f"{n} is {brief(own.get(n))}, but it is {brief(leaders.get(n))} in process 0" for n in names
+        ]
         for index, found in enumerate(self.gather(clashes[:1])):
             if found:
-                raise UsageError(f"The processes differ. In process {index}, {found[0]}. {repair}")
+                raise UsageError(
+                    f"The processes of this run differ. In process {index}, {found[0]}. {repair}"
+                )
 
     def _broadcast(self, content: np.ndarray, size: int) -> np.ndarray:
         received = np.empty(size, np.uint8)

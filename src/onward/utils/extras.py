@@ -26,5 +26,5 @@ def require(module: str, extra: str, purpose: str, key: str | None = None) -> An
 
 def missing(module: str, extra: str, purpose: str, key: str | None) -> UsageError:
     """Returns the error that says which extra to install. The arguments are those of `require`."""
-    repair = f"Install Onward's `{extra}` extra: pip install '.[{extra}]' in its folder."
+    repair = f"Install Onward's `{extra}` extra: run pip install '.[{extra}]' in Onward's source folder."
     return UsageError(f"{purpose} needs {module.partition('.')[0]}. {repair}", key)

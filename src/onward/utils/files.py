@@ -10,7 +10,7 @@ from pathlib import Path
 
 from onward.errors import CheckpointError, OnwardError, UsageError
 
-DISK_REPAIR = "Free some space or mend the permissions, or choose another folder."
+DISK_REPAIR = "Free some disk space, fix the permissions, or choose another folder."
 
 
 def check_storable(path: Path) -> None:
@@ -19,8 +19,10 @@ def check_storable(path: Path) -> None:
     Orbax reads a backslash as a slash, and would put half of a checkpoint in another folder.
     """
     if "\\" in str(path.absolute()):
-        problem = f"{path.absolute()} has a backslash in it, and checkpoints can't be kept under such a path."
-        raise UsageError(f"{problem} Separate folders with /, or rename the one that has it.")
+        raise UsageError(
+            f"{path.absolute()} contains a backslash, and checkpoints can't be saved under such a path. "
+            "Separate folders with /, or rename the folder that has the backslash."
+        )
 
 
 def scratch_path(path: Path) -> Path:
@@ -74,7 +76,7 @@ def writing(out: Path) -> Iterator[None]:
         out.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise UsageError(f"Could not write {out}: {error.strerror}. Choose another place.") from None
+        raise UsageError(f"Could not write {out}: {error.strerror}. Choose another location.") from None
 
 
 @contextlib.contextmanager

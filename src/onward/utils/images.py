@@ -25,27 +25,34 @@ _SATURATION = 0.7
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Images:
-    """What `onward.images` returns. The pixels have the shape (count, height, width, channels)."""
+    """A batch of images to log. `onward.images` returns it.
+
+    Attributes:
+        pixels: The images, as an array of shape `(count, height, width, channels)`.
+    """
 
     pixels: jax.Array | np.ndarray
 
 
 def images(pixels: ArrayLike, limit: int = 8) -> Images:
-    """Marks an array as images, so that it is logged as a picture and not averaged as a metric.
+    """Marks an array as images, so that Onward logs it as images instead of averaging it as a metric.
 
-    Return the result from a callback, or among a loss's metrics.
+    Return the result from a callback, or in the metrics dict of your loss function.
 
     Args:
-        pixels: One image or a batch, with a last axis of 1, 3 or 4 channels or without one. Floats
-            count from 0 to 1, and are stretched to that if they go beyond. `uint8` counts to 255.
-            Other integers without channels, or `uint8` below 32, are classes, and each gets a colour.
-        limit: How many images of a batch are shown.
+        pixels: One image or a batch of images. The channel axis is optional. If present, it comes last and
+            has length 1, 3 or 4. Floats are expected between 0 and 1, and are rescaled to that range if any
+            fall outside it. `uint8` values range from 0 to 255. A single channel of other integers, or of
+            `uint8` values that are all below 32, is treated as class labels, and each class gets its own
+            colour.
+        limit: The maximum number of images to show from a batch.
 
     Returns:
-        The first `limit` images, whose `pixels` have the shape (count, height, width, channels).
+        An object that holds the first `limit` images. Its `pixels` attribute has the shape
+        `(count, height, width, channels)`.
 
     Raises:
-        UsageError: If `pixels` doesn't hold numbers in the shape of images, or `limit` is below 1.
+        UsageError: If `pixels` is not a numeric array in the shape of images, or `limit` is below 1.
 
     Examples:
         >>> def loss(model, batch):
@@ -67,8 +74,10 @@ def images(pixels: ArrayLike, limit: int = 8) -> Images:
     if batch.ndim == 3:
         batch = batch[None]
     if batch.ndim != 4 or batch.shape[3] not in _CHANNELS or not batch.size:
-        forms = "(count, height, width) or (count, height, width, channels), with 1, 3 or 4 channels last"
-        raise UsageError(f"onward.images got the shape {pixels.shape}. Give it {forms}.")
+        raise UsageError(
+            f"onward.images got an array of shape {pixels.shape}. "
+            "Pass (count, height, width) or (count, height, width, channels), with 1, 3 or 4 channels last."
+        )
     return Images(batch[:limit])
 
 

@@ -44,10 +44,10 @@ def select(patterns: Iterable[str], names: Collection[str], key: str, kind: str 
 def no_match(pattern: str, names: Collection[str], key: str, kind: str) -> UsageError:
     """Returns the error for a pattern that matches none of the names, with a guess at what was meant."""
     if not names:
-        return UsageError(f"{pattern!r} matches no {kind}: there is none. Remove the setting.", key)
+        return UsageError(f"{pattern!r} matches no {kind}, because there are none. Remove the setting.", key)
     near = nearest(pattern.strip("*").replace(".", "/"), sorted({*names, *modules_of(names)}))
     guess = f" Did you mean {near!r}?" if near else ""
-    return UsageError(f"{pattern!r} matches no {kind}.{guess} There are: {listing(names, 20)}.", key)
+    return UsageError(f"{pattern!r} matches no {kind}.{guess} Available names: {listing(names, 20)}.", key)
 
 
 def parent_of(name: str) -> str:

@@ -92,7 +92,9 @@ def requested(
         elif required:
             problem = f"{name} needs the argument {parameter.name!r}. Give it a value or a default."
             if offered:
-                problem += f" Or ask for something that Onward passes. {suggest(parameter.name, offered)}"
+                problem += (
+                    f" Or rename it to an argument that Onward passes. {suggest(parameter.name, offered)}"
+                )
             raise UsageError(problem, key)
     return wanted
 
