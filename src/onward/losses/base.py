@@ -1,4 +1,4 @@
-"""What the ready losses share: finding the batch's fields, calling the model, and choosing metrics."""
+"""What the built-in losses share: finding the batch's fields, calling the model, and choosing metrics."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ Metric = Callable[..., Any]
 
 
 class Comparison(NamedTuple):
-    """The loss, and what the ready metrics take: outputs and targets in one standard form."""
+    """The loss, and what the built-in metrics take: outputs and targets in one standard form."""
 
     loss: Mean
     outputs: jax.Array
@@ -28,7 +28,7 @@ class Comparison(NamedTuple):
 
 
 class ReadyLoss(Settings):
-    """The base class of the ready losses. `Classification` documents the arguments that they share."""
+    """The base class of the built-in losses."""
 
     model_config = pydantic.ConfigDict(validate_default=True)
 
@@ -46,16 +46,23 @@ class ReadyLoss(Settings):
 
     @abstractmethod
     def _compare(self, outputs: jax.Array, targets: jax.Array, mask: jax.Array | None) -> Comparison:
-        """Computes the loss, and brings the outputs and targets into the form that the ready metrics take."""
+        """Computes the loss, and puts the outputs and targets in the form that built-in metrics take."""
 
     def __call__(
         self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree = None
     ) -> tuple[Any, ...]:
-        """Returns the loss and the metrics for one batch, and the new state if there is one."""
+        """Computes the loss on one batch. The trainer calls this method for you.
+
+        Returns:
+            `(loss, metrics)`, or `(loss, metrics, state)` if there is a `state`.
+        """
         outputs, state = self._run(model, batch, key, training, state)
         if not isinstance(outputs, jax.Array):
-            problem = f"the model returned {type(outputs).__name__}, and not one array."
-            raise UsageError(f"{problem} Give a function of (model, batch) that picks it.", "loss.forward")
+            raise UsageError(
+                f"the model returned a {type(outputs).__name__}, but the loss needs a single array. "
+                "Set `forward` to a function of (model, batch) that returns that array.",
+                "loss.forward",
+            )
         outputs = widened(outputs)
         targets = self._field(batch, "target")
         compared = self._compare(outputs, targets, self._mask_of(batch))
@@ -75,7 +82,7 @@ class ReadyLoss(Settings):
     def outputs(
         self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree = None
     ) -> PyTree:
-        """Returns the model's outputs, which are what a trainer predicts by default."""
+        """Returns the model's outputs for one batch. `Trainer.predict` calls this method by default."""
         return self._run(model, batch, key, training, state)[0]
 
     def _run(self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree) -> Any:
@@ -91,7 +98,9 @@ class ReadyLoss(Settings):
         if "state" not in wanted:
             return result, state
         if not isinstance(result, tuple) or len(result) != 2:
-            raise UsageError("it takes a state, so it must return (outputs, state).", "loss.forward")
+            raise UsageError(
+                "this function has a `state` parameter, so it must return (outputs, state).", "loss.forward"
+            )
         return result
 
     def _mask_of(self, batch: PyTree) -> Any:
@@ -111,8 +120,11 @@ class ReadyLoss(Settings):
         name = getattr(self, role)
         fields = self._fields(batch)
         if name not in fields:
-            problem = f"the batch has no field {name!r}, only {listing(map(repr, fields))}."
-            raise UsageError(f"{problem} Set `{role}` to the right one.", f"loss.{role}")
+            raise UsageError(
+                f"the batch has no field {name!r}, only {listing(map(repr, fields))}. "
+                f"Set `{role}` to one of these fields.",
+                f"loss.{role}",
+            )
         if fields[name] is None:
             raise UsageError(f"the field {name!r} holds text. Encode it as numbers first.", f"loss.{role}")
         return fields[name]
@@ -144,7 +156,10 @@ def _by_name(given: object) -> dict[str, str | Metric]:
         raise UsageError(f"expected a list of names and functions, but got {describe(given)}.")
     named = {item if isinstance(item, str) else function_name(item): item for item in items}
     if len(named) < len(items):
-        raise UsageError(f"two in {brief(items)} share a name. Give a mapping of names to metrics.")
+        raise UsageError(
+            f"two metrics in {brief(items)} have the same name. "
+            "Pass a dict that maps a unique name to each metric."
+        )
     return named
 
 

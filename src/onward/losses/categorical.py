@@ -47,8 +47,11 @@ class _CrossEntropy(ReadyLoss):
         self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree = None
     ) -> tuple[Any, ...]:
         if self.forward is None and adapters.gives_probabilities(model):
-            problem = f"{type(self).__name__} takes logits, but the model ends in a softmax or sigmoid."
-            raise UsageError(f"{problem} Remove that activation.", "loss")
+            raise UsageError(
+                f"{type(self).__name__} expects logits, but the model ends in a softmax or sigmoid. "
+                "Remove that activation.",
+                "loss",
+            )
         return super().__call__(model, batch, key, training, state)
 
     def _compare(self, outputs: jax.Array, targets: jax.Array, mask: jax.Array | None) -> Comparison:
@@ -95,38 +98,46 @@ class _CrossEntropy(ReadyLoss):
             logits = jnp.stack([jnp.zeros_like(logit), logit], -1)
             return logits, targets, jnp.stack([1 - probability, probability], -1)
         if outputs.shape[:-1] != targets.shape:
-            problem = f"the outputs have shape {outputs.shape}, and the targets {given_shape}."
-            repair = "Give a logit for each class, on a last axis that the labels don't have."
-            raise UsageError(f"{problem} {repair}", "loss")
+            raise UsageError(
+                f"the outputs have shape {outputs.shape}, but the targets have shape {given_shape}. Make the "
+                "model return one logit per class, on an extra last axis that the labels don't have.",
+                "loss",
+            )
         return outputs, targets, None
 
 
 class Classification(_CrossEntropy):
-    """The cross-entropy between each example's logits and its class.
+    """Cross-entropy loss for classification, computed from logits.
 
-    An example's loss is `-sum(target * log_softmax(logits))`, and the result is the mean over examples. It
-    takes the place of Keras's sparse, categorical and binary cross-entropies with `from_logits=True`.
+    The loss of one example is `-sum(target * log_softmax(logits))`, and the result is the mean over examples.
+    This class replaces Keras's sparse categorical, categorical and binary cross-entropy losses with
+    `from_logits=True`.
 
-    The model returns logits of the shape (batch, classes), or a single logit, which is that of class 1
-    against class 0. Labels are classes counted from 0, or probabilities that add up to 1 over a last axis.
-    Any other label makes the loss NaN, which stops a run.
+    The model must return logits of shape `(batch, classes)`. For binary classification, it may return a
+    single logit per example, which is the logit of class 1. Labels are either class indices that start at 0,
+    or probabilities that add up to 1 over the last axis. Any other label makes the loss NaN, which stops the
+    run.
 
     Args:
-        label_smoothing: The ε in the target `(1 - ε) * one_hot + ε / classes`.
-        ignore_label: A label that counts neither in the loss nor in the metrics.
-        metrics: A list of names and functions of `(outputs, targets)`, or a mapping from the names to log
-            them under. The names are `accuracy` (the default), `top<k>_accuracy`, `precision`, `recall`,
-            `f1`, `confusion` and `perplexity`.
-        inputs: The batch's field that the model is called on, `x` by default. A tuple is read as
-            `(x, y, mask)`.
-        target: The batch's field that holds the labels, `y` by default.
-        mask: The batch's field of booleans or weights, like Keras's `sample_weight`.
-        forward: A function of `(model, batch)` that returns the outputs, in place of calling the model on
-            `inputs`. It may name `key`, `training` and `state`. With the last, it returns `(outputs, state)`.
+        label_smoothing: The amount of label smoothing, ε. The target becomes
+            `(1 - ε) * one_hot + ε / classes`. Defaults to 0.
+        ignore_label: A label value to exclude from both the loss and the metrics.
+        metrics: The metrics to log: a list of built-in metric names and functions of `(outputs, targets)`, or
+            a dict that maps the name to log to each metric. The built-in metrics are `accuracy`,
+            `top<k>_accuracy` (such as `top5_accuracy`), `precision`, `recall`, `f1`, `confusion` and
+            `perplexity`. Defaults to `["accuracy"]`.
+        inputs: The name of the batch field that the model is called on. Defaults to `"x"`. A batch that is a
+            tuple is read as `(x, y, mask)`.
+        target: The name of the batch field that holds the targets. Defaults to `"y"`.
+        mask: The name of a batch field that holds a boolean mask or per-example weights, like Keras's
+            `sample_weight`. Defaults to the padding mask of variable-length targets, if there is one.
+        forward: A function of `(model, batch)` that returns the outputs, to use instead of calling the model
+            on `inputs`. It may also have parameters called `key`, `training` and `state`. If it has `state`,
+            it must return `(outputs, state)`.
 
     Raises:
-        UsageError: If an argument is invalid. Also when the loss is called, if the batch lacks a field, the
-            shapes don't fit, or a Keras model ends in a softmax or sigmoid.
+        UsageError: If an argument is invalid. Also raised when the loss is called, if the batch lacks a
+            field, the shapes are incompatible, or a Keras model ends in a softmax or sigmoid.
 
     Examples:
         >>> loss = Classification(label_smoothing=0.1, metrics=["accuracy", "top5_accuracy", "f1"])
@@ -140,20 +151,33 @@ class Classification(_CrossEntropy):
 
 
 class Sequence(_CrossEntropy):
-    """The cross-entropy of each token, as for a language model.
+    """Per-token cross-entropy loss, for language models and other sequence models.
 
     The loss is `sum(mask * cross_entropy) / sum(mask)` over all tokens, so a long sequence counts for more
-    than a short one. The model returns logits of the shape (batch, tokens, classes). The targets are not
-    shifted: the logits at position `t` are compared with `y[t]`.
+    than a short one. The model must return logits of shape `(batch, tokens, classes)`, and labels take the
+    same forms as in `Classification`. The targets are not shifted: the logits at position `t` are compared
+    with `y[t]`.
 
     Args:
-        mask: The batch's field that says which tokens count. By default it is the field `mask` if the batch
-            has one, and otherwise the mask that comes with padded targets.
-        metrics: As in `Classification`, but `accuracy` and `perplexity` by default.
-        **options: The other arguments of `Classification`.
+        label_smoothing: The amount of label smoothing, ε. The target becomes
+            `(1 - ε) * one_hot + ε / classes`. Defaults to 0.
+        ignore_label: A label value to exclude from both the loss and the metrics.
+        metrics: The metrics to log: a list of built-in metric names and functions of `(outputs, targets)`, or
+            a dict that maps the name to log to each metric. The built-in metrics are the same as in
+            `Classification`. Defaults to `["accuracy", "perplexity"]`.
+        inputs: The name of the batch field that the model is called on. Defaults to `"x"`. A batch that is a
+            tuple is read as `(x, y, mask)`.
+        target: The name of the batch field that holds the targets. Defaults to `"y"`.
+        mask: The name of a batch field that marks the tokens that count, with booleans or weights. Defaults
+            to the field `mask` if the batch has one, and otherwise to the padding mask of variable-length
+            targets.
+        forward: A function of `(model, batch)` that returns the outputs, to use instead of calling the model
+            on `inputs`. It may also have parameters called `key`, `training` and `state`. If it has `state`,
+            it must return `(outputs, state)`.
 
     Raises:
-        UsageError: As `Classification` does.
+        UsageError: If an argument is invalid. Also raised when the loss is called, if the batch lacks a
+            field, the shapes are incompatible, or a Keras model ends in a softmax or sigmoid.
 
     Examples:
         >>> loss = Sequence(ignore_label=-100)
@@ -173,20 +197,36 @@ class Sequence(_CrossEntropy):
 
 
 class Segmentation(_CrossEntropy):
-    """The cross-entropy of each pixel, as for semantic segmentation.
+    """Per-pixel cross-entropy loss, for semantic segmentation.
 
-    The loss is the mean over all labelled pixels. The model returns logits of the shape (batch, height,
-    width, classes), or a single logit per pixel, which is that of the foreground.
+    The loss is the mean over all labelled pixels. The model must return logits of shape
+    `(batch, height, width, classes)`, or a single logit per pixel, which is the logit of the foreground.
+    Labels take the same forms as in `Classification`.
 
     Args:
-        hardest: The fraction of each image's labelled pixels that count: those with the highest loss. The
-            metrics still count every labelled pixel.
-        metrics: Those of `Classification`, and the two defaults. `iou` is the mean of the images'
-            intersection over union, and `pooled_iou` takes all their pixels together.
-        **options: The other arguments of `Classification`.
+        hardest: Hard pixel mining: the fraction of each image's labelled pixels that count in the loss. The
+            pixels with the highest loss are kept. The metrics still count every labelled pixel. Defaults to
+            1.
+        label_smoothing: The amount of label smoothing, ε. The target becomes
+            `(1 - ε) * one_hot + ε / classes`. Defaults to 0.
+        ignore_label: A label value to exclude from both the loss and the metrics.
+        metrics: The metrics to log: a list of built-in metric names and functions of `(outputs, targets)`, or
+            a dict that maps the name to log to each metric. The built-in metrics are those of
+            `Classification`, plus `iou` and `pooled_iou`. `iou` computes the intersection over union of each
+            image and then takes the mean. `pooled_iou` computes it over the pixels of all images together.
+            Defaults to `["iou", "pooled_iou"]`.
+        inputs: The name of the batch field that the model is called on. Defaults to `"x"`. A batch that is a
+            tuple is read as `(x, y, mask)`.
+        target: The name of the batch field that holds the targets. Defaults to `"y"`.
+        mask: The name of a batch field that marks the pixels that count, with booleans or weights. Defaults
+            to the padding mask of variable-length targets, if there is one.
+        forward: A function of `(model, batch)` that returns the outputs, to use instead of calling the model
+            on `inputs`. It may also have parameters called `key`, `training` and `state`. If it has `state`,
+            it must return `(outputs, state)`.
 
     Raises:
-        UsageError: As `Classification` does.
+        UsageError: If an argument is invalid. Also raised when the loss is called, if the batch lacks a
+            field, the shapes are incompatible, or a Keras model ends in a softmax or sigmoid.
 
     Examples:
         >>> loss = Segmentation(ignore_label=255, hardest=0.25)

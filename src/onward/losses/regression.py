@@ -1,4 +1,4 @@
-"""The ready loss for regression, and its metrics."""
+"""The built-in loss for regression, and its metrics."""
 
 from typing import Any, ClassVar, Literal, Self
 
@@ -32,22 +32,31 @@ def _root_of_mean(sums: jax.Array) -> jax.Array:
 
 
 class Regression(ReadyLoss):
-    """The mean error between the model's outputs and the targets.
+    """Regression loss: mean squared error, mean absolute error or Huber loss.
 
-    Both have the same shape, except that either may have a further last axis of length 1. A target that the
-    mask leaves out may be NaN.
+    The model's outputs and the targets must have the same shape, except that either one may have an extra
+    last axis of length 1. A target that is masked out may be NaN.
 
     Args:
-        error: How a difference `e` counts. `"mse"` (the default) is `e²`, and `"mae"` is `|e|`. `"huber"`
-            is `e² / 2` up to `delta`, and `delta * (|e| - delta / 2)` beyond.
-        delta: Where Huber's error turns linear, 1 by default.
-        metrics: A list of names and functions of `(outputs, targets)`, or a mapping from the names to log
-            them under. The names are `mae` (the default), `mse` and `rmse`.
-        **options: `inputs`, `target`, `mask` and `forward`, as in `Classification`.
+        error: The loss for a difference `e` between an output and its target. `"mse"` (the default) is `e²`,
+            and `"mae"` is `|e|`. `"huber"` is `e² / 2` while `|e|` is at most `delta`, and
+            `delta * (|e| - delta / 2)` beyond that.
+        delta: The point at which the Huber loss changes from quadratic to linear. Defaults to 1.
+        metrics: The metrics to log: a list of built-in metric names and functions of `(outputs, targets)`, or
+            a dict that maps the name to log to each metric. The built-in metrics are `mae`, `mse` and `rmse`.
+            Defaults to `["mae"]`.
+        inputs: The name of the batch field that the model is called on. Defaults to `"x"`. A batch that is a
+            tuple is read as `(x, y, mask)`.
+        target: The name of the batch field that holds the targets. Defaults to `"y"`.
+        mask: The name of a batch field that holds a boolean mask or weights, like Keras's `sample_weight`.
+            Defaults to the padding mask of variable-length targets, if there is one.
+        forward: A function of `(model, batch)` that returns the outputs, to use instead of calling the model
+            on `inputs`. It may also have parameters called `key`, `training` and `state`. If it has `state`,
+            it must return `(outputs, state)`.
 
     Raises:
-        UsageError: If an argument is invalid, or `delta` is given with another error than Huber's. Also when
-            the loss is called, if the batch lacks a field or the shapes don't fit.
+        UsageError: If an argument is invalid, or `delta` is given without `error="huber"`. Also raised when
+            the loss is called, if the batch lacks a field or the shapes are incompatible.
 
     Examples:
         >>> loss = Regression(error="huber", delta=0.5, metrics=["mae", "rmse"])
@@ -64,13 +73,20 @@ class Regression(ReadyLoss):
     @pydantic.model_validator(mode="after")
     def _check_delta(self) -> Self:
         if self.delta is not None and self.error != "huber":
-            raise UsageError(f"{self.error} has no use for it. Remove it, or set `error` to huber.", "delta")
+            raise UsageError(
+                f"only the Huber loss uses this setting, but `error` is {self.error}. "
+                "Remove it, or set `error` to huber.",
+                "delta",
+            )
         return self
 
     def _compare(self, outputs: jax.Array, targets: jax.Array, mask: jax.Array | None) -> Comparison:
         if outputs.shape not in (targets.shape, (*targets.shape, 1)) and targets.shape != (*outputs.shape, 1):
-            problem = f"the outputs have shape {outputs.shape}, but the targets {targets.shape}."
-            raise UsageError(f"{problem} Give the model one output for each target.", "loss")
+            raise UsageError(
+                f"the outputs have shape {outputs.shape}, but the targets have shape {targets.shape}. "
+                "Make the model return one output for each target.",
+                "loss",
+            )
         outputs = outputs.reshape(targets.shape)
         mask = spread_over(targets, mask)
         targets = jnp.where(mask != 0, widened(targets), 0)  # A missing target may be NaN.
