@@ -74,5 +74,5 @@ def test_an_optimizer_gets_the_loss_and_one_that_needs_more_is_refused():
     trainer.step(blobs())
     updates, _ = polyak.update(jax.grad(cubes)(PARAMS), polyak.init(PARAMS), PARAMS, value=cubes(PARAMS))
     assert_close(trainer.model, optax.apply_updates(PARAMS, updates))
-    with pytest.raises(onward.UsageError, match="without a line search"):
+    with pytest.raises(onward.UsageError, match="neither a line search"):
         line_trainer(optimizer=onward.optimizer("lbfgs", weight_decay=0.1)).step(blobs())

@@ -92,22 +92,25 @@ def test_in_an_own_loop_a_schedule_counts_steps_and_lr_overrides_one(compilation
     ("settings", "message"),
     [
         ({"name": "step", "at": [9, 3]}, "schedule.at: 3 steps is listed after 9 steps"),
-        ({"name": "step", "at": [3, 3]}, "List them in order"),
+        ({"name": "step", "at": [3, 3]}, "List them in increasing order"),
         ({"name": "step", "at": [9, "2 epochs"]}, "2 epochs is listed after 9 steps"),
         ({"name": "step"}, "schedule.at: required"),
-        ({"lr": {2: 0.1}}, "no rate for epoch 1"),
-        ({"lr": {}}, "no rate for epoch 1"),
+        ({"lr": {2: 0.1}}, "no learning rate for epoch 1"),
+        ({"lr": {}}, "no learning rate for epoch 1"),
         ({"lr": {0: 0.1, 1: 0.1}}, "counted from 1"),
         ({"lr": {1: 0.1, 9: 0.1, 5: 0.1}}, "epoch 5 is listed after epoch 9"),
         ({"lr": {1: "fast"}}, "optimizer.lr.1: expected a number"),
-        ({"lr": {"name": "cosine"}}, "go under `schedule`"),
+        ({"lr": {"name": "cosine"}}, "settings of a schedule under `schedule`"),
         ({"lr": {1: 0.1}, "name": "cosine"}, "already a schedule"),
         ({"name": "cosin"}, "optimizer.schedule.name: expected 'constant', 'linear'"),
-        ({"name": "cosine", "factor": 0.5}, "schedule.factor: the cosine schedule has no use for it"),
-        ({"name": "cosine", "warmup": 9, "until": 5}, "isn't after the warm-up"),
+        ({"name": "cosine", "factor": 0.5}, "schedule.factor: the cosine schedule doesn't use this setting"),
+        (
+            {"name": "cosine", "warmup": 9, "until": 5},
+            "end at step 5, but the warmup and delay last until step 9",
+        ),
         ({"name": "exponential", "factor": 0.5}, "needs `factor` and `every`"),
         ({"warm_up": 3}, "Did you mean 'warmup'"),
-        ({"warmup": "3 minutes"}, "counts minutes"),
+        ({"warmup": "3 minutes"}, "is in minutes"),
     ],
     ids=str,
 )
@@ -118,7 +121,10 @@ def test_mistakes_are_refused_before_the_first_update(settings, message):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"name": "cosine"}, "give `until` in steps"), ({"warmup": "1 epoch"}, "only `fit` has")],
+    [
+        ({"name": "cosine"}, "set `until` to a number of steps"),
+        ({"warmup": "1 epoch"}, "only `fit` knows the length of an epoch"),
+    ],
 )
 def test_an_own_loop_has_no_epochs_and_no_end(settings, message):
     with pytest.raises(onward.UsageError, match=message):

@@ -130,7 +130,7 @@ def test_ranking_agrees_with_a_stable_sort_whatever_the_ties_and_sizes():
     ("options", "message"),
     [
         ({"targeted_dropout": {"match": "*/bias"}}, "matches no dense or conv kernel.*conv/kernel"),
-        ({"targeted_dropout": {"exclude": "*"}}, "no kernel is left"),
+        ({"targeted_dropout": {"exclude": "*"}}, "every matching kernel is excluded"),
         ({"targeted_dropout": {"gamma": 75}}, "gamma: expected less than or equal to 1"),
         ({"targeted_dropout": {"match": "head"}, "freeze": "head"}, "frozen"),
     ],

@@ -24,24 +24,27 @@ _ALIASES: dict[str, Factory] = {
     "momentum": functools.partial(optax.sgd, momentum=0.9),
     "nesterov": functools.partial(optax.sgd, momentum=0.9, nesterov=True),
 }
-HIDDEN_RATE = "a ready-built Optax optimizer hides its rate"
-_OWN_RATE = "rprop only starts from its rate, and then adapts its own steps."
+HIDDEN_RATE = "a prebuilt Optax optimizer hides its learning rate"
+_OWN_RATE = (
+    "rprop uses the learning rate only as its initial step size, and then adapts the step size itself."
+)
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    """What `onward.optimizer` returns: all it takes to build an Optax transformation for a learning rate.
+    """The description of an Optax optimizer, which `onward.optimizer` returns. Pass it to `Trainer`.
 
-    The rate comes from the trainer's own step and not from a count inside the optimizer's state, so it
-    is right after a skipped step and after `reset_optimizer`.
+    The learning rate is computed from the trainer's step, not from a counter in the optimizer state. The
+    schedule therefore stays correct after a skipped step and after `reset_optimizer`.
 
     Attributes:
-        factory: A function such as `optax.adam`, which takes the learning rate first.
-        schedule: The learning rate by step. It is None for a ready-built Optax object, which hides its rate.
-        options: The factory's other arguments.
-        weight_decay: The decoupled weight decay, or None for the factory's default.
-        recipe: What Onward adds around the optimizer.
-        settings: All of this in the form that a run records.
+        factory: A function such as `optax.adam`, whose first argument is the learning rate.
+        schedule: The learning rate schedule. It is `None` for a prebuilt Optax optimizer, whose learning rate
+            Onward can't see.
+        options: The other keyword arguments of `factory`.
+        weight_decay: The decoupled weight decay, or `None` to use the default of `factory`.
+        recipe: The `schedule`, `clip`, `groups` and `no_decay` settings, which Onward applies itself.
+        settings: All of the above, in the form in which a run records it.
     """
 
     factory: Factory
@@ -54,19 +57,19 @@ class Optimizer:
     def check_rate_can_change(self) -> None:
         """Raises a `UsageError` if the learning rate can't be overridden for a step."""
         if self.schedule is None:
-            raise UsageError(f"{HIDDEN_RATE}. Use onward.optimizer('adam', lr=...).", "lr")
+            raise UsageError(f"{HIDDEN_RATE}. Use onward.optimizer('adam', lr=...) instead.", "lr")
         if self.factory is optax.rprop:
-            raise UsageError(f"{_OWN_RATE} Leave `lr` out.", "lr")
+            raise UsageError(f"{_OWN_RATE} Don't pass `lr`.", "lr")
 
     def for_weights(self, names: Collection[str], decaying: Collection[str]) -> Factory:
-        """Returns a function that takes the learning rate, and builds the transformation of some weights.
+        """Returns a function that takes a learning rate and builds the Optax transformation.
 
         Args:
-            names: The trained weights.
-            decaying: Those that weight decay applies to, unless the recipe has `no_decay`.
+            names: The names of the trainable weights.
+            decaying: The names of the weights that weight decay applies to, unless `no_decay` is set.
 
         Raises:
-            UsageError: If a pattern in `no_decay` or `groups` has no effect.
+            UsageError: If a name pattern in `no_decay` or `groups` has no effect.
         """
         if self.recipe.no_decay is not None:
             exempt = select(self.recipe.no_decay, names, "optimizer.no_decay", "trained weight")
@@ -78,8 +81,11 @@ class Optimizer:
         labels = _group_labels(self.recipe.groups, names)
         for label, (pattern, group) in enumerate(self.recipe.groups.items(), start=1):
             if group.weight_decay and not any(labels.get(name) == label for name in decaying):
-                problem = f"decay skips every weight in {pattern!r}."
-                raise UsageError(f"{problem} To reach biases and scales, set `no_decay`.", "optimizer.groups")
+                raise UsageError(
+                    f"the group {pattern!r} sets a weight decay, but all of its weights are excluded from "
+                    "weight decay. To decay biases and normalization scales too, set `no_decay`.",
+                    "optimizer.groups",
+                )
         groups = [ParamGroup(), *self.recipe.groups.values()]  # Group 0 has the weights that are left.
 
         def build_groups(rate: ArrayLike) -> optax.GradientTransformation:
@@ -110,33 +116,37 @@ def optimizer(
     no_decay: str | Sequence[str] | None = None,
     **options: Any,
 ) -> Optimizer:
-    """Describes an Optax optimizer with its learning rate, weight decay and gradient clipping.
+    """Configures an Optax optimizer with a learning rate schedule, weight decay and gradient clipping.
 
-    `Trainer` also takes a ready-built optimizer such as `optax.adam(1e-3)`, but can't see its learning
-    rate. With this function the rate is logged, can follow a schedule in epochs, and can be changed for a
-    single step.
+    `Trainer` also accepts a prebuilt Optax optimizer such as `optax.adam(1e-3)`, but then it can't see the
+    learning rate. With this function, the learning rate is logged, can follow a schedule that is given in
+    epochs, and can be overridden for a single step.
 
     Args:
-        name: The name of an optimizer in `optax` or `optax.contrib`, or a function like them: it takes the
-            learning rate first and returns a `GradientTransformation`. `"momentum"` and `"nesterov"` are SGD
-            with a momentum of 0.9.
-        lr: The learning rate: a number, a table by epoch counted from 1, or a function of the number of
-            steps done.
-        weight_decay: Each step subtracts `lr * weight_decay * w` from the weights `w`, other than biases
-            and norm scales. Left out, the optimizer keeps Optax's default, which is 1e-4 for AdamW.
-        schedule: `"constant"`, `"linear"` or `"cosine"`, or a mapping with the settings that are listed
-            under `optimizer.schedule` in `docs/settings.md`.
-        clip: A mapping of limits on the gradient's `global_norm`, each `tensor_norm`, or each `value`. They
-            are Keras's `global_clipnorm`, `clipnorm` and `clipvalue`. A number limits the global norm.
-        groups: An `lr_factor` and a `weight_decay` by pattern. A weight joins the first group that matches.
-        no_decay: Patterns for the weights that don't decay, in place of biases and norm scales.
-        **options: The optimizer's own arguments, under Optax's names, such as `b1` or `momentum`.
+        name: The name of an optimizer in `optax` or `optax.contrib`, such as `"adamw"`. `"momentum"` and
+            `"nesterov"` are SGD with a momentum of 0.9. You can also pass a function that takes the learning
+            rate as its first argument and returns a `GradientTransformation`.
+        lr: The learning rate. It can be a number, a dict that maps epochs (counted from 1) to learning rates,
+            or a function of the number of completed steps, such as an Optax schedule.
+        weight_decay: Decoupled weight decay. Each step subtracts `lr * weight_decay * w` from every weight
+            `w`, except biases and normalization scales. By default, the optimizer keeps Optax's own default,
+            which is 1e-4 for AdamW.
+        schedule: The learning rate schedule: `"constant"`, `"linear"` or `"cosine"`. For warmup and other
+            schedules, pass a dict of the settings that are listed under `optimizer.schedule` in
+            `docs/reference/settings.md`.
+        clip: Gradient clipping. A number clips the global norm. A dict can set `global_norm`, `tensor_norm`
+            and `value`, which correspond to Keras's `global_clipnorm`, `clipnorm` and `clipvalue`.
+        groups: Parameter groups: a dict that maps a name pattern to an `lr_factor` and a `weight_decay` for
+            the matching weights. Each weight belongs to the first group that matches it.
+        no_decay: Name patterns for the weights to exclude from weight decay. They replace the default, which
+            excludes biases and normalization scales.
+        **options: Further arguments for the Optax optimizer, such as `b1` or `momentum`.
 
     Returns:
-        An object to pass to `Trainer` as its optimizer. It has no state, so trainers can share it.
+        An object to pass to `Trainer` as its optimizer. It holds no state, so several trainers can share it.
 
     Raises:
-        UsageError: If the name or an option is unknown, a value is invalid, or `name` is a ready-built
+        UsageError: If the name or an option is unknown, a value is invalid, or `name` is a prebuilt Optax
             optimizer.
 
     Examples:
@@ -145,8 +155,11 @@ def optimizer(
         >>> fine_tuning = optimizer("adam", lr={1: 2e-3, 9: 2e-4}, groups={"encoder": {"lr_factor": 0.1}})
     """
     if _is_ready_built(name):
-        problem = f"{HIDDEN_RATE}, so it takes no lr, schedule or groups. Pass it to Trainer as it is"
-        raise UsageError(f"{problem}, or give its name or factory here: 'adam' or optax.adam.", "optimizer")
+        raise UsageError(
+            f"{HIDDEN_RATE}, so it can't be given an lr, a schedule or groups. Pass it directly to Trainer, "
+            "or pass its name or function here, for example 'adam' or optax.adam.",
+            "optimizer",
+        )
     factory = name if callable(name) else _find(name)
     recorded_name = function_name(name) if callable(name) else name
     basics = {"name": recorded_name, "lr": lr, "weight_decay": weight_decay}
@@ -160,25 +173,33 @@ def optimizer(
             options[key] = value
     recipe = Recipe.parse(given, key="optimizer")
     if "mask" in options and recipe.no_decay is not None:
-        raise UsageError("`mask` already says which weights decay. Remove one of them.", "optimizer.no_decay")
+        raise UsageError(
+            "`mask` and `no_decay` both choose the weights that decay. Remove one of them.",
+            "optimizer.no_decay",
+        )
     known = [key for key, _ in (*OptimizerSettings.walk(), *Recipe.walk())]
     options = checked_arguments(factory, options, key="optimizer", also=known)
     requested(functools.partial(factory, **options), "optimizer", ("learning_rate",), offered=())
     recorded = settings.model_dump() | recipe.model_dump(exclude_none=True) | options
     rate = Schedule(lr, recipe.schedule)
     if factory is optax.rprop and (rate.varies or recipe.groups):
-        raise UsageError(f"{_OWN_RATE} Give `lr` a number, and no schedule or groups.", "optimizer")
+        raise UsageError(
+            f"{_OWN_RATE} Set `lr` to a number, and remove `schedule` and `groups`.", "optimizer"
+        )
     return Optimizer(factory, rate, options, settings.weight_decay, recipe, recorded)
 
 
 def as_optimizer(given: Optimizer | optax.GradientTransformation) -> Optimizer:
-    """Returns the optimizer that was given to `Trainer`, wrapped if it is a ready-built Optax object."""
+    """Returns the optimizer that was given to `Trainer`, wrapped if it is a prebuilt Optax object."""
     if isinstance(given, Optimizer):
         return given
     if _is_ready_built(given):
         return Optimizer(lambda rate: given)
-    problem = f"expected onward.optimizer('adam', lr=1e-3) or optax.adam(1e-3), say, but got {brief(given)}."
-    raise UsageError(problem, "optimizer")
+    raise UsageError(
+        "expected an optimizer such as onward.optimizer('adam', lr=1e-3) or optax.adam(1e-3), but got "
+        f"{brief(given)}.",
+        "optimizer",
+    )
 
 
 def run_update(
@@ -198,8 +219,11 @@ def run_update(
     except (TypeError, ValueError) as error:
         if "required keyword-only" not in str(error) and "obj_fn" not in str(error):
             raise
-        problem = f"it needs more than the gradients, the weights and the loss's value ({error})."
-        raise UsageError(f"{problem} Choose one without a line search or a Hessian.", "optimizer") from None
+        raise UsageError(
+            f"this optimizer needs more than the gradients, the weights and the loss value ({error}). "
+            "Choose an optimizer that uses neither a line search nor a Hessian.",
+            "optimizer",
+        ) from None
 
 
 def _is_ready_built(given: object) -> bool:
@@ -232,8 +256,11 @@ def _group_labels(groups: Mapping[str, ParamGroup], names: Collection[str]) -> d
     for label, pattern in enumerate(groups, start=1):
         members = select([pattern], names, "optimizer.groups", "trained weight") - labels.keys()
         if not members:
-            problem = f"earlier groups take every weight that {pattern!r} matches. List it before them."
-            raise UsageError(problem, "optimizer.groups")
+            raise UsageError(
+                f"every weight that {pattern!r} matches already belongs to an earlier group. "
+                "List this group before the others.",
+                "optimizer.groups",
+            )
         labels |= dict.fromkeys(members, label)
     return labels
 

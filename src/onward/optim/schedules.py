@@ -17,8 +17,8 @@ from onward.utils.signatures import requested
 Rate = float | Mapping[int, float] | Callable[[jax.Array], Any]
 
 _KEY = "optimizer.schedule"
-_GEOMETRIC_START = 0.01  # A geometric warm-up starts from this share of the rate.
-_STEP_FACTOR = 0.1  # A step decay multiplies the rate by this, unless it has a `factor`.
+_GEOMETRIC_START = 0.01  # A geometric warm-up starts from this share of the learning rate.
+_STEP_FACTOR = 0.1  # A step decay multiplies the learning rate by this, unless it has a `factor`.
 
 
 class Schedule:
@@ -27,7 +27,7 @@ class Schedule:
     Every point in time counts from step 0. Decay begins once the warm-up and the delay are both over.
 
     Attributes:
-        varies: Whether the rate may be anything but one fixed number.
+        varies: Whether the learning rate may be anything but one fixed number.
     """
 
     def __init__(self, lr: Rate, settings: ScheduleSettings | None) -> None:
@@ -43,22 +43,25 @@ class Schedule:
         else:
             self._base = check_rate(lr, "optimizer.lr")
         if (self._function or self._table) and settings.name != "constant":
-            problem = f"{settings.name} decays a number, but `lr` is already a schedule."
-            raise UsageError(f"{problem} Give `lr` a number, or leave out the name.", f"{_KEY}.name")
+            raise UsageError(
+                f"the {settings.name} schedule needs a single learning rate to decay from, but `lr` is "
+                "already a schedule. Set `lr` to a number, or remove the schedule's name.",
+                f"{_KEY}.name",
+            )
         for word in ("step", "epoch"):  # Points in different units are compared once the epoch is known.
             points = [point for point in settings.at or () if point.word == word]
             _check_order(points, [point.amount for point in points])
 
     @property
     def needs_horizon(self) -> bool:
-        """Whether the rate depends on the length of an epoch or of the run."""
+        """Whether the learning rate depends on the length of an epoch or of the run."""
         settings = self._settings
         spans = [settings.warmup, settings.delay, settings.until, settings.every, *(settings.at or ())]
         ends_with_run = settings.name in ("linear", "cosine") and settings.until is None
         return ends_with_run or bool(self._table) or any(span and span.word == "epoch" for span in spans)
 
     def base_rate(self) -> Any:
-        """Returns the rate at step 0, without warm-up and without scaling by the batch size."""
+        """Returns the learning rate at step 0, without warm-up and without scaling by the batch size."""
         return _call_schedule(self._function, jnp.int32(0)) if self._function else self._base
 
     def rate(self, step: jax.Array, horizon: Horizon, batch_size: int) -> Any:
@@ -99,12 +102,18 @@ class Schedule:
         if self._settings.until:
             end = horizon.steps(self._settings.until, key)
             if end <= start:
-                problem = f"step {end} isn't after the warm-up and delay, which end at {start}."
-                raise UsageError(f"{problem} Raise it.", key)
+                raise UsageError(
+                    f"the decay would end at step {end}, but the warmup and delay last until step {start}. "
+                    "Set `until` to a later point.",
+                    key,
+                )
             return end - start
         if horizon.total_steps is None:
-            problem = f"the {self._settings.name} schedule ends with the run, whose length only `fit` knows."
-            raise UsageError(f"{problem} For Trainer.step, give `until` in steps.", key)
+            raise UsageError(
+                f"the {self._settings.name} schedule decays until the end of the run, but only `fit` knows "
+                "how long the run is. With Trainer.step, set `until` to a number of steps.",
+                key,
+            )
         return max(horizon.total_steps - start, 1)  # A trial run may well be shorter than its warm-up.
 
     def _changes(self, horizon: Horizon) -> list[tuple[int, float]]:
@@ -123,9 +132,11 @@ def _call_schedule(function: Callable[[jax.Array], Any], step: jax.Array) -> Any
     try:
         return function(step)
     except jax.errors.ConcretizationTypeError:
-        problem = "the schedule runs under jit, where the step is an array."
-        repair = "Use jnp.where in place of `if`, and jnp in place of math."
-        raise UsageError(f"{problem} {repair}", "optimizer.lr") from None
+        raise UsageError(
+            "the schedule function runs under jit, where the step is a traced array. "
+            "Use jnp.where instead of `if`, and jnp instead of math.",
+            "optimizer.lr",
+        ) from None
 
 
 def check_rate(rate: object, key: str) -> float:
@@ -138,8 +149,11 @@ def check_rate(rate: object, key: str) -> float:
 def _check_order(points: Sequence[object], values: Sequence[float], key: str = f"{_KEY}.at") -> None:
     for i in range(1, len(points)):
         if values[i] <= values[i - 1]:
-            problem = f"{points[i]} is listed after {points[i - 1]}, but isn't later."
-            raise UsageError(f"{problem} List them in order.", key)
+            raise UsageError(
+                f"{points[i]} is listed after {points[i - 1]}, but isn't later. "
+                "List them in increasing order.",
+                key,
+            )
 
 
 def _read_table(given: Mapping[Any, Any]) -> dict[int, float]:
@@ -147,10 +161,13 @@ def _read_table(given: Mapping[Any, Any]) -> dict[int, float]:
     example = "{1: 2e-3, 9: 2e-4}"
     for epoch in given:
         if not str(epoch).isdecimal() or int(epoch) < 1:  # JSON's keys are text.
-            problem = f"a table's keys are epochs counted from 1, as in {example}, but one is {brief(epoch)}."
-            raise UsageError(f"{problem} A schedule's settings go under `schedule`.", key)
+            raise UsageError(
+                f"the keys of a learning rate table are epochs counted from 1, as in {example}, but one key "
+                f"is {brief(epoch)}. Put the settings of a schedule under `schedule`.",
+                key,
+            )
     epochs = [int(epoch) for epoch in given]
     _check_order([f"epoch {epoch}" for epoch in epochs], epochs, key)
     if 1 not in epochs:
-        raise UsageError(f"the table has no rate for epoch 1. Begin it there, as in {example}.", key)
+        raise UsageError(f"the table has no learning rate for epoch 1. Add one, as in {example}.", key)
     return {int(epoch): check_rate(rate, f"{key}.{epoch}") for epoch, rate in given.items()}

@@ -27,14 +27,21 @@ class OptimizerSettings(Settings):
 
     name: Any = Field(
         "adam",
-        description="An optimizer in Optax (`sgd`, `adam`, `adamw`, `lion`, ...), `momentum`, `nesterov`, "
-        "or `{use: file.py:name}` for a function of the rate.",
+        description="The optimizer: the name of any Optax optimizer (`sgd`, `adam`, `adamw`, `lion`, ...), "
+        "or `momentum` or `nesterov` for SGD with momentum. "
+        "For a custom optimizer, write `{use: file.py:name}` to name a function that takes the learning rate "
+        "and returns an Optax optimizer.",
     )
     lr: Any = Field(
-        1e-3, description="The learning rate: a number, a table by epoch, or a function of the step."
+        1e-3,
+        description="The learning rate: a number, a table of learning rates by epoch such as "
+        "`{1: 2e-3, 9: 2e-4}`, or a function of the step such as an Optax schedule.",
     )
     weight_decay: float | None = Field(
-        None, ge=0, description="Decoupled weight decay, which skips biases and norm scales."
+        None,
+        ge=0,
+        description="Decoupled weight decay, as in AdamW. Biases and normalization scales are excluded "
+        "unless `no_decay` is set. Defaults to the Optax optimizer's own default.",
     )
 
 
@@ -43,27 +50,59 @@ class ScheduleSettings(Settings):
 
     name: Literal["constant", "linear", "cosine", "exponential", "step"] = Field(
         "constant",
-        description="`constant`, `linear`, `cosine`, `exponential` or `step`. It may stand for the block.",
+        description="The learning rate schedule: `constant`, `linear`, `cosine`, `exponential` or `step`. "
+        "`schedule: cosine` is short for `schedule: {name: cosine}`.",
     )
-    warmup: PeriodOrZero = Field(None, description="The rate rises until then.")
+    warmup: PeriodOrZero = Field(
+        None,
+        description="Learning rate warmup: the number of steps or epochs over which the learning rate rises "
+        "to its full value.",
+    )
     warmup_shape: Literal["linear", "geometric"] = Field(
-        "linear", description="`linear` from 0, or `geometric` from 1%."
+        "linear",
+        description="The shape of the learning rate warmup. "
+        "`linear` rises from 0, and `geometric` rises from 1% of the learning rate.",
     )
-    delay: PeriodOrZero = Field(None, description="The base rate holds until then.")
-    final: float | None = Field(None, ge=0, description="`linear`, `cosine`: the last rate. Defaults to 0.")
+    delay: PeriodOrZero = Field(
+        None,
+        description="Delays the learning rate decay until this many steps or epochs after the start of the "
+        "run.",
+    )
+    final: float | None = Field(
+        None,
+        ge=0,
+        description="The learning rate at the end of a `linear` or `cosine` schedule. Defaults to 0.",
+    )
     until: Period | None = Field(
-        None, description="`linear`, `cosine`: when `final` is reached. Defaults to the run's duration."
+        None,
+        description="The step or epoch at which a `linear` or `cosine` schedule reaches its `final` learning "
+        "rate. Defaults to the end of the run.",
     )
     factor: float | None = Field(
-        None, gt=0, description="`exponential`: per `every`. `step`: at each point, and 0.1 by default."
+        None,
+        gt=0,
+        description="The learning rate decay factor. An `exponential` schedule requires it, and applies it "
+        "once per `every`. A `step` schedule applies it at each point in `at`, and defaults to 0.1.",
     )
-    every: Period | None = Field(None, description="`exponential`: the period that `factor` applies to.")
-    staircase: bool | None = Field(None, description="`exponential`: falls once per period, not smoothly.")
+    every: Period | None = Field(
+        None,
+        description="The number of steps or epochs over which an `exponential` schedule multiplies the "
+        "learning rate by `factor`.",
+    )
+    staircase: bool | None = Field(
+        None,
+        description="If true, an `exponential` schedule lowers the learning rate at the end of each `every` "
+        "interval instead of continuously.",
+    )
     at: Annotated[list[Period], pydantic.BeforeValidator(as_list)] | None = Field(
-        None, description="`step`: the points at which the rate falls, in order."
+        None,
+        description="The steps or epochs at which a `step` schedule multiplies the learning rate by "
+        "`factor`, in increasing order. For example, `[30 epochs, 60 epochs]`.",
     )
     reference_batch_size: Count | None = Field(
-        None, description="Scales the rate by `batch_size / reference_batch_size`."
+        None,
+        description="Linear learning rate scaling: multiplies the learning rate by "
+        "`batch_size / reference_batch_size`.",
     )
 
     @classmethod
@@ -79,20 +118,39 @@ class ScheduleSettings(Settings):
         for key, value in self:
             kinds = [kind for kind, keys in _OPTIONAL.items() if key in keys + _REQUIRED.get(kind, ())]
             if kinds and value is not None and self.name not in kinds:
-                problem = f"the {self.name} schedule has no use for it. It goes with {listing(kinds)}."
-                raise UsageError(f"{problem} Remove it, or change the schedule's name.", key)
+                raise UsageError(
+                    f"the {self.name} schedule doesn't use this setting, which only applies to: "
+                    f"{listing(kinds)}. Remove it, or change the schedule's name.",
+                    key,
+                )
         if self.warmup_shape != "linear" and self.warmup is None:
-            raise UsageError("there is no warm-up to shape. Add `warmup: 500 steps`, say.", "warmup_shape")
+            raise UsageError(
+                "this setting has no effect without a warmup. Add one, for example `warmup: 500 steps`.",
+                "warmup_shape",
+            )
         return self
 
 
 class Clip(Settings):
     """The limits that gradients are clipped to."""
 
-    value: float | None = Field(None, gt=0, description="Clips each element of the gradient to `-c..c`.")
-    tensor_norm: float | None = Field(None, gt=0, description="Caps the norm of each tensor's gradient.")
+    value: float | None = Field(
+        None,
+        gt=0,
+        description="Gradient clipping by value: limits each element of the gradient to plus or minus this "
+        "number, like Keras's `clipvalue`.",
+    )
+    tensor_norm: float | None = Field(
+        None,
+        gt=0,
+        description="Gradient clipping per tensor: the maximum norm of each weight's gradient, like Keras's "
+        "`clipnorm`.",
+    )
     global_norm: float | None = Field(
-        None, gt=0, description="Caps the norm of the whole gradient. It may stand for the block."
+        None,
+        gt=0,
+        description="Gradient clipping by global norm: the maximum norm of all gradients together, like "
+        "Keras's `global_clipnorm`. `clip: 1.0` is short for `clip: {global_norm: 1.0}`.",
     )
 
     @classmethod
@@ -113,10 +171,15 @@ class Recipe(Settings):
     schedule: ScheduleSettings | None = None
     clip: Clip | None = None
     groups: dict[str, ParamGroup] | None = Field(
-        None, description="By pattern: `{encoder: {lr_factor: 0.1, weight_decay: 0}}`. The first match wins."
+        None,
+        description="Parameter groups: a learning rate factor and a weight decay for the weights that match "
+        "each name pattern, for example `{encoder: {lr_factor: 0.1, weight_decay: 0}}`. "
+        "Each weight belongs to the first group that matches it.",
     )
     no_decay: Patterns | None = Field(
-        None, description="The weights that don't decay, in place of biases and norm scales."
+        None,
+        description="Name patterns for the weights to exclude from weight decay. "
+        "They replace the default, which excludes biases and normalization scales.",
     )
 
 
@@ -124,10 +187,19 @@ class Kernels(Settings):
     """What to make sparse. A kernel is seen as a matrix of inputs by units."""
 
     by: Literal["weight", "unit"] = Field(
-        "weight", description="`weight` takes each unit's least weights, and `unit` the units of least norm."
+        "weight",
+        description="What targeted dropout drops. `weight` targets the smallest weights of each unit, and "
+        "`unit` targets the whole units with the smallest norm.",
     )
-    match: Patterns = Field(["*"], description="The dense and conv kernels that it applies to.")
-    exclude: Patterns = Field([], description="Those to leave out, such as the output layer.")
+    match: Patterns = Field(
+        ["*"],
+        description="Name patterns for the dense and convolution kernels that targeted dropout applies to.",
+    )
+    exclude: Patterns = Field(
+        [],
+        description="Name patterns for the kernels to exclude from targeted dropout, such as the output "
+        "layer.",
+    )
 
 
 class Pruning(Kernels):
@@ -139,10 +211,29 @@ class Pruning(Kernels):
 class TargetedDropout(Kernels):
     """Dropout of the weights or units that pruning would remove."""
 
-    gamma: float = Field(0.5, ge=0, le=1, description="The fraction that are candidates.")
-    alpha: float = Field(0.5, ge=0, le=1, description="The chance that a candidate is zeroed in a step.")
-    gamma_ramp: PeriodOrZero = Field(None, description="`gamma` rises linearly from 0 until then.")
-    alpha_ramp: PeriodOrZero = Field(None, description="`alpha` rises linearly from 0 until then.")
+    gamma: float = Field(
+        0.5,
+        ge=0,
+        le=1,
+        description="The fraction of each kernel's weights or units that are candidates for targeted "
+        "dropout. The smallest are chosen.",
+    )
+    alpha: float = Field(
+        0.5,
+        ge=0,
+        le=1,
+        description="The probability that targeted dropout sets a candidate to zero in each step.",
+    )
+    gamma_ramp: PeriodOrZero = Field(
+        None,
+        description="The number of steps or epochs over which `gamma` rises linearly from 0 to its full "
+        "value.",
+    )
+    alpha_ramp: PeriodOrZero = Field(
+        None,
+        description="The number of steps or epochs over which `alpha` rises linearly from 0 to its full "
+        "value.",
+    )
 
     @classmethod
     def expand(cls, value: object) -> object:

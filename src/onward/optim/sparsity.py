@@ -26,7 +26,10 @@ def choose_kernels(choice: Kernels, kernels: Mapping[str, Kernel], key: str) -> 
     chosen = select(choice.match, kernels, f"{prefix}match", kind)
     chosen -= select(choice.exclude, kernels, f"{prefix}exclude", kind)
     if not chosen:
-        raise UsageError("no kernel is left. Exclude less, or match more.", f"{prefix}exclude")
+        raise UsageError(
+            "every matching kernel is excluded. Remove a pattern from `exclude`, or add one to `match`.",
+            f"{prefix}exclude",
+        )
     return {name: axes for name, axes in kernels.items() if name in chosen}
 
 

@@ -24,13 +24,13 @@ _TORCH_LEAF_NAMES = {
 
 @dataclass(frozen=True)
 class LoadReport:
-    """What `Trainer.warm_start` loaded, and what it didn't. Print it for a summary.
+    """A report of which arrays `Trainer.warm_start` loaded. Print it to see a summary.
 
     Attributes:
-        loaded: The model's arrays that were replaced by the source's.
-        missing: The model's arrays that the source doesn't have. They keep their values.
-        skipped: The model's arrays that `skip` matched. They keep their values too.
-        unused: The source's arrays that were not loaded, under the source's own names.
+        loaded: The names of the model's arrays that were loaded from the source.
+        missing: The names of the model's arrays that the source doesn't have. They keep their values.
+        skipped: The names of the model's arrays that matched `skip`. They also keep their values.
+        unused: The names of the source's arrays that were not loaded, as they are spelled in the source.
 
     Examples:
         >>> print(LoadReport(loaded=["body/kernel"], missing=["head/kernel"], skipped=[], unused=[]))
@@ -92,15 +92,21 @@ def _pair_names(
         candidates = _torch_translations(path) if is_torch else [path]
         name = next((names_by_path[each] for each in candidates if each in names_by_path), None)
         if name in origins:
-            problem = f"{origins[name]!r} and {origin!r} would both be loaded into {name!r}."
-            raise UsageError(f"{problem} Rename one of them to something else.", "warm_start.rename")
+            raise UsageError(
+                f"{origins[name]!r} and {origin!r} would both be loaded into {name!r}. "
+                "Add a rule that gives one of them a different name.",
+                "warm_start.rename",
+            )
         if name is not None and name not in skipped:
             origins[name] = origin
     if not origins:
-        problem = f"none of the source's names fits the model. It has {listing(paths.values(), 5) or 'none'}"
-        hint = "" if is_torch else ", and `layout: torch` for PyTorch's"
-        repair = f"Add rules under `rename`{hint}."
-        raise UsageError(f"{problem}, and the model has {listing(names, 5)}. {repair}", "warm_start")
+        hint = "" if is_torch else ", and set `layout: torch` if the weights come from PyTorch"
+        raise UsageError(
+            "no name in the source matches a name in the model. "
+            f"The source has {listing(paths.values(), 5) or 'none'}, and the model has {listing(names, 5)}. "
+            f"Add rules under `rename`{hint}.",
+            "warm_start",
+        )
     return origins
 
 
@@ -157,5 +163,5 @@ def _check_forms(arrays: Mapping[str, np.ndarray], model: Mapping[str, Any]) -> 
         if array.shape != model[name].shape or is_floating(array) != is_floating(model[name])
     ]
     if clashes:
-        repair = "Change the model to fit, or list what should stay as it was built under `skip`."
+        repair = "Change the model to match, or list these arrays under `skip` to keep their initial values."
         raise UsageError(f"{listing(clashes, 3)}. {repair}", "warm_start")

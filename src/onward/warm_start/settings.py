@@ -14,17 +14,35 @@ from onward.utils.patterns import Patterns
 
 class WarmStart(Settings):
     source: Annotated[Any, Trait.PER_MACHINE] = Field(
-        description="A run folder, a safetensors file or `hf://owner/model/file`. It may stand for the block."
+        description="The pretrained weights to start from, for fine-tuning or transfer learning: a run "
+        "folder, a safetensors file, or a Hugging Face Hub file such as `hf://owner/model/file`. "
+        "`warm_start: runs/first` is short for `warm_start: {source: runs/first}`."
     )
     rename: dict[str, str] | None = Field(
-        None, description="Rules for the source's names, applied in order: `{backbone: encoder}`."
+        None,
+        description="Rules that rename the pretrained weights to match the model, for example "
+        "`{backbone: encoder}`. They are applied in order.",
     )
-    skip: Patterns = Field([], description="Patterns for the model's arrays that stay as they were built.")
+    skip: Patterns = Field(
+        [],
+        description="Name patterns for the model's weights and buffers that are not loaded and keep their "
+        "initial values, such as a new output layer.",
+    )
     layout: Literal["jax", "torch"] = Field(
-        "jax", description="`torch` translates PyTorch's names, and transposes its kernels."
+        "jax",
+        description="The layout of the pretrained weights: `jax` or `torch`. "
+        "`torch` translates PyTorch's parameter names and transposes its kernels.",
     )
-    checkpoint: Any = Field("latest", description="Which of a run's: `latest`, `best` or a step.")
-    ema: bool = Field(False, description="Takes a run's moving average in place of its weights.")
+    checkpoint: Any = Field(
+        "latest",
+        description="Which checkpoint to load if the source is a run folder: `latest`, `best` or a step "
+        "number.",
+    )
+    ema: bool = Field(
+        False,
+        description="If true, loads the EMA (exponential moving average) of the source run's weights instead "
+        "of the weights themselves.",
+    )
 
     @classmethod
     def expand(cls, value: object) -> object:
@@ -33,10 +51,16 @@ class WarmStart(Settings):
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         if not isinstance(self.source, str | os.PathLike | Mapping):
-            problem = f"expected a path, an hf:// address or arrays by name, but got {describe(self.source)}."
-            raise UsageError(problem, "source")
+            raise UsageError(
+                f"expected a path, an hf:// address or a dict of arrays, but got {describe(self.source)}.",
+                "source",
+            )
         for old, new in (self.rename or {}).items():
             if new.count("*") not in (0, old.count("*")):
-                problem = f"{old!r} and {new!r} have different numbers of `*`."
-                raise UsageError(f"{problem} Each one on the right repeats its partner's text.", "rename")
+                raise UsageError(
+                    f"{old!r} and {new!r} have different numbers of `*`. "
+                    "Each `*` in the new name repeats the text that the corresponding `*` in the old name "
+                    "matched, so use the same number, or none.",
+                    "rename",
+                )
         return self

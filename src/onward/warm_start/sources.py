@@ -38,14 +38,18 @@ def read_source(settings: WarmStart) -> dict[str, np.ndarray]:
             return _read_run(source, settings)
     if settings.ema or settings.checkpoint != "latest":
         key = "warm_start.ema" if settings.ema else "warm_start.checkpoint"
-        raise UsageError("it applies to a run folder, and the source isn't one. Remove it.", key)
+        raise UsageError("this setting only applies when the source is a run folder. Remove it.", key)
     if isinstance(source, Mapping):
         return {name: np.asarray(array) for name, array in named_leaves(_as_dicts(source)).items()}
     file = _download(source) if isinstance(source, str) else source
     if not file.exists():
         near = [other.name for other in file.parent.glob("*") if other.is_dir() or "safet" in other.suffix]
         repair = suggest(file.name, near) if near else "Correct the path."
-        raise UsageError(f"{file} doesn't exist. {repair} A Hub file is hf://owner/model/file.", _KEY)
+        raise UsageError(
+            f"{file} doesn't exist. "
+            f"{repair} For a file on the Hugging Face Hub, write hf://owner/model/file.",
+            _KEY,
+        )
     return read_safetensors(file / _USUAL_FILE if file.is_dir() else file, _KEY)
 
 
@@ -90,7 +94,7 @@ def _download(address: str) -> Path:
     if match is None:
         repair = "Write hf://owner/model/file or hf://owner/model@revision/file, or download the file first."
         raise UsageError(f"{address} isn't the address of a file on the Hugging Face Hub. {repair}", _KEY)
-    hub = require("huggingface_hub", "hub", "reading from the Hub", _KEY)
+    hub = require("huggingface_hub", "hub", "reading from the Hugging Face Hub", _KEY)
     file = unquote(match["file"] or _USUAL_FILE)
     revision = unquote(match["revision"]) if match["revision"] else None
     try:
