@@ -79,5 +79,5 @@ def test_a_convolution_in_bfloat16_takes_float32_inputs():
 def test_a_state_from_another_model_is_refused():
     model, _ = eqx.nn.make_with_state(build)(jax.random.key(0))
     _, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", mode="ema")
-    with pytest.raises(onward.UsageError, match="belongs to another model"):
+    with pytest.raises(onward.UsageError, match="belongs to a different model"):
         onward.Trainer(model, loss, state=state)

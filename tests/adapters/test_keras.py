@@ -83,7 +83,7 @@ def test_a_shared_layer_is_frozen_by_any_of_its_paths():
 
 def test_a_model_that_ends_in_a_softmax_is_refused_by_a_loss_of_logits():
     model = keras.Sequential([keras.Input((4,)), layers.Dense(3, activation="softmax")])
-    with pytest.raises(onward.UsageError, match=r"takes logits.*Remove that activation"):
+    with pytest.raises(onward.UsageError, match=r"expects logits.*Remove that activation"):
         onward.Trainer(model, onward.losses.Classification()).evaluate(BATCH)
 
 

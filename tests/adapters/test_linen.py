@@ -93,7 +93,10 @@ def test_a_bound_module_keeps_its_variables_and_works_under_transformations():
     [
         (lambda: nn.Dense(3), r"no weights until it is called. Write onward.linen"),
         (lambda: onward.linen(nn.Dense, init=print), "expected a Linen module"),
-        (lambda: onward.linen(nn.Dense(3), init=lambda key: None), "must return what module.init does"),
+        (
+            lambda: onward.linen(nn.Dense(3), init=lambda key: None),
+            "must return the variables from module.init",
+        ),
     ],
 )
 def test_mistakes_are_explained(model, message):

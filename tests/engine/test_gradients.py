@@ -31,7 +31,9 @@ def test_microbatches_give_the_whole_batchs_loss_and_gradient(microbatches):
 
 
 def test_a_batch_that_does_not_divide_is_explained():
-    with pytest.raises(onward.UsageError, match=r"batch of 10 doesn't divide into 4 equal parts.*8 or 12"):
+    with pytest.raises(
+        onward.UsageError, match=r"batch of 10 can't be split into 4 equal microbatches.*8 or 12"
+    ):
         line_trainer(microbatches=4).step(blobs(10))
     with pytest.raises(onward.UsageError, match=r"8 examples, but its field 'class_weight' has 2 rows"):
         line_trainer(microbatches=2).step(blobs(8) | {"class_weight": np.ones(2)})

@@ -224,7 +224,7 @@ def test_a_builder_that_cannot_be_traced_is_run_whole_with_a_notice(build, capsy
         for layout in ({}, {"devices": 2, "sharding": "fsdp"})
     ]
     assert float(losses[1]) == near(losses[0])
-    assert capsys.readouterr().err.count("built whole and then split") == 1
+    assert capsys.readouterr().err.count("built in full on one device and then sharded") == 1
 
 
 def test_all_devices_are_used_by_default_and_a_batch_that_does_not_divide_still_trains(capsys):
@@ -232,7 +232,8 @@ def test_all_devices_are_used_by_default_and_a_batch_that_does_not_divide_still_
         trainer = line_trainer()
         trainer.fit(blobs(), batch_size=10, duration=2, verbose=0)
     assert len(trainer.model["w"].devices()) == 8
-    assert "A batch of 10 doesn't divide among 8 devices. Use 8 or 16." in capsys.readouterr().err
+    warning = "A batch of 10 can't be split evenly across 8 devices. Use a batch size of 8 or 16."
+    assert warning in capsys.readouterr().err
 
 
 def test_divergence_is_explained_on_several_devices():
@@ -259,30 +260,40 @@ def test_compiler_options_and_deterministic_reach_the_compiler(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"devices": 9}, "9 are asked for, but this process has 8 x cpu. To simulate more"),
-        ({"devices": [0, 8]}, "device 8 is asked for"),
-        ({"devices": [1, 1]}, "names a device twice"),
+        ({"devices": 9}, "you asked for 9 devices, but this process has 8 x cpu. To simulate more"),
+        ({"devices": [0, 8]}, "you asked for device 8"),
+        ({"devices": [1, 1]}, "lists a device twice"),
         ({"devices": 0}, r"expected a number or a list such as \[0, 2\]"),
         ({"devices": "all"}, "expected a number or a list"),
         ({"sharding": "fdsp"}, "Did you mean 'fsdp'"),
         (
             {"devices": 8, "sharding": {"mesh": {"model": 3}}},
-            "takes a multiple of 3 devices, but the run has 8",
+            "needs a multiple of 3 devices, but the run has 8",
         ),
-        ({"devices": 8, "sharding": {"mesh": {"data": 2, "model": 2}}}, "takes 4 devices, but the run has 8"),
-        ({"sharding": {"mesh": {"data": -1, "model": -1}}}, "One axis may have -1"),
+        ({"devices": 8, "sharding": {"mesh": {"data": 2, "model": 2}}}, "needs 4 devices, but the run has 8"),
+        ({"sharding": {"mesh": {"data": -1, "model": -1}}}, "At most one axis may have the size -1"),
         ({"sharding": {"mesh": {"model": 1}, "rules": {"*": ["modle"]}}}, "Did you mean 'model'"),
-        ({"sharding": {"rules": {"*": ["data", "data"]}}}, "names the axis 'data' twice"),
-        ({"sharding": {"rules": {"*": "data"}}}, "an entry for each axis"),
+        ({"sharding": {"rules": {"*": ["data", "data"]}}}, "uses the axis 'data' twice"),
+        ({"sharding": {"rules": {"*": "data"}}}, "one entry for each array axis"),
         ({"sharding": {"rules": {"hiden": ["data"]}}}, "matches no array. Did you mean 'hidden'"),
         (
             {"sharding": {"rules": {"hidden": [None, "data"]}}},
             r"hidden/bias, of shape \(8,\). The rule has 2",
         ),
-        ({"sharding": {"rules": {"*": [], "head": ["data"]}}}, "earlier rules take every array"),
-        ({"devices": 2, "sharding": {"rules": {"head/bias": ["data"]}}}, "3 doesn't divide among 2 devices"),
+        (
+            {"sharding": {"rules": {"*": [], "head": ["data"]}}},
+            "every array that 'head' matches is already covered by an earlier rule",
+        ),
+        (
+            {"devices": 2, "sharding": {"rules": {"head/bias": ["data"]}}},
+            "length 3 can't be split evenly across 2 devices",
+        ),
         ({"compiler_options": {"xla_nope": 1}}, "No such compile option: 'xla_nope'"),
-        ({"devices": 8}, "batch_size: A batch of 100 doesn't divide among 8 devices. Use 96 or 104."),
+        (
+            {"devices": 8},
+            "batch_size: A batch of 100 can't be split evenly across 8 devices. "
+            "Use a batch size of 96 or 104.",
+        ),
     ],
     ids=str,
 )

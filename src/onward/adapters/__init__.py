@@ -49,8 +49,11 @@ def adapt(model: Model, role: str = "model") -> Adapted:
     if library is pytree and not jax.tree_util.all_leaves([model]):
         for name, leaf in named_leaves(model).items():
             if library_of(leaf) is not pytree:  # Such a leaf would be taken for a constant.
-                problem = f"{name!r} is a Keras or Linen model, which can't be part of a dict or list."
-                raise UsageError(f"{problem} Pass it alone, or inside one model of its library.", role)
+                raise UsageError(
+                    f"{name!r} is a Keras or Linen model, which can't be part of a dict or list. "
+                    "Pass it on its own, or make it a submodule of one Keras or Linen model.",
+                    role,
+                )
     return library.adapt(model)  # type: ignore[no-any-return]
 
 
@@ -77,7 +80,11 @@ def forward(
         The outputs and the new state.
     """
     if not callable(model):
-        raise UsageError("the model isn't callable. Give a function of (model, batch).", "loss.forward")
+        raise UsageError(
+            "the model isn't callable. "
+            "Set `forward` to a function of (model, batch) that returns the outputs.",
+            "loss.forward",
+        )
     call: Model = getattr(model, "call", model)  # A Keras model names its parameters in `call`.
     kwargs = {} if mask is None else accepted_by(call, {"mask": mask})
     library = library_of(model)

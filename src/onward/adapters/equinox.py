@@ -49,7 +49,11 @@ class EquinoxAdapter(pytree.PytreeAdapter):
             return super().state_layout(state)
         values, markers = state.tree_flatten()
         if any(marker not in self.state_paths for marker in markers):
-            raise UsageError("it belongs to another model. Take both from one make_with_state call.", "state")
+            raise UsageError(
+                "this state belongs to a different model. "
+                "Take the model and its state from the same make_with_state call.",
+                "state",
+            )
         names: list[str] = []
         for marker, value in zip(markers, values, strict=True):
             names.extend(named_leaves({self.state_paths[marker]: value}))

@@ -180,12 +180,19 @@ def adapt(model: keras.Layer) -> Adapted:
     """Takes a built Keras model apart, and leaves the model itself as it is."""
     backend = keras.backend.backend()
     if backend != "jax":
-        raise UsageError(f"Keras runs on {backend}. Set KERAS_BACKEND=jax before it is imported.", "model")
+        raise UsageError(
+            f"Keras is using the {backend} backend, but Onward needs JAX. "
+            "Set KERAS_BACKEND=jax before you import Keras.",
+            "model",
+        )
     layers = _layers(model)
     variables = _variables(model)
     if not model.built or not variables:
-        problem = "this Keras model has no weights yet. Begin it with keras.Input(shape), or call it once."
-        raise UsageError(problem, "model")
+        raise UsageError(
+            "this Keras model has no weights yet. "
+            "Start it with keras.Input(shape), or call it once to build it.",
+            "model",
+        )
     params = {name: variable.value for name, variable in variables.items() if variable.trainable}
     buffers = {name: variable.value for name, variable in variables.items() if name not in params}
     names_by_id = {id(variable): name for name, variable in variables.items()}

@@ -27,7 +27,12 @@ _EXAMPLE = "onward.linen(module, init=lambda model: model(jnp.zeros((1, 784))))"
 
 @dataclass(frozen=True)
 class Unbound:
-    """A module that gets its variables once the trainer's seed is known."""
+    """A Linen module that has no variables yet. `onward.linen` returns it, and the trainer initializes it.
+
+    Attributes:
+        module: The Linen module.
+        init: The function that was passed to `onward.linen`.
+    """
 
     module: nn.Module
     init: Callable[..., Any]
@@ -41,25 +46,28 @@ class Unbound:
         arguments = dict.fromkeys(required, self.module) | dict.fromkeys(key_names, key)
         variables = self.init(**arguments)
         if not isinstance(variables, Mapping) or "params" not in variables:
-            problem = f"it takes a key, so it must return what module.init does, not {brief(variables)}."
-            raise UsageError(f"{problem} Or write {_EXAMPLE}.", "init")
+            raise UsageError(
+                "this function takes a random key, so it must return the variables from module.init, but it "
+                f"returned {brief(variables)}. Return those variables, or write {_EXAMPLE}.",
+                "init",
+            )
         return self.module.bind(variables)
 
 
 def linen(module: nn.Module, init: Callable[..., Any]) -> Unbound:
-    """Makes a Flax Linen module usable as a trainer's model or context.
+    """Wraps a Flax Linen module so that it can be a trainer's `model` or `context`.
 
-    Like a Keras model that isn't built yet, a Linen module has no weights until it has seen inputs. `init`
-    says how to make them, and the trainer calls it with a key from its own seed. The loss then gets the
-    module bound to its variables, and calls it as `model(x)`, without `apply`.
+    Like an unbuilt Keras model, a Linen module has no weights until it has seen inputs. `init` tells the
+    trainer how to create them, using a random key derived from the trainer's seed. Your loss function then
+    receives the module bound to its variables, so you call it as `model(x)`, without `apply`.
 
     Args:
         module: An instance of a Linen module.
-        init: A function that takes the model and calls it once, on inputs of the right shape. It may
-            instead name a parameter `key`, and return the variables as `module.init` does.
+        init: A function that takes the model and calls it once on inputs of the right shape. Alternatively, a
+            function that has a parameter called `key` and returns the variables, as `module.init` does.
 
     Returns:
-        An object to pass to `Trainer` in the place of a model.
+        An object to pass to `Trainer` in place of a model.
 
     Raises:
         UsageError: If `module` isn't an instance of a Linen module, or `init` isn't callable.

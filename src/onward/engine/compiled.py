@@ -89,5 +89,7 @@ def check_compiler_options(options: Mapping[str, Any]) -> None:
         jax.jit(lambda: 0, compiler_options=dict(options)).lower().compile()
     except jax.errors.JaxRuntimeError as error:
         cause = str(error).removeprefix("INVALID_ARGUMENT: ").rstrip(".")
-        repair = "Write them as in XLA_FLAGS, without the dashes."
-        raise UsageError(f"XLA refuses one: {cause}. {repair}", "compiler_options") from None
+        raise UsageError(
+            f"XLA rejected an option: {cause}. Name the options as in XLA_FLAGS, without the leading dashes.",
+            "compiler_options",
+        ) from None

@@ -50,8 +50,11 @@ class Evaluator:
             rows = count_rows(batch)
             for name, array in named_leaves(output).items():
                 if array.shape[:1] != (rows,):
-                    problem = f"for a batch of {rows}, its output {name!r} has shape {array.shape}."
-                    raise UsageError(f"{problem} Return one row for each example.", "predict")
+                    raise UsageError(
+                        f"the output {name!r} has shape {array.shape} for a batch of {rows} examples. "
+                        "Return one row for each example.",
+                        "predict",
+                    )
             return output
 
         outputs = _one_behind(predict_batch(index, batch) for index, batch in enumerate(batches))
@@ -59,7 +62,7 @@ class Evaluator:
 
     def predictor(self, function: Callable[..., Any] | None) -> Callable[..., PyTree]:
         """`function` as a pure function of `(state, batch, context, index)`, not yet compiled."""
-        # A ready loss knows how to call the model.
+        # A built-in loss knows how to call the model.
         function = function or getattr(self._objective.loss.function, "outputs", _call_on_x)
         user = UserFunction(function, "predict")
         half = self._objective.model.mode.dtype
@@ -110,5 +113,8 @@ def _call_on_x(model: Any, batch: PyTree) -> PyTree:
         reason = f"the input has no field 'x', only {listing(map(repr, named_leaves(batch)))}"
     else:
         return model(batch["x"])
-    problem = f"the default is model(batch['x']), but {reason}. Give a function of (model, batch)."
-    raise UsageError(problem, "predict")
+    raise UsageError(
+        f"by default, Onward predicts with model(batch['x']), but {reason}. "
+        "Pass a function of (model, batch) as `predict`.",
+        "predict",
+    )

@@ -79,12 +79,17 @@ def _split(batch: PyTree, parts: int) -> PyTree:
     rows = count_rows(batch)
     for name, leaf in named_leaves(batch).items():
         if leaf.ndim and len(leaf) != rows:
-            problem = f"the batch has {rows} examples, but its field {name!r} has {len(leaf)} rows."
-            raise UsageError(f"{problem} Pass what isn't per example as `context`.", "microbatches")
+            raise UsageError(
+                f"the batch has {rows} examples, but its field {name!r} has {len(leaf)} rows, so it can't be "
+                "split into microbatches. Pass arrays that aren't per example as `context`.",
+                "microbatches",
+            )
     if rows % parts:
         sizes = sizes_near(rows, parts)
-        problem = f"a batch of {rows} doesn't divide into {parts} equal parts. Use a batch of {sizes}."
-        raise UsageError(problem, "microbatches")
+        raise UsageError(
+            f"a batch of {rows} can't be split into {parts} equal microbatches. Use a batch size of {sizes}.",
+            "microbatches",
+        )
 
     def split(leaf: jax.Array) -> jax.Array:
         if leaf.ndim == 0:

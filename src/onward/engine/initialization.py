@@ -72,7 +72,10 @@ def initialize(
     static, arrays, placement = make()
     _check_same_in_all_processes(arrays, placement, role)
     if failure:
-        warn(f"The {role} can't be built under jit, so it was built whole and then split. {failure}")
+        warn(
+            f"The {role} can't be built under jit, so it was built in full on one device and then sharded. "
+            f"The cause was {failure}"
+        )
     return static, placement.own(arrays), placement
 
 
@@ -90,7 +93,7 @@ def _make_under_jit(make: Make[T], placement: Placement, role: str) -> tuple[T, 
     lowered = jax.jit(placement.within(drawn)).lower()
     static, loaded, fitted = untraced
     if _reaches_a_tracer([static, loaded]):
-        raise ValueError("it keeps an array that it computes outside its weights and buffers.")
+        raise ValueError("it computes an array and stores it outside its weights and buffers.")
     _check_same_in_all_processes(loaded, fitted, role)
     computed = lowered.compile()()
     arrays = jax.tree.map(lambda a, b: b if a is None else a, computed, loaded, is_leaf=lambda x: x is None)
@@ -125,4 +128,6 @@ def _check_same_in_all_processes(arrays: PyTree, placement: Placement, role: str
             for path, leaf in jax.tree.leaves_with_path(arrays)
             if not is_key(leaf) and getattr(leaf, "is_fully_addressable", True)
         }
-        placement.group.check_same(checksums, "Draw its weights from `rngs` or `key`, or from a fixed seed.")
+        placement.group.check_same(
+            checksums, "Initialize the weights from the `rngs` or `key` argument, or from a fixed seed."
+        )

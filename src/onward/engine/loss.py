@@ -64,8 +64,11 @@ class UserFunction:
     def check_available(self, available: Mapping[str, object]) -> None:
         for name, is_required in self.wants.items():
             if is_required and name not in available:
-                asks = f"{function_name(self.function)} asks for {name!r}, but the trainer has none."
-                raise UsageError(f"{asks} Give it one with {_REPAIRS[name]}", self.role)
+                raise UsageError(
+                    f"{function_name(self.function)} has a parameter called {name!r}, but the trainer has no "
+                    f"{name}. Create the trainer with {_REPAIRS[name]}",
+                    self.role,
+                )
 
 
 class Measurement(NamedTuple):
@@ -98,7 +101,7 @@ class Objective:
         eval_mode = Mode(dtype=self.model.mode.dtype)
         mode = self.model.mode if training else eval_mode
         model_key, user_key, ema_key, context_key = jax.random.split(key, 4)
-        target = str(getattr(self.loss.function, "target", "y"))  # A ready loss names it.
+        target = str(getattr(self.loss.function, "target", "y"))  # A built-in loss names it.
         batch = lower_batch(batch, self.settings.precision, target, training)
         with contextlib.ExitStack() as stack:
             model = self.model.assemble(state, model_key, mode)
@@ -149,7 +152,10 @@ class Objective:
         penalties = self._penalties(state.params, own_losses)
         if penalties:
             if BARE_LOSS in values:
-                raise UsageError(f"Onward logs {BARE_LOSS!r} itself. Rename that metric.", "loss")
+                raise UsageError(
+                    f"the metric name {BARE_LOSS!r} is reserved, because Onward logs it. Rename your metric.",
+                    "loss",
+                )
             values[BARE_LOSS] = values["loss"]
             values["loss"] = values["loss"] + sum(penalties)
 
@@ -167,21 +173,27 @@ class Objective:
         if len(parts) != (3 if layout else 2) or not isinstance(parts[1], Mapping):
             forms = "a value, or (value, {name: metric})"
             if layout:
-                forms = "(value, {name: metric}, state), since it takes a state"
+                forms = "(value, {name: metric}, state), because it has a `state` parameter"
             kinds = ", ".join("array" if isinstance(p, jax.Array) else type(p).__name__ for p in parts)
             got = f"({kinds})" if isinstance(result, tuple) else "a single value"
-            raise UsageError(f"it must return {forms}, but it returned {got}.", "loss")
+            raise UsageError(f"the loss function must return {forms}, but it returned {got}.", "loss")
         for name in parts[1]:
             if not isinstance(name, str) or name in ("loss", ""):
-                problem = f"it returned a metric named {brief(name)}. Use text other than 'loss'"
-                raise UsageError(f"{problem}: the value itself is logged under that name.", "loss")
+                raise UsageError(
+                    f"the loss function returned a metric named {brief(name)}. Use a non-empty string other "
+                    "than 'loss', which is the name that the loss itself is logged under.",
+                    "loss",
+                )
         values = {"loss": parts[0], **parts[1]}
         if layout is None:
             return values, {}
         names = self.model.adapter.state_layout(parts[2]).names
         if names != layout.names:
-            problem = f"it was given {list(layout.names)} but returned {list(names)}."
-            raise UsageError(f"{problem} Return a state with the same structure.", "loss")
+            raise UsageError(
+                f"the loss function received a state with the arrays {list(layout.names)}, but returned one "
+                f"with {list(names)}. Return a state with the same structure.",
+                "loss",
+            )
         return values, layout.name(parts[2])
 
     def _penalties(self, params: Arrays, own_losses: list[jax.Array]) -> list[jax.Array]:
@@ -194,8 +206,11 @@ class Objective:
 
 def _like(old: jax.Array, new: jax.Array, name: str) -> jax.Array:
     if jnp.shape(new) != old.shape:
-        problem = f"it changed the shape of the buffer {name!r} from {old.shape} to {jnp.shape(new)}."
-        raise UsageError(f"{problem} Create the buffer in the shape that it will keep.", "loss")
+        raise UsageError(
+            f"the loss function changed the shape of the buffer {name!r} from {old.shape} to "
+            f"{jnp.shape(new)}. Create the buffer with its final shape.",
+            "loss",
+        )
     return jnp.asarray(new, old.dtype)
 
 
@@ -205,4 +220,4 @@ def _as_metric(name: str, value: Any) -> Any:
     try:
         return as_mean(value)
     except UsageError as error:
-        raise UsageError(f"as its {name!r}, {error.problem}", "loss") from None
+        raise UsageError(f"the loss function returned an invalid {name!r}: {error.problem}", "loss") from None

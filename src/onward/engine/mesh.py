@@ -39,12 +39,13 @@ def choose_devices(given: object) -> list[Device]:
         if is_distributed and given == len(local):
             return jax.devices()
         if is_distributed or int(given) > len(local):
-            raise _lacking(f"{given} are asked for", local)
+            raise _lacking(f"you asked for {given} devices", local)
         return local[: int(given)]
     devices = _listed_devices(given, local)
     if is_distributed and not set(devices) <= set(local) and set(devices) != set(jax.devices()):
-        problem = "processes that train together use all their devices."
-        raise UsageError(f"{problem} Remove the setting.", "devices")
+        raise UsageError(
+            "a multi-process run always uses all devices of every process. Remove the setting.", "devices"
+        )
     return devices
 
 
@@ -56,18 +57,20 @@ def _listed_devices(given: object, local: Sequence[Device]) -> list[Device]:
         raise UsageError(f"expected a number or a list such as [0, 2], but got {brief(given)}.", "devices")
     for entry in listed:
         if not isinstance(entry, jax.Device) and entry not in range(len(local)):
-            raise _lacking(f"device {entry} is asked for, counting from 0", local)
+            raise _lacking(f"you asked for device {entry} (counting from 0)", local)
     devices = [entry if isinstance(entry, jax.Device) else local[entry] for entry in listed]
     if len(set(devices)) < len(devices):
-        raise UsageError(f"{brief(given)} names a device twice. Remove one.", "devices")
+        raise UsageError(f"{brief(given)} lists a device twice. Remove the duplicate.", "devices")
     return devices
 
 
 def _lacking(request: str, local: Sequence[Device]) -> UsageError:
     problem = f"{request}, but this process has {len(local)} x {local[0].device_kind}."
-    repair = "Ask for those, or remove the setting."
+    repair = "Choose among these devices, or remove the setting."
     if local[0].platform == "cpu":
-        repair = 'To simulate more, call jax.config.update("jax_num_cpu_devices", 8) before using JAX.'
+        repair = (
+            'To simulate more devices, call jax.config.update("jax_num_cpu_devices", 8) before using JAX.'
+        )
     return UsageError(f"{problem} {repair}", "devices")
 
 
@@ -92,8 +95,11 @@ def make_mesh(settings: Sharding, devices: Sequence[Device]) -> Mesh:
         size = abs(math.prod(settings.mesh.values()))
         is_fixed = settings.mesh.get(DATA, -1) > 0 and -1 not in settings.mesh.values()
         needed = str(size) if is_fixed else f"a multiple of {size}"
-        problem = f"{describe_mesh(settings.mesh)} takes {needed} devices, but the run has {len(devices)}."
-        raise UsageError(f"{problem} Change the sizes, or the number of devices.", "sharding.mesh")
+        raise UsageError(
+            f"the mesh {describe_mesh(settings.mesh)} needs {needed} devices, but the run has "
+            f"{len(devices)}. Change the axis sizes or the number of devices.",
+            "sharding.mesh",
+        )
     return Mesh(_device_grid(list(shape.values()), devices), tuple(shape), (AxisType.Auto,) * len(shape))
 
 
@@ -152,8 +158,11 @@ class Splits:
             if strict and not matched:
                 raise no_match(pattern, arrays, key, "array")
             if strict and not names:
-                problem = f"earlier rules take every array that {pattern!r} matches"
-                raise UsageError(f"{problem}, and the first one counts. Move it up.", key)
+                raise UsageError(
+                    f"every array that {pattern!r} matches is already covered by an earlier rule, and only "
+                    "the first matching rule applies. Move this rule up.",
+                    key,
+                )
             split = tuple(map(tuple, axes))
             for name in names:
                 shape = np.shape(arrays[name])
@@ -168,11 +177,16 @@ class Splits:
     def _misfit(self, shape: Shape, split: Split) -> str:
         """Says why an array of this shape can't be split so, or returns an empty text if it can."""
         if len(split) > len(shape):
-            return f"The rule has {len(split)} entries, one for each axis. Narrow the pattern."
+            return (
+                f"The rule has {len(split)} entries, but may have at most one for each axis. "
+                "Shorten the rule, or narrow the pattern."
+            )
         for length, axes in zip(shape, split, strict=False):
             if length % self.parts(axes):
-                problem = f"{length} doesn't divide among {self.parts(axes)} devices."
-                return f"{problem} Change the size, or split another axis."
+                return (
+                    f"An axis of length {length} can't be split evenly across {self.parts(axes)} devices. "
+                    "Change the size, or shard another axis."
+                )
         return ""
 
     def parts(self, axes: tuple[str, ...]) -> int:

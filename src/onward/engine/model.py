@@ -56,11 +56,19 @@ def split_model(
     layout = None
     if hand_state is not None:
         if not loss_takes_state:
-            raise UsageError("there is one, but the loss has no `state` parameter. Add one.", "state")
+            raise UsageError(
+                "the trainer has a state, but the loss function has no `state` parameter. "
+                "Add that parameter.",
+                "state",
+            )
         layout = adapter.state_layout(hand_state)
         clashes = set(layout.names) & (params | buffers).keys()
         if clashes:
-            raise UsageError(f"the model also has arrays named {listing(clashes)}. Rename them.", "state")
+            raise UsageError(
+                f"the state and the model both have arrays named {listing(clashes)}. "
+                "Rename them in the state.",
+                "state",
+            )
         buffers = buffers | layout.name(hand_state)
     elif adapter.is_stateful and loss_takes_state:
         raise UsageError("the model has stateful layers. Pass their state too: state=trainer.state.", "state")
@@ -133,8 +141,11 @@ def _find_penalised(
     if settings.l2.exclude is not None:
         chosen = set(params) - select(settings.l2.exclude, params, "l2.exclude")
     if chosen.isdisjoint(trained):
-        problem = "it reaches no trained weight, as it skips biases, norm scales and other vectors."
-        raise UsageError(f"{problem} To penalise those too, write {{strength: ..., exclude: []}}.", "l2")
+        raise UsageError(
+            "the L2 penalty applies to no trained weight, because it skips biases, normalization scales and "
+            "other vectors. To penalize those too, write {strength: ..., exclude: []}.",
+            "l2",
+        )
     return tuple(name for name in trained if name in chosen)
 
 
@@ -143,13 +154,19 @@ def _find_dropped(settings: TrainerSettings, anatomy: Anatomy, frozen: set[str])
         return {}
     kernels = choose_kernels(settings.targeted_dropout, anatomy.kernels, "targeted_dropout")
     if frozen.issuperset(kernels):
-        raise UsageError("every kernel that it matches is frozen. Match others.", "targeted_dropout")
+        raise UsageError(
+            "every matching kernel is frozen. Set `match` to kernels that are trained.", "targeted_dropout"
+        )
     return {name: axes for name, axes in kernels.items() if name not in frozen}
 
 
 def _find_recomputed(settings: TrainerSettings, anatomy: Anatomy) -> frozenset[str]:
     """The outermost of the submodules that `recompute` matches."""
     if settings.recompute and not anatomy.sections:
-        raise UsageError("the model has no submodules. Wrap its functions in jax.checkpoint.", "recompute")
+        raise UsageError(
+            "the model has no submodules to apply gradient checkpointing to. "
+            "Wrap its functions in jax.checkpoint instead.",
+            "recompute",
+        )
     chosen = select(settings.recompute, anatomy.sections, "recompute", "submodule")
     return frozenset(name for name in chosen if not any(is_within(name, outer) for outer in chosen))

@@ -15,9 +15,15 @@ FSDP = "fsdp"  # The axis that divides a batch and the state.
 
 
 class L2(Settings):
-    strength: float = Field(ge=0, description="λ in the penalty ½λΣw². It may stand for the block.")
+    strength: float = Field(
+        ge=0,
+        description="L2 regularization: the λ in the penalty ½λΣw², which is added to the loss. "
+        "`l2: 1e-4` is short for `l2: {strength: 1e-4}`.",
+    )
     exclude: Patterns | None = Field(
-        None, description="The weights that it skips, in place of biases and norm scales."
+        None,
+        description="Name patterns for the weights to exclude from L2 regularization. "
+        "They replace the default, which excludes biases and normalization scales.",
     )
 
     @classmethod
@@ -27,11 +33,16 @@ class L2(Settings):
 
 class Precision(Settings):
     compute: Literal["float32", "bfloat16", "float16"] = Field(
-        "float32", description="`float32`, `bfloat16` or `float16`. It may stand for the block."
+        "float32",
+        description="Mixed precision: the dtype to compute in, which is `float32`, `bfloat16` or `float16`. "
+        "The weights stay in float32, and `float16` uses dynamic loss scaling. "
+        "`precision: bfloat16` is short for `precision: {compute: bfloat16}`.",
     )
     keep: Patterns | None = Field(
         None,
-        description="The batch's fields that stay as they are. Defaults to `y`, or all but a tuple's first.",
+        description="Name patterns for the batch fields that mixed precision does not cast to 16 bits. "
+        "Defaults to the targets: `y` or a built-in loss's `target`, and every item of a tuple except the "
+        "first.",
     )
 
     @classmethod
@@ -44,26 +55,35 @@ def _as_axes(value: object) -> object:
     entries = list(value) if type(value).__module__.startswith("jax") else as_list(value)  # type: ignore[call-overload]
     if not isinstance(value, str) and isinstance(entries, list):
         return [[] if entry is None else as_list(entry) for entry in entries]
-    raise UsageError(f"expected an entry for each axis, as in [null, model], but got {describe(value)}.")
+    raise UsageError(
+        f"expected a list with one entry for each array axis, as in [null, model], but got {describe(value)}."
+    )
 
 
 class Sharding(Settings):
     fsdp: bool = Field(
-        False, description="Splits the weights and the optimizer's state. `sharding: fsdp` stands for it."
+        False,
+        description="Fully sharded data parallelism (FSDP): shards the weights and the optimizer state "
+        "across the devices. `sharding: fsdp` is short for `sharding: {fsdp: true}`.",
     )
     mesh: dict[str, Whole] = Field(
-        {}, description="Each axis's size, such as `{model: 4}`. The axis `data` takes the devices left."
+        {},
+        description="The device mesh, as the size of each named axis, for example `{model: 4}`. "
+        "The remaining devices form the `data` axis, which is used for data parallelism.",
     )
     rules: dict[str, Annotated[list[list[str]], pydantic.BeforeValidator(_as_axes)]] = Field(
         {},
-        description="By pattern, the mesh's axis for each of an array's: `{'*/up/kernel': [null, model]}`.",
+        description="Tensor (model) parallelism: maps a name pattern to the mesh axis that each axis of the "
+        "matching arrays is sharded over, for example `{'*/up/kernel': [null, model]}`. "
+        "`null` leaves an axis unsharded.",
     )
 
     @classmethod
     def expand(cls, value: object) -> object:
         if isinstance(value, str) and value not in (DATA, FSDP):
             raise UsageError(
-                f"expected data, fsdp, or a block with mesh and rules. {suggest(value, (DATA, FSDP))}"
+                "expected `data`, `fsdp`, or a mapping with `mesh` and `rules`. "
+                f"{suggest(value, (DATA, FSDP))}"
             )
         return {FSDP: value == FSDP} if value is None or isinstance(value, str) else value
 
@@ -72,49 +92,86 @@ class Sharding(Settings):
         sizes = list(self.mesh.values())
         known = list(dict.fromkeys([DATA, *self.mesh]))
         if sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
-            raise UsageError("a size is 1 or more. One axis may have -1, for the devices left.", "mesh")
+            raise UsageError(
+                "each axis size must be 1 or more. "
+                "At most one axis may have the size -1, which gives it the remaining devices.",
+                "mesh",
+            )
         for pattern, entries in self.rules.items():
             axes = [axis for entry in entries for axis in entry]
             for axis in axes:
                 if axis not in known:
-                    problem = f"{pattern!r} names the axis {axis!r}, which sharding.mesh doesn't have."
-                    raise UsageError(f"{problem} {suggest(axis, known)}", "rules")
+                    raise UsageError(
+                        f"the rule for {pattern!r} uses the axis {axis!r}, which sharding.mesh doesn't have. "
+                        f"{suggest(axis, known)}",
+                        "rules",
+                    )
                 if axes.count(axis) > 1:
-                    raise UsageError(f"{pattern!r} names the axis {axis!r} twice. Remove one.", "rules")
+                    raise UsageError(
+                        f"the rule for {pattern!r} uses the axis {axis!r} twice. Remove one.", "rules"
+                    )
         return self
 
 
 class TrainerSettings(Settings):
     seed: Whole = Field(
-        0, ge=0, lt=2**32, description="Decides the initial weights, the data's order and every random draw."
+        0,
+        ge=0,
+        lt=2**32,
+        description="The random seed. It determines the initial weights, the order of the data, and all "
+        "other randomness, such as dropout and augmentation.",
     )
-    freeze: Patterns = Field([], description="Patterns for the arrays that stay as they are.")
-    train_only: Patterns | None = Field(None, description="The reverse: everything else is frozen.")
+    freeze: Patterns = Field(
+        [], description="Name patterns for the weights and buffers to freeze. Training doesn't change them."
+    )
+    train_only: Patterns | None = Field(
+        None, description="Name patterns for the only weights to train. All other weights are frozen."
+    )
     freeze_batchnorm: bool = Field(
-        False, description="Every BatchNorm uses its running statistics, and leaves them alone."
+        False,
+        description="If true, every BatchNorm layer uses its running statistics during training, and doesn't "
+        "update them.",
     )
     l2: L2 | None = None
-    model_losses: bool = Field(True, description="Whether the model's own regularisation losses count.")
+    model_losses: bool = Field(
+        True,
+        description="Whether to add the model's own regularization losses, such as those of Keras "
+        "regularizers and `add_loss`, to the loss.",
+    )
     ema: float | None = Field(
-        None, ge=0, lt=1, description="The decay of a moving average of the weights, such as 0.999."
+        None,
+        ge=0,
+        lt=1,
+        description="Keeps an EMA (exponential moving average) of the weights with this decay, for example "
+        "0.999.",
     )
     microbatches: Count = Field(
-        1, description="Works through each batch in this many equal parts, and makes one update."
+        1,
+        description="Gradient accumulation: each batch is split into this many equal microbatches, and their "
+        "gradients are added up for one update.",
     )
     recompute: Patterns = Field(
-        [], description="Patterns for the submodules whose activations are recomputed, not stored."
+        [],
+        description="Gradient checkpointing (rematerialization): name patterns for the submodules whose "
+        "activations are recomputed in the backward pass instead of stored, for example `blocks/*`.",
     )
     precision: Precision = Precision()
     targeted_dropout: TargetedDropout | None = None
     sharding: Annotated[Sharding, Trait.HARMLESS] = Sharding()
     deterministic: Annotated[bool, Trait.HARMLESS] = Field(
-        False, description="Has a GPU use only kernels that repeat bit for bit."
+        False,
+        description="If true, a GPU uses only deterministic kernels, so that runs are bit-for-bit "
+        "reproducible. Some of these kernels are slower.",
     )
     compiler_options: Annotated[dict[str, bool | int | float | str], Trait.HARMLESS] = Field(
-        {}, description="XLA's options, such as `{xla_gpu_enable_latency_hiding_scheduler: true}`."
+        {},
+        description="Options for the XLA compiler, named as in `XLA_FLAGS`, for example "
+        "`{xla_gpu_enable_latency_hiding_scheduler: true}`.",
     )
     cpu_rewrites: Annotated[bool, Trait.HARMLESS] = Field(
-        True, description="`false` turns off Onward's speed-ups for the CPU, and runs JAX's own operations."
+        True,
+        description="Whether to speed up training on the CPU with Onward's own versions of some operations. "
+        "Set it to `false` to run JAX's operations unchanged.",
     )
 
     @pydantic.field_validator("freeze", "recompute", mode="before")

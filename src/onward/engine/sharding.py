@@ -70,7 +70,10 @@ class Placement:
         if not batch_size % self._row_parts:
             return None
         sizes = sizes_near(batch_size, self._row_parts)
-        return f"A batch of {batch_size} doesn't divide among {self._row_parts} devices. Use {sizes}."
+        return (
+            f"A batch of {batch_size} can't be split evenly across {self._row_parts} devices. "
+            f"Use a batch size of {sizes}."
+        )
 
     def within(self, function: Callable[..., T]) -> Callable[..., T]:
         """Lets the user's code name the mesh's axes, as in `with_sharding_constraint(x, P("data"))`."""

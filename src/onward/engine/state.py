@@ -118,7 +118,9 @@ def as_control(name: str, value: ArrayLike) -> ArrayLike:
     """A control in the same type however it was given, so that one executable takes them all."""
     if np.ndim(value):
         repair = "To weight examples, return onward.mean(errors, where=weights) from the loss."
-        raise UsageError(f"expected one number, but got shape {np.shape(value)}. {repair}", name)
+        raise UsageError(
+            f"expected a single number, but got an array of shape {np.shape(value)}. {repair}", name
+        )
     if isinstance(value, jax.Array):
         return value.astype(float)
     return np.asarray(value, np.int32 if name == "skips_allowed" else float)
