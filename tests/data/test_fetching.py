@@ -46,7 +46,9 @@ def test_a_file_is_downloaded_once_and_again_if_its_copy_is_damaged(server):
 
 
 def test_a_bad_download_is_explained_and_not_kept(server, tmp_path):
-    with pytest.raises(onward.UsageError, match=f"has the SHA-256 {SHA256}, and not 0+.*--data-dir"):
+    with pytest.raises(
+        onward.UsageError, match=f"has the SHA-256 checksum {SHA256}, but 0+ was expected.*--data-dir"
+    ):
         fetch(server, sha256="0" * 64)
     with pytest.raises(
         onward.UsageError, match=r"gone.txt can't be downloaded \(HTTP Error 404.*--data-dir"
@@ -60,7 +62,9 @@ def test_a_bad_download_is_explained_and_not_kept(server, tmp_path):
 @pytest.mark.parametrize("prefix", ["", "file://"])
 def test_a_data_dir_is_used_as_it_is(place, prefix, server, tmp_path):
     (tmp_path / "mine/plays").mkdir(parents=True)
-    with pytest.raises(onward.UsageError, match=r"no .*mine/plays/hamlet.txt or .*mine/hamlet.txt.*play.txt"):
+    with pytest.raises(
+        onward.UsageError, match=r"not find .*mine/plays/hamlet.txt or .*mine/hamlet.txt.*play.txt"
+    ):
         fetch(server, f"{prefix}{tmp_path}/mine")
     (tmp_path / "mine" / place).write_text("My own play.")
     assert fetch(server, f"{prefix}{tmp_path}/mine").read_text() == "My own play."

@@ -39,7 +39,7 @@ def test_idx_finds_its_labels(suffix, tmp_path):
     assert (read(images)["x"] == PIXELS).all() and read(images)["y"].tolist() == [0, 1, 2, 3, 4, 5]
     assert read(images, labels=tmp_path / "floats")["y"].tolist() == [0, 0.5, 1, 1.5, 2, 2.5]
     images.write_bytes(images.read_bytes()[:-9])
-    with pytest.raises(onward.UsageError, match=r"train-images.*(damaged|takes 136)"):
+    with pytest.raises(onward.UsageError, match=r"train-images.*(damaged|needs 136)"):
         read(images)
 
 
@@ -85,11 +85,11 @@ def test_every_kind_of_picture_gives_the_same_upright_bytes(tmp_path):
         and found["y"].tolist() == [0, 0, 0, 1, 1, 1]
     )
     assert found["id"][0] == "cat/grey.PNG"
-    assert onward.load_data(tmp_path).notes == ["left out 1 files that aren't images: notes.txt"]
+    assert onward.load_data(tmp_path).notes == ["skipped 1 files that aren't images: notes.txt"]
     assert onward.data_spec(tmp_path)["y"].classes == ("cat", "dog")
 
     save(tmp_path / "dog/clear.png", np.zeros((9, 7, 4), np.uint8))
-    with pytest.raises(onward.UsageError, match="Give the reader a `size`"):
+    with pytest.raises(onward.UsageError, match="Set the `size` option"):
         read(tmp_path)
     small = read(tmp_path, size=[2, 3], channels=1)
     assert small["x"].shape == (7, 2, 3, 1) and (small["x"][3] == 255).all()
@@ -182,7 +182,7 @@ def test_tfrecord_shards(shards):
     [
         (lambda content: content[:-9] + b"!" + content[-8:], "record 1 doesn't match its checksum"),
         (lambda content: b"!" + content[1:], "record 0 has a length that doesn't match"),
-        (lambda content: content[:-1], "record 1 is cut short"),
+        (lambda content: content[:-1], "record 1 is truncated"),
         (gzip.compress, "is gzipped"),
     ],
 )
@@ -194,7 +194,7 @@ def test_a_damaged_record_is_named(damage, message, shards):
 
 
 def test_an_option_of_another_reader_is_refused(shards):
-    with pytest.raises(onward.UsageError, match=r"target: .*It takes channels, rename, size"):
+    with pytest.raises(onward.UsageError, match=r"target: .*for this format are channels, rename, size"):
         read(shards, target="label")
 
 

@@ -116,7 +116,7 @@ def test_hugging_face_text_and_ragged_tokens():
 def test_a_loader_and_a_filtered_map_are_explained():
     import torch
 
-    with pytest.raises(onward.UsageError, match="Give the loader's data set"):
+    with pytest.raises(onward.UsageError, match="Pass the loader's dataset"):
         fit(lambda: torch.utils.data.DataLoader(torch_rows()))
     with pytest.raises(onward.UsageError, match="to_iter_dataset"):
         fit(lambda: grain_rows().filter(lambda row: np.False_))

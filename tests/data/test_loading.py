@@ -89,7 +89,7 @@ def test_any_workers_and_a_resume_give_the_same_bits_and_leave_nothing_behind(tm
     assert same_bits(fit(True, 2, [25]), fit(True, 0, [7, 25]))
     assert sum("_update" in name for name in compilations) == 3
     assert same_bits(fit(False, THREADS, [7, 25]), fit(False, 0, [25]))
-    with pytest.raises(onward.UsageError, match="global random generator, which threads share"):
+    with pytest.raises(onward.UsageError, match="global random generator, which all threads share"):
         fit(True, THREADS, [25])
     assert psutil.Process().children() == before
     wait_for(lambda: not any(thread.name == "onward-data" for thread in threading.enumerate()))
@@ -105,7 +105,7 @@ def scaled(batch, rng):
 @pytest.mark.slow
 def test_a_module_variable_that_workers_would_miss_is_noticed(monkeypatch):
     monkeypatch.setitem(globals(), "SCALE", 10)
-    with pytest.raises(onward.UsageError, match="made the first batch's 'x' differently"):
+    with pytest.raises(onward.UsageError, match="different values for 'x' in the first batch"):
         fit(transform=scaled, workers=1)
 
 
@@ -160,7 +160,7 @@ def unusual():
             lambda: 1 / 0,
             1,
             ZeroDivisionError,
-            r"(?s)reading example 17 of train.*in a data worker.*test_loading",
+            r"(?s)reading example 17 of train.*in a data loader worker.*test_loading",
         ),
         (unusual, 1, onward.OnwardError, r"(?s)UnusualError: 1 and 2.*example 17"),
         (
@@ -231,10 +231,13 @@ def fit(trainer=None, data=None, **options):
         (lambda: fit(transform=lambda batch, rng: {"x": batch["x"][:2]}), "must return 4 rows"),
         (
             lambda: fit({"preprocess": lambda batch: batch}, transform=jitter),
-            "comes first and takes a whole batch",
+            "runs before it and takes a whole batch",
         ),
-        (lambda: fit(workers={"kind": "thread"}), "workers.kind: it has no effect without workers"),
-        (lambda: fit(data=Examples(blobs(), lambda reads: LOCK), workers=1), "can't be sent"),
+        (
+            lambda: fit(workers={"kind": "thread"}),
+            "workers.kind: this setting has no effect without data loader workers",
+        ),
+        (lambda: fit(data=Examples(blobs(), lambda reads: LOCK), workers=1), "can't be pickled"),
     ],
 )
 def test_mistakes_are_explained(mistake, message):

@@ -190,7 +190,7 @@ def test_a_batch_of_empty_rows_or_missing_texts_is_like_any_other(compilations):
 def test_a_field_that_turns_uneven_later_is_named_and_can_be_declared():
     data = {"x": [np.ones((3, 2))] * 39 + [np.ones((5, 2))], "y": np.ones(40)}
     unmasked = onward.Trainer({"w": np.zeros(2)}, lambda m, b: b["x"] @ m["w"], optax.sgd(0.1))
-    with pytest.raises(onward.UsageError, match=r"lengths of 'x' run from 3 to 5.*`ragged: \[x\]`"):
+    with pytest.raises(onward.UsageError, match=r"lengths of 'x' range from 3 to 5.*`ragged: \[x\]`"):
         unmasked.fit(Examples(data), batch_size=2, duration="1 epoch", verbose=0)
     assert (
         make().fit(Examples(data), batch_size=2, duration="1 epoch", ragged="x", verbose=0)[-1]["step"] == 20
@@ -211,13 +211,13 @@ def test_a_shape_that_changes_names_its_field(capsys):
         (
             sequences(),
             {"buckets": [8, 16]},
-            "buckets: the last width is 16, but an example has a length of 30",
+            "buckets: the largest padded length is 16, but an example has length 30",
         ),
-        (sequences(), {"buckets": [16, 8]}, "in order"),
-        (sequences(), {"buckets": 0}, "expected a count"),
-        (sequences(), {"buckets": 512}, "limit is 256"),
-        (sequences(), {"ragged": "z"}, "ragged: no field named 'z'"),
-        ({"x": np.ones((8, 3, 2))}, {"buckets": 4}, "no field's examples differ"),
+        (sequences(), {"buckets": [16, 8]}, "from shortest to longest"),
+        (sequences(), {"buckets": 0}, "expected a number of buckets"),
+        (sequences(), {"buckets": 512}, "at most 256 buckets"),
+        (sequences(), {"ragged": "z"}, "ragged: the data has no field named 'z'"),
+        ({"x": np.ones((8, 3, 2))}, {"buckets": 4}, "no variable-length field to pad"),
     ],
 )
 def test_mistakes_are_explained(data, options, message):

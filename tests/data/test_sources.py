@@ -65,12 +65,12 @@ def test_global_generators_in_getitem_follow_the_step_and_are_put_back():
         ({"x": X, "classes": 3}, "single value, 3, as its field 'classes'"),
         ({"x": [[[1]], [[1, 2]]]}, "different shapes in its field 'x'"),
         ({"x": np.array([None, 1])}, "type object in its field 'x'"),
-        ({"x": ["a", "b"]}, "no field that holds numbers"),
+        ({"x": ["a", "b"]}, "no numeric field"),
         ([{"x": X[:2]}, {"x": X[:2, :2]}], r"example 0 has x\[2, 4\], but example 1 has x\[2, 2\]"),
         ([{"x": X[0]}, {"z": X[0]}], r"example 0 has x\[4\], but example 1 has z\[4\]"),
-        (7, "is a int. Give a dict of arrays"),
+        (7, "is a int. Pass a dict of arrays"),
         (iter([]), "no examples"),
-        (blobs, "returns a dict. Call it"),
+        (blobs, "returns a dict, not a stream of examples. Call"),
     ],
 )
 def test_bad_data_is_explained(data, message):
@@ -110,7 +110,7 @@ def test_bad_files_are_explained(tmp_path):
         "pickled.npy": "pickled Python objects",
         "cut.npz": "can't be read",
         "empty.npy": "can't be read",
-        "table.dat": "isn't named like a known format. Give `format`",
+        "table.dat": "doesn't have the extension of a known format. Set `format`",
         "hole.npz": "doesn't exist. Did you mean 'whole.npz'",
     }.items():
         with pytest.raises(onward.UsageError, match=message):
@@ -123,7 +123,7 @@ def test_loaded_data_and_its_parts_can_be_indexed_and_sliced(tmp_path):
     assert (data[-1]["x"].tolist(), data[np.int64(1)]["y"]) == ([4, 5, 6], 8)
     assert [row.tolist() for row in data[1:]["x"]] == [[2, 3], [4, 5, 6]]
     assert data[::-1]["y"].tolist() == [9, 8, 7] == [example["y"] for example in data][::-1]
-    with pytest.raises(onward.UsageError, match="3 examples, and none in that slice"):
+    with pytest.raises(onward.UsageError, match="3 examples, but that slice selects none"):
         data[3:]
 
     train, val = onward.split_data([{"x": np.ones(i), "y": i} for i in range(10)], 0.3)

@@ -63,8 +63,8 @@ def test_a_billion_examples_are_split_and_shuffled_without_a_table():
 @pytest.mark.parametrize(
     ("shares", "by", "message"),
     [
-        ([20], None, "share between 0 and 1"),
-        ([0.6, 0.4], None, "leave something to train on"),
+        ([20], None, "fraction between 0 and 1"),
+        ([0.6, 0.4], None, "add up to more than 0 and less than 1"),
         ([0.9], None, "too few examples"),
         ([0.3], "writter", "no field 'writter'.*Did you mean 'writer'"),
         ([0.3], "writer", "1 different values, too few"),

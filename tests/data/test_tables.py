@@ -95,14 +95,17 @@ def test_a_trainer_reads_frames_as_it_was_trained_also_after_a_warm_start(tmp_pa
     other.warm_start(tmp_path)
     assert other.predict(pd.DataFrame({"mass": [12.0]}), lambda model, batch: batch["x"]).tolist() == [[10]]
     assert trainer.evaluate_examples(frame)["id"].tolist() == [str(2**60 + i) for i in range(4)]
-    with pytest.raises(onward.UsageError, match="has the target mass, not age"):
+    with pytest.raises(onward.UsageError, match="has the target mass, but the training data's target is age"):
         trainer.evaluate(onward.load_data(frame, target="mass"))
 
 
 def test_categories_that_look_alike_are_pointed_out(clean):
     clean.write_text(CLEAN.replace("owl", "Owl.", 1), encoding="utf-8")
     source = onward.load_data(clean, target="kind")
-    assert "'Owl.' and 'owl' in kind count as two categories" in source.encoded(source.own_encoding()).notes
+    assert (
+        "'Owl.' and 'owl' in kind look alike, but count as two categories"
+        in source.encoded(source.own_encoding()).notes
+    )
 
 
 def test_parquet_and_a_frame_give_what_the_csv_does(clean, tmp_path):
@@ -137,13 +140,13 @@ def test_a_frame_or_a_parquet_file_of_lists_is_fields_as_they_are(tmp_path):
         ('kind,mass\na,1\nb,"2\nc,3\n', "line 3, opens a quote"),
         ("kind,mass\na,1\nb,2\n\nc,3 kg\n", "numbers in 'mass', but also '3 kg' on line 5"),
         ("kind,mass\na,1\nb,2\nc,inf\n", "also 'inf' on line 4"),
-        ("kind,mass\na,12%\nb,7%\n", "amounts with a sign in 'mass'"),
+        ("kind,mass\na,12%\nb,7%\n", "amounts with a currency or percent sign, in 'mass'"),
         ("kind,day\na,01/02/2024\nb,03/02/2024\n", "has dates"),
-        ("kind\tmass\na\t1,234\nb\t2\n", "decimal mark isn't clear"),
-        ("kind;mass\na;1,5\nb;2.5\n", "decimal mark isn't clear"),
+        ("kind\tmass\na\t1,234\nb\t2\n", "decimal mark is ambiguous"),
+        ("kind;mass\na;1,5\nb;2.5\n", "decimal mark is ambiguous"),
         (
             "kind,name\n" + "".join(f"a,n{i}\n" for i in range(99)),
-            "99 different texts in 'name'.*`drop`, `id`",
+            "99 different text values in 'name'.*`drop`, `id`",
         ),
         ("PK\x03\x04", "is a spreadsheet"),
     ],
@@ -188,7 +191,7 @@ def test_a_run_answers_raw_rows_with_class_names_from_what_its_training_rows_tau
     frame.to_csv("birds.csv", index=False)
     Path("config.yaml").write_text(CONFIG), Path("model.py").write_text(MODEL)
     said = onward_cli("train", "config.yaml", "--out", "run").err
-    assert said.count("missing cells get the training mean, or no category: 20 in town") == 1
+    assert said.count("training mean, and missing categories are encoded as all zeros: 20 in town") == 1
 
     assert (
         json.loads(onward_cli("eval", "run", "--json", "--per-example", "val.csv").out)["val/accuracy"] > 0.9
@@ -200,7 +203,7 @@ def test_a_run_answers_raw_rows_with_class_names_from_what_its_training_rows_tau
     Path("birds.csv").unlink()
     Path("new.csv").write_text("TOWN;note;Mass;id\nb;x;1.300,5;@first\nelsewhere;y;700;second\n;z;;third\n")
     said = onward_cli("predict", "run", "new.csv", "--out", "out.csv").err
-    assert "new categories count as none: 1 in town, such as 'elsewhere' on line 3" in said
+    assert "in the training data are encoded as all zeros: 1 in town, such as 'elsewhere' on line 3" in said
     header, *rows = csv.reader(Path("out.csv").read_text().splitlines())
     assert header == ["id", "kind", "score_=crow", "score_owl"]
     assert [row[:2] for row in rows[:2]] == [["'@first", "owl"], ["second", "'=crow"]]

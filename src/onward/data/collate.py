@@ -21,7 +21,9 @@ def collate(examples: Sequence[Any], indices: Indices, source: Source) -> PyTree
     def uneven(position: int) -> UsageError:
         one = f"example {indices[0]} has {_outline(*flat[0])}"
         other = f"example {indices[position]} has {_outline(*flat[position])}"
-        return source.error(f"has uneven examples: {one}, but {other}. {source.uneven_repair}")
+        return source.error(
+            f"has examples that can't be stacked into a batch: {one}, but {other}. {source.uneven_repair}"
+        )
 
     for position, (_, structure) in enumerate(flat):
         if structure != flat[0][1]:
@@ -44,8 +46,10 @@ def _flatten(example: PyTree, index: int, source: Source) -> tuple[list[np.ndarr
     try:
         return [np.asarray(leaf) for leaf in leaves], structure
     except (ValueError, TypeError, RuntimeError) as error:
-        repair = "Give each field one shape, with `preprocess` if need be."
-        raise source.error(f"has a field in example {index} that is no array: {error} {repair}") from None
+        raise source.error(
+            f"has a field in example {index} that can't be converted to an array: {error} Give each field a "
+            "regular shape, using `preprocess` if needed."
+        ) from None
 
 
 def _lists_fields(example: PyTree) -> bool:
@@ -102,10 +106,12 @@ def pad(
             if name not in own_masks and f"{name}_mask" not in own_masks:
                 masks[path] = mask
         elif isinstance(rows, Ragged) and not is_text(rows):
-            span = f"from {rows.lengths.min()} to {rows.lengths.max()}"
-            problem = f"{source.label} has uneven examples: the lengths of {name!r} run {span}."
-            repair = f"To pad and mask it, train with `ragged: [{name}]` beside the batch size."
-            raise UsageError(f"{problem} Training began with that field even. {repair}", source.key)
+            raise UsageError(
+                f"{source.label} has a variable-length field: the lengths of {name!r} range from "
+                f"{rows.lengths.min()} to {rows.lengths.max()}. That field had a fixed length when training "
+                f"began. To pad and mask it, train with `ragged: [{name}]`, which goes next to `batch_size`.",
+                source.key,
+            )
         return None if isinstance(rows, Ragged) else rows
 
     fields = jax.tree.map_with_path(fill, fields)
@@ -146,7 +152,7 @@ def for_device(fields: PyTree, source: Source) -> PyTree:
 
     numeric = jax.tree.map_with_path(keep, fields)
     if not jax.tree.leaves(numeric):
-        raise source.error("has no field that holds numbers. Encode its text as numbers first.")
+        raise source.error("has no numeric field. Encode its text as numbers first.")
     return numeric
 
 

@@ -135,10 +135,13 @@ def _explain(error: Exception, own: Spec, training: Spec) -> str | None:
         if not any(error.args[:1] == (name,) for name in training.keys() - own.keys()):
             return None
         problem = f"has no field {error.args[0]!r}, only {listing(map(repr, own))}."
-        return f"{problem} Name its fields like the training data's."
+        return f"{problem} Use the same field names as in the training data."
     for name, field in own.items():
         if not field.resembles(training.get(name, field)):
             problem = f"has {name!r} as {field} per example, but the training data has {training[name]}."
             first_line = str(error).partition("\n")[0]
-            return f"{problem} Prepare both alike. That fails with {type(error).__name__}: {first_line}"
+            return (
+                f"{problem} Prepare both datasets in the same way. "
+                f"The original error was {type(error).__name__}: {first_line}"
+            )
     return None

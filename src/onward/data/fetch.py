@@ -20,26 +20,28 @@ _TIMEOUT = 60  # A download is given up after this many seconds of silence from 
 
 
 def fetch_data(name: str, data_dir: str | os.PathLike[str] | None, *, url: str, sha256: str) -> Path:
-    """Returns the local path of one file of a public dataset, and downloads it if need be.
+    """Returns the local path of a file from a public dataset, and downloads the file if needed.
 
-    It is like `keras.utils.get_file`, but the same call also works without a network when the user has the
-    file already. Processes that start together download it only once.
+    This is like `keras.utils.get_file`, but the same call also works offline if you already have the file in
+    `data_dir`. If several processes start at the same time, the file is downloaded only once.
 
     Args:
-        name: The file's name, such as `shakespeare/input.txt`. In `data_dir` it may also lack its folders.
-        data_dir: A folder or URL that holds the file, which is then taken as it is, whatever its checksum.
-            With `None`, the file is downloaded once into `~/.cache/onward`, or under `XDG_CACHE_HOME`.
-        url: Where to download the file, by HTTP or HTTPS.
-        sha256: The checksum that the download must have, as `sha256sum` prints it.
+        name: The name of the file, such as `shakespeare/input.txt`. In `data_dir`, Onward looks for this path
+            first, and then for the bare file name (`input.txt`).
+        data_dir: A folder or URL that already holds the file. The file is used as it is, and its checksum is
+            not verified. If `None`, the file is downloaded once into `~/.cache/onward`, or into
+            `$XDG_CACHE_HOME/onward` if that variable is set.
+        url: The HTTP or HTTPS address to download the file from.
+        sha256: The expected SHA-256 checksum of the download, as `sha256sum` prints it.
 
     Returns:
         The path of the file on this machine.
 
     Raises:
-        UsageError: The file isn't in `data_dir`, the download fails or has another checksum, or `url` or
-            `sha256` is malformed.
+        UsageError: If the file isn't in `data_dir`, the download fails or has a different checksum, or `url`
+            or `sha256` is malformed.
 
-    Example:
+    Examples:
         >>> import onward, pathlib, tempfile
         >>> published = {"url": "https://example.org/input.txt", "sha256": "0" * 64}
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -68,13 +70,13 @@ def _find(name: str, folder: str, url: str) -> Path:
             if path.is_file():
                 return path
     repair = f"Save {remote.shown(url)} there, or leave out --data-dir to have it downloaded."
-    raise UsageError(f"Found no {' or '.join(places)}.{cause} {repair}")
+    raise UsageError(f"Could not find {' or '.join(places)}.{cause} {repair}")
 
 
 def _download(name: str, url: str, sha256: str) -> Path:
     path = cache_folder() / sha256 / name
     shown = remote.shown(url)
-    repair = f"Get {name} another way, and give its folder as --data-dir."
+    repair = f"Download {name} another way, and pass its folder as --data-dir."
     if path.is_file() and _checksum(path) == sha256:
         return path
     try:
@@ -89,7 +91,9 @@ def _download(name: str, url: str, sha256: str) -> Path:
                     shutil.copyfileobj(reply, file)
                 found = _checksum(scratch)
                 if found != sha256:
-                    raise UsageError(f"{shown} has the SHA-256 {found}, and not {sha256}. {repair}")
+                    raise UsageError(
+                        f"{shown} has the SHA-256 checksum {found}, but {sha256} was expected. {repair}"
+                    )
     except (OSError, http.client.HTTPException) as error:
         if isinstance(error, urllib.error.HTTPError):
             error.close()  # It holds the connection.

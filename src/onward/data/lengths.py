@@ -48,7 +48,7 @@ def measure_all(pipeline: Pipeline, named: Collection[str], working: Working) ->
 
     def requests() -> Iterator[Request]:
         for number, start in enumerate(range(0, len(source), _EXAMPLES_AT_ONCE)):
-            working(f"Measuring the lengths in {source.label}", start, len(source))
+            working(f"Measuring example lengths in {source.label}", start, len(source))
             yield Request(np.arange(start, min(start + _EXAMPLES_AT_ONCE, len(source))), number, epoch=0)
 
     key = (pipeline.seed, *(id(stage.function) for stage in pipeline.stages), *sorted(named))
@@ -72,7 +72,9 @@ def measure(pipeline: Pipeline, requests: Iterable[Request], named: Collection[s
     common = [name for name in parts[0] if all(name in part for part in parts)]
     for name in named:
         if name not in common:
-            raise UsageError(f"no field named {name!r} has a length. {suggest(name, common)}", "ragged")
+            raise UsageError(
+                f"the data has no field named {name!r} with an axis to pad. {suggest(name, common)}", "ragged"
+            )
     lengths = {name: np.concatenate([part[name] for part in parts]) for name in common}
     ragged = {name: each for name, each in lengths.items() if name in named or each.min() != each.max()}
     return RaggedFields(ragged, blanks)

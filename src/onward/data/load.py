@@ -17,50 +17,55 @@ from onward.errors import UsageError
 
 
 def load_data(path: Any, **options: Any) -> Source:
-    """Opens a dataset that is stored in files, or reads a pandas frame as a table.
+    """Opens a dataset that is stored in files, or reads a pandas DataFrame as a table.
 
-    It reads NumPy files, CSV and Parquet tables, folders of images, TFRecords and MNIST's IDX files. A
-    trainer takes a bare path too, so you need this function only to give options, or to look at the data.
+    The supported formats are NumPy files, CSV and Parquet tables, folders of images, TFRecords and MNIST's
+    IDX files. `fit`, `evaluate` and `predict` also accept a plain path, so you only need this function to
+    pass options or to look at the data.
 
-    What is learnt from the training data, such as the classes or a column's mean, is saved with each
-    checkpoint. The trainer reads evaluation data and inputs in the same way, so those need no options.
-    Images, TFRecords, Parquet and URLs need the `files` extra. `docs/files.md` describes each format.
+    Anything that is learned from the training data, such as the class names or the mean of a column, is saved
+    with each checkpoint. The trainer applies it to evaluation data and prediction inputs too, so you don't
+    have to repeat the options for them.
+
+    Images, TFRecords, Parquet and URLs need the `files` extra. `docs/guides/files.md` describes each format.
 
     Args:
-        path: A file, a folder, a glob, an fsspec URL such as `s3://bucket/train.csv`, or a pandas frame.
-            What is at a URL is copied into a local cache.
-        **options: The options below. A format refuses those that it has no use for.
+        path: A file, a folder, a glob pattern, an fsspec URL such as `s3://bucket/train.csv`, or a pandas
+            DataFrame. Files at a URL are copied into a local cache.
+        **options: The options below. An option that doesn't apply to the format raises an error.
 
     Keyword Args:
-        format: `"npz"`, `"npy"`, `"csv"`, `"parquet"`, `"tfrecord"`, `"idx"` or `"images"`. By default the
-            names of the files decide.
-        target: For tables, the column that becomes `y`, or a list of numeric ones. Text becomes classes that
-            count from 0 in sorted order. Rows without a target are left out. The other columns become `x`,
-            with numbers standardised and text one-hot.
-        id: For tables, a column that is carried along as `id` and left out of `x`. The default is a column
-            named `id`.
-        drop: For tables, the columns to leave out.
-        categories: For tables, the columns whose numbers are categories, such as a postcode or a class.
-        delimiter: For CSV, the character between cells. By default it is told from the file.
-        decimal: For CSV, the decimal mark: `"."` or `","`. By default it is told from the file.
-        size: For images and TFRecords, the `(height, width)` that each image is stretched to, or one number
-            for both. By default images keep their sizes.
-        channels: For images and TFRecords, 3 for RGB, which is the default, or 1 for grey.
-        masks: For images, a folder of segmentation masks that are named like their images. They become `y`.
-            Without masks, `y` is the class that an image's top folder names.
-        binary: For masks, whether every value above 0 is read as 1. By default it is, if a sample of the
-            masks holds only 0 and 255, or if an image has a mask for each object.
-        rename: For TFRecords, the field that each feature becomes, such as `{"image/encoded": "x"}`.
-        labels: For IDX, the file of labels. The default is the file beside it that is named as MNIST's is.
+        format: `"npz"`, `"npy"`, `"csv"`, `"parquet"`, `"tfrecord"`, `"idx"` or `"images"`. By default, the
+            format is inferred from the file names.
+        target: For tables, the column to use as `y`, or a list of numeric columns. Text values become
+            classes, numbered from 0 in sorted order. Rows without a target are skipped. The other columns
+            become `x`, with numbers standardized and text one-hot encoded.
+        id: For tables, a column to keep as the `id` field instead of including it in `x`. Defaults to the
+            column named `id`, if there is one.
+        drop: For tables, the columns to ignore.
+        categories: For tables, numeric columns to treat as categorical, such as a postcode or a class label.
+        delimiter: For CSV, the character that separates cells. By default, it is detected from the file.
+        decimal: For CSV, the decimal mark: `"."` or `","`. By default, it is detected from the file.
+        size: For images and TFRecords, the `(height, width)` to resize each image to, or one number for both.
+            The aspect ratio is not preserved. By default, images keep their size.
+        channels: For images and TFRecords, 3 for RGB (the default) or 1 for grayscale.
+        masks: For images, a folder of segmentation masks that have the same names as their images. The masks
+            become `y`. Without masks, `y` is the class given by each image's top-level subfolder.
+        binary: For masks, whether to read every value above 0 as 1. By default, this is turned on if a sample
+            of the masks contains only 0 and 255, or if an image has a separate mask for each object.
+        rename: For TFRecords, a dict that maps feature names to field names, such as
+            `{"image/encoded": "x"}`.
+        labels: For IDX, the labels file. Defaults to the file in the same folder that follows MNIST's naming,
+            with `labels` in place of `images` and `idx1` in place of `idx3`.
 
     Returns:
-        A dataset for `fit`, `evaluate`, `predict` and `split_data`. It has a length, `data[0]` is one
-        example, and `data[:100]` holds the first hundred rows of each field.
+        A dataset to pass to `fit`, `evaluate`, `predict` or `split_data`. `len(data)` is the number of
+        examples, `data[0]` is one example, and `data[:100]` holds the first 100 rows of each field.
 
     Raises:
-        UsageError: The data is missing, damaged or in no known format, or an option is wrong for it.
+        UsageError: If the data is missing, damaged or in an unknown format, or an option is invalid for it.
 
-    Example:
+    Examples:
         >>> import onward, pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     file = pathlib.Path(folder, "birds.csv")
@@ -94,8 +99,11 @@ def open_source(data: Any, key: str, label: str = "the data") -> Source:
     if kinds & {"DatasetDict", "IterableDatasetDict"}:
         raise UsageError(f"{label} holds several splits. Choose one, as in data[{next(iter(data))!r}].", key)
     if "DataLoader" in kinds:
-        repair = "Onward batches and shuffles by itself, so that it can resume. Give the loader's data set."
-        raise UsageError(f"{label} is a DataLoader. {repair}", key)
+        raise UsageError(
+            f"{label} is a DataLoader. Onward does its own batching and shuffling, so that it can resume a "
+            "run exactly. Pass the loader's dataset instead.",
+            key,
+        )
     if "DataFrame" in kinds:
         return _Frame(data, key, label)
     if isinstance(data, Mapping | tuple | np.ndarray | jax.Array):
@@ -111,8 +119,8 @@ def open_source(data: Any, key: str, label: str = "the data") -> Source:
         if isinstance(data, Iterable) or callable(data):
             return Stream(data, key, label)
     raise UsageError(
-        f"{label} is a {type(data).__name__}. Give a dict of arrays, such as {{'x': inputs, 'y': labels}}, "
-        "a path, an object with len(data) whose data[i] is one example, or an iterable of examples.",
+        f"{label} is a {type(data).__name__}. Pass a dict of arrays such as {{'x': inputs, 'y': labels}}, a "
+        "path, an object that supports len(data) and data[i], or an iterable of examples.",
         key,
     )
 

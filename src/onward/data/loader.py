@@ -37,7 +37,7 @@ class TrainingData:
         size = self.source.size
         if size and self.settings.batch_size > size:
             problem = f"{self.settings.batch_size} is more than the {size} examples in {self.source.label}."
-            raise UsageError(f"{problem} Use {size} or less.", "batch_size")
+            raise UsageError(f"{problem} Use a batch size of {size} or less.", "batch_size")
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,9 @@ class Loader:
         if (named or buckets) and (is_outdated or not self.pipeline.padding):
             self._pad(self._measure(named, working))
             if not self.pipeline.padding:
-                raise UsageError("no field's examples differ in their length. Remove the setting.", "buckets")
+                raise UsageError(
+                    "the data has no variable-length field to pad. Remove the setting.", "buckets"
+                )
         if known is None and not self.pipeline.padding:
             batch = self.pipeline.batch_if_even(self._request(self._first_step))
             if batch is not None:
@@ -172,8 +174,11 @@ class Loader:
         settings = self.data.settings
         longest = max((int(each.max()) for each in ragged.lengths.values()), default=0)
         if isinstance(settings.buckets, list) and settings.buckets[-1] < longest:
-            problem = f"the last width is {settings.buckets[-1]}, but an example has a length of {longest}."
-            raise UsageError(f"{problem} Add a width, or cut examples short in `preprocess`.", "buckets")
+            raise UsageError(
+                f"the largest padded length is {settings.buckets[-1]}, but an example has length {longest}. "
+                "Add a larger length, or truncate the examples in `preprocess`.",
+                "buckets",
+            )
         padding = ragged.padding(settings.buckets)
         if padding is None:
             return
@@ -237,32 +242,37 @@ def _check_agreement(ours: Batch, theirs: Batch) -> None:
     differing = [name for name in own | other if own.get(name) != other.get(name)]
     if differing:
         raise UsageError(
-            f"a worker process made the first batch's {differing[0]!r} differently from the trainer. "
-            "The data may read a module's variable that was set at run time, or a generator of its own. "
-            "Keep such values in the data set, and draw from `rng`.",
+            f"a data loader worker and the main process produced different values for {differing[0]!r} in "
+            "the first batch. The dataset may depend on a module-level variable that was set at run time, or "
+            "on its own random generator. Store such values in the dataset object, and draw random numbers "
+            "from the `rng` argument of `transform`.",
             "workers",
         )
 
 
 def data_spec(data: object, preprocess: Callable[..., Any] | None = None) -> Spec:
-    """Describes a dataset's fields, so that you can size a model from its data.
+    """Returns the shape and dtype of each field of a dataset, so that you can size a model from its data.
 
-    The result is what a config gives a model as `spec`, if `data` is the training data.
-
-    >>> spec = data_spec({"x": np.zeros((100, 28, 28), np.float32), "y": np.arange(100)})
-    >>> spec["x"].shape, spec["x"].ragged
-    ((28, 28), False)
+    In a config, a model function that has a parameter called `spec` receives this description of the training
+    data.
 
     Args:
-        data: Anything that `Trainer.fit` can train on.
-        preprocess: A function that changes each example or batch, as given to `Trainer`.
+        data: Any data that `Trainer.fit` accepts.
+        preprocess: A function that is applied to each example or batch, like the `preprocess` argument of
+            `Trainer`.
 
     Returns:
-        For each field, its `shape` without the batch axis, its `dtype`, the names of its `classes` if the
-        data has them, and whether it is `ragged`.
+        A dict that maps each field's name to an object with four attributes. `shape` is the shape without the
+        batch axis, and `dtype` is the dtype. `classes` holds the class names, if the data has them. `ragged`
+        is true for a variable-length field.
 
     Raises:
-        UsageError: The data can't be read, or its examples can't be stacked into a batch.
+        UsageError: If the data can't be read, or its examples can't be stacked into a batch.
+
+    Examples:
+        >>> spec = data_spec({"x": np.zeros((100, 28, 28), np.float32), "y": np.arange(100)})
+        >>> spec["x"].shape, spec["x"].ragged
+        ((28, 28), False)
     """
     source = open_source(data, "data")
     settings = Loading(batch_size=min(source.size or 32, 32))

@@ -68,7 +68,11 @@ def stacked(tables: Mapping[str, Mapping[str, np.ndarray]], label: str) -> dict[
     """Joins tables end to end, with each one's name in the column `label`, and blanks where one has gaps."""
     names = dict.fromkeys(name for table in tables.values() for name in table)
     if label in names:
-        raise UsageError(f"a table of examples has its own column {label!r}. Rename that metric.", "loss")
+        raise UsageError(
+            f"the per-example results already have a column named {label!r}. "
+            "Rename the metric with that name.",
+            "loss",
+        )
     lengths = {key: len(next(iter(table.values()))) for key, table in tables.items()}
     columns = {label: np.repeat(list(lengths), list(lengths.values()))}
     ids_are_text = any(ID not in table or table[ID].dtype.kind in "SUTO" for table in tables.values())
@@ -89,8 +93,10 @@ def write_outputs(file: IO[bytes], suffix: str, arrays: Mapping[str, np.ndarray]
     """Writes arrays with one row for each example to `file`, in the format of one of the `SUFFIXES`."""
     if suffix == ".npy":
         if len(arrays) != 1:
-            problem = f"An .npy holds one array, but predict returns {listing(arrays)}."
-            raise UsageError(f"{problem} Write an .npz.")
+            raise UsageError(
+                f"An .npy file holds only one array, but predict returns {listing(arrays)}. "
+                "Write to an .npz file instead."
+            )
         np.save(file, next(iter(arrays.values())))
     elif suffix == ".npz":
         with zipfile.ZipFile(file, "w") as archive:  # np.savez would take an output named `file` for its own.

@@ -87,8 +87,11 @@ class Pipeline:
 
     def __post_init__(self) -> None:
         if [stage.takes_batch for stage in self.stages] == [True, False]:
-            problem = "it takes one example, but `preprocess` comes first and takes a whole batch."
-            raise UsageError(f"{problem} Write preprocess(example), or transform(batch, rng).", "transform")
+            raise UsageError(
+                "this function takes one example, but `preprocess` runs before it and takes a whole batch. "
+                "Write preprocess(example), or transform(batch, rng).",
+                "transform",
+            )
 
     @property
     def changes_examples(self) -> bool:
@@ -155,7 +158,11 @@ class Pipeline:
             # It is copied, since the stage may fill the same arrays again while these wait for the device.
             fields = jax.tree.map(lambda rows: np.asarray(rows).copy(), plain(fields), is_leaf=is_list)
             if any(rows.shape[:1] != indices.shape for rows in jax.tree.leaves(fields)):
-                raise UsageError(f"it must return {len(indices)} rows in every field, as it got.", stage.role)
+                raise UsageError(
+                    f"this function received a batch of {len(indices)} examples, so it must return "
+                    f"{len(indices)} rows in every field.",
+                    stage.role,
+                )
         return Batch(for_device(fields, self.source), identity | ids_in(fields), padding, longest)
 
     def _index(self, request: Request) -> dict[str, np.ndarray]:

@@ -15,7 +15,15 @@ from onward.utils.trees import PyTree, named_leaves
 
 @dataclass(frozen=True)
 class FieldSpec:
-    """One field of a single example, without the batch axis. A ragged one has its widest bucket's length."""
+    """The shape and dtype of one field of a dataset. `onward.data_spec` returns one for each field.
+
+    Attributes:
+        shape: The shape of the field in one example, without the batch axis. For a variable-length field, the
+            first axis is the largest padded length.
+        dtype: The dtype that the field has on the device.
+        classes: The class names of a label field, or `None` if the data has no class names.
+        ragged: Whether the field has a variable length, and is therefore padded.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -33,7 +41,7 @@ class FieldSpec:
         return [self.shape, str(self.dtype), self.classes, self.ragged]
 
     def resembles(self, other: "FieldSpec") -> bool:
-        """Whether the two have the same kind of number, and the same shape but for a ragged length."""
+        """Returns whether both fields have the same kind of dtype and shape, ignoring a variable length."""
         start = 1 if self.ragged or other.ragged else 0
         return (self.shape[start:], self.dtype.kind) == (other.shape[start:], other.dtype.kind)
 

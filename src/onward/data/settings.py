@@ -16,13 +16,26 @@ MAX_BUCKETS = 256
 
 class Workers(Settings):
     count: Whole = Field(
-        0, ge=0, le=256, description="With 0, the training thread reads. It may stand for the block."
+        0,
+        ge=0,
+        le=256,
+        description="The number of data loader workers that prepare batches in the background. "
+        "With 0, batches are loaded on the training thread. `workers: 4` is short for `workers: {count: 4}`.",
     )
-    kind: Literal["process", "thread"] = Field("process", description="`process` or `thread`.")
+    kind: Literal["process", "thread"] = Field(
+        "process",
+        description="Whether each data loader worker is a `process` or a `thread`. "
+        "Threads suit loading that mostly waits for files or the network.",
+    )
     ahead: Count | None = Field(
-        None, description="How many batches are kept ready on the device. Defaults to two for each worker."
+        None,
+        description="Prefetching: the number of batches that the data loader workers keep ready on the "
+        "device. Defaults to two per worker.",
     )
-    timeout: Time = Field(Span(10, "minute"), description="The longest wait for one batch.")
+    timeout: Time = Field(
+        Span(10, "minute"),
+        description="How long to wait for a data loader worker to produce one batch before the run fails.",
+    )
 
     @classmethod
     def expand(cls, value: object) -> object:
@@ -32,16 +45,29 @@ class Workers(Settings):
     def _check_count(self) -> Self:
         for name, value in self:
             if not self.count and value != type(self).model_fields[name].default:
-                raise UsageError("it has no effect without workers. Add `count: 2`, say.", name)
+                raise UsageError(
+                    "this setting has no effect without data loader workers. "
+                    "Add some, for example with `count: 2`.",
+                    name,
+                )
         return self
 
 
 class Loading(Settings):
-    batch_size: Count = Field(description="Examples per update.")
-    buckets: Any = Field(
-        None, description="How many widths ragged fields are padded to, or a list of the widths."
+    batch_size: Count = Field(
+        description="The batch size: the number of examples in each update, across all devices and "
+        "microbatches."
     )
-    ragged: Patterns = Field([], description="Fields to pad and mask, even if the first batch is even.")
+    buckets: Any = Field(
+        None,
+        description="Length bucketing for variable-length fields: the number of padded lengths to use, or a "
+        "list of the lengths, such as `[32, 64]`. By default, Onward chooses up to 8 from the training data.",
+    )
+    ragged: Patterns = Field(
+        [],
+        description="The names of fields to treat as variable-length, so that they are padded and masked "
+        "even if all examples in the first batch have the same length.",
+    )
     workers: Annotated[Workers, Trait.UNRECORDED] = Workers()
 
     @pydantic.field_validator("buckets")
@@ -53,13 +79,17 @@ class Loading(Settings):
         numbers: list[Any] = [as_whole(each) for each in (given if is_list else [given])]
         if not numbers or any(type(number) is not int or number < 1 for number in numbers):
             raise UsageError(
-                f"expected a count such as 8, or widths such as [32, 64], but got {describe(given)}."
+                "expected a number of buckets such as 8, or padded lengths such as [32, 64], but got "
+                f"{describe(given)}."
             )
         if any(later <= earlier for earlier, later in itertools.pairwise(numbers)):
-            raise UsageError(f"{numbers} doesn't rise. List the widths in order.")
+            raise UsageError(
+                f"the padded lengths {numbers} are not increasing. List them from shortest to longest."
+            )
         if (len(numbers) if is_list else numbers[0]) > MAX_BUCKETS:
             raise UsageError(
-                f"each width is compiled, and the limit is {MAX_BUCKETS}. For one width, give a list."
+                f"at most {MAX_BUCKETS} buckets are allowed, because each one is compiled separately. "
+                "To pad to one fixed length, give it as a list, such as [512]."
             )
         return numbers if is_list else numbers[0]
 
@@ -69,8 +99,19 @@ class Split(Settings):
 
     model_config = pydantic.ConfigDict(extra="allow")
 
-    by: str | None = Field(None, description="A field or column whose groups stay together.")
-    seed: Whole | None = Field(None, ge=0, lt=2**32, description="Defaults to the run's seed.")
+    by: str | None = Field(
+        None,
+        description="A field or column to group by when `data.train` is split into training and evaluation "
+        "datasets, as in `split: {val: 0.2, by: patient}`. "
+        "Examples with the same value stay in the same part.",
+    )
+    seed: Whole | None = Field(
+        None,
+        ge=0,
+        lt=2**32,
+        description="The random seed for splitting `data.train`. "
+        "Defaults to the run's seed. Set it to get the same split in runs with different seeds.",
+    )
 
     @classmethod
     def expand(cls, value: object) -> object:
@@ -84,8 +125,14 @@ class Split(Settings):
     def _check_shares(self) -> Self:
         for name, share in self.shares.items():
             if not isinstance(share, float) or not 0 < share < 1:
-                problem = f"expected a set's share between 0 and 1, but got {describe(share)}."
-                raise UsageError(f"{problem} Write it like {{val: 0.2, by: writer}}.", name)
+                raise UsageError(
+                    f"expected a fraction between 0 and 1, but got {describe(share)}. "
+                    "Write it like {val: 0.2, by: writer}.",
+                    name,
+                )
         if not 0 < sum(self.shares.values()) < 1 - 1e-9:
-            raise UsageError("the shares must leave something to train on, as in {val: 0.1, test: 0.1}.")
+            raise UsageError(
+                "the fractions must add up to more than 0 and less than 1, as in {val: 0.1, test: 0.1}. "
+                "The remaining examples are used for training."
+            )
         return self

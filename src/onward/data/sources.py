@@ -26,34 +26,37 @@ _VALUES_IN_CHECKSUM = 4096
 
 
 class Source:
-    """A dataset, as the rest of Onward sees it: a length, and the examples at given indices.
+    """A dataset, as `onward.load_data` and `onward.split_data` return it.
 
-    A subclass calls `Source.__init__`, and overrides one of two methods: `columns` if it holds whole fields
-    and can slice a batch out of them, or else `examples`. The same indices must always give the same
-    examples. A reader that has all of its data as arrays can return an `ArraySource`, and one that decodes
-    examples one by one can subclass `FileSource`.
+    Pass it to `fit`, `evaluate` or `predict`. `len(data)` is the number of examples, `data[0]` is one
+    example, and `data[:100]` holds the first 100 rows of each field.
+
+    The rest is only needed to write a new reader. A subclass calls `Source.__init__` and overrides one of two
+    methods: `columns` if it holds whole fields and can slice a batch out of them, and otherwise `examples`.
+    The same indices must always give the same examples. A reader that has all of its data as arrays can
+    return an `ArraySource`. A reader that decodes examples one by one can subclass `FileSource`.
 
     A subclass that learns something from the training data, such as the classes, also overrides `fit` and
-    `encoded`. A trainer calls `fit` on its training data and saves the result with each checkpoint. It then
-    reads every dataset, the training data included, through `encoded`.
+    `encoded`. The trainer calls `fit` on the training data and saves the result with each checkpoint. It then
+    reads every dataset through `encoded`, including the training data.
 
-    A source is pickled for worker processes, so it must not keep a file open.
+    A source is pickled for data loader workers, so it must not keep a file open.
 
     Attributes:
-        size: The number of examples, or None for a stream.
-        key: The argument or config key that gave the data. Errors are blamed on it.
-        label: How messages refer to the data.
-        checksum: A checksum of its files, where one comes cheaply.
-        notes: What reading it skipped or filled in, to be told to the user.
-        measured: The lengths that were found by reading every example, kept for the next time.
-        runs_user_code: Whether reading an example calls code of the user's.
-        is_ready: Whether a device can take its columns as they are.
-        uneven_repair: What an error advises when the examples differ in shape.
+        size: The number of examples, or `None` for a stream.
+        key: The argument or config key that the data was passed as. Error messages start with it.
+        label: The name that messages use for the data.
+        checksum: A checksum of the data's files, if one is cheap to compute.
+        notes: Notices for the user about anything that was skipped or filled in while reading.
+        measured: A cache of the example lengths that were found by reading every example.
+        runs_user_code: Whether reading an example calls the user's code.
+        is_ready: Whether the columns can be copied to a device without conversion.
+        uneven_repair: The advice that an error message gives when the examples differ in shape.
     """
 
     runs_user_code = False
     is_ready = False
-    uneven_repair = "Give all the same shapes, or let them differ in their first axis only."
+    uneven_repair = "Give all examples the same shapes, or let them differ only in their first axis."
 
     def __init__(self, size: int | None, key: str, label: str) -> None:
         self.size = size
@@ -74,13 +77,15 @@ class Source:
         return True  # Python would otherwise ask for the length, which a stream lacks.
 
     def __getitem__(self, rows: int | slice) -> Any:
-        """Gives the user one example, or a slice's fields, as a trainer fitted to this data reads them."""
+        """Returns one example, or the fields of a slice, encoded as they would be for training."""
         data = self._self_encoded
         chosen = range(len(data))[rows]
         if isinstance(chosen, int):
             return data.examples(np.array([chosen]))[0]
         if not chosen:
-            raise self.error(f"has {len(data):,} examples, and none in that slice. Give a wider one.")
+            raise self.error(
+                f"has {len(data):,} examples, but that slice selects none of them. Use a wider slice."
+            )
         indices = np.asarray(chosen)
         columns = data.columns(indices)
         if columns is None:
@@ -187,7 +192,7 @@ class ArraySource(Source):
         lengths = {name: len(rows) for name, rows in named_leaves(self._fields).items()}
         if len(set(lengths.values())) > 1:
             counts = listing(f"{name!r} has {length:,} rows" for name, length in lengths.items())
-            raise self.error(f"has fields of unequal length: {counts}. Give each one row per example.")
+            raise self.error(f"has fields of unequal length: {counts}. Give each field one row per example.")
         super().__init__(next(iter(lengths.values()), 0), key, label)
         self._columns, self._structure = jax.tree.flatten(self._fields)
         self.is_ready = all(
@@ -269,7 +274,7 @@ class IndexedSource(Source):
             error.add_note(f"Onward was reading example {index} of {self.key}.")
             raise
         if example is None:
-            repair = "Leave it out of the data. After a Grain filter, call .to_iter_dataset()."
+            repair = "Remove that example from the dataset. After a Grain filter, call .to_iter_dataset()."
             raise self.error(f"has None as example {index}. {repair}")
         return example
 
@@ -311,7 +316,7 @@ class Subset(Source):
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
         whole = self._whole.encoded(encoding, labelled)
         if whole.size != self._whole.size:
-            raise self.error("has rows with no label. Give load_data the `target` before splitting.")
+            raise self.error("has rows with no label. Pass `target` to load_data before you split the data.")
         return self if whole is self._whole else Subset(whole, self._indices, self.label).named(self.key)
 
 

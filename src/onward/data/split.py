@@ -16,26 +16,30 @@ _PURPOSE = 2**40  # No epoch has this number, so no epoch's order is the split's
 
 
 def split_data(data: Any, *shares: float, by: str | None = None, seed: int = 0) -> list[Source]:
-    """Splits a dataset at random into a training part and one further part for each share.
+    """Splits a dataset at random into a training part and one or more held-out parts.
 
-    Unlike Keras's `validation_split`, which takes the last rows, it draws the parts from the whole dataset.
-    The same seed always gives the same parts, and no example is copied.
+    Keras's `validation_split` takes the last rows, whereas this function draws each part from the whole
+    dataset. The same seed always gives the same parts, and no examples are copied.
 
     Args:
-        data: Any data with a length that `fit` takes: arrays, a path, a dataset, or what `load_data` gives.
-        *shares: The fraction of the examples that each further part gets. Together they must be below 1.
-        by: The name of a field or column. Examples with the same value in it, such as the same patient, end
-            up in the same part. The parts then come as near to their shares as whole groups allow.
-        seed: Decides which examples go where.
+        data: Any data that `fit` accepts and that has a length: arrays, a path, a dataset object, or the
+            result of `load_data`.
+        *shares: The fraction of the examples for each held-out part. The fractions must add up to less than
+            1.
+        by: The name of a field or column to group by. Examples with the same value, such as the same patient,
+            end up in the same part. The sizes of the parts then match `shares` as closely as whole groups
+            allow.
+        seed: The random seed that determines the split.
 
     Returns:
-        A list of datasets: the training part, which gets what is left, and then one for each share.
+        A list of datasets. The first is the training part, which holds all remaining examples. It is followed
+        by one part for each of the `shares`.
 
     Raises:
-        UsageError: The data is a stream, has too few examples or groups, or has no field `by`, or the shares
-            leave nothing to train on.
+        UsageError: If the data is a stream, has too few examples or groups, or has no field named `by`, or if
+            the fractions leave nothing to train on.
 
-    Example:
+    Examples:
         >>> import numpy as np, onward
         >>> data = {"x": np.arange(10), "writer": np.arange(10) // 2}
         >>> train, val = onward.split_data(data, 0.2, by="writer")
@@ -50,7 +54,7 @@ def split_data(data: Any, *shares: float, by: str | None = None, seed: int = 0) 
 def split_source(source: Source, settings: Split, seed: int) -> dict[str, Source]:
     """Returns the parts by name, with `train` first. `seed` is used unless the settings have their own."""
     if source.size is None:
-        raise source.error("is a stream, which can't be split. Give an evaluation set of its own.")
+        raise source.error("is a stream, which can't be split. Pass a separate evaluation dataset instead.")
     key = combine(seed if settings.seed is None else settings.seed, _PURPOSE)
     if settings.by is None:
         parts = _split_examples(source, settings.shares, key)
@@ -67,7 +71,9 @@ def _split_examples(source: Source, shares: dict[str, float], key: Words) -> dic
     for name, share in [*shares.items(), ("train", 1)]:
         count = min(max(1, round(share * size)), size - start)
         if count < 1:
-            raise source.error(f"has too few examples to split: {size}. Give more, or smaller shares.")
+            raise source.error(
+                f"has too few examples to split: {size}. Add more examples, or use smaller fractions."
+            )
         part = _Stretch(size, key, start, count)
         parts[name] = np.sort(part[np.arange(count)]) if size <= _TABLE_LIMIT else part
         start += count
@@ -93,7 +99,9 @@ class _Stretch:
 def _split_groups(source: Source, shares: dict[str, float], by: str, key: Words) -> dict[str, Any]:
     values = source.field(by)
     if values.ndim != 1:
-        raise UsageError(f"{by!r} has several values per example. Name a field with one.", "split.by")
+        raise UsageError(
+            f"{by!r} has several values per example. Choose a field with one value per example.", "split.by"
+        )
     if values.dtype.kind == "O":
         values = values.astype(str)
     _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)

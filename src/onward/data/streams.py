@@ -53,8 +53,10 @@ class Stream(Source):
         if data is None:
             data = self.data if isinstance(self.data, Iterable) else self.data()
         if not isinstance(data, Iterable) or hasattr(data, "keys"):
-            problem = f"is a function that returns a {type(data).__name__}."
-            raise self.error(f"{problem} Call it, and give the result.")
+            raise self.error(
+                f"is a function that returns a {type(data).__name__}, not a stream of examples. "
+                "Call the function yourself, and pass its result."
+            )
         if hasattr(data, "set_epoch"):
             data.set_epoch(passes)
         if state or rewind:
@@ -73,7 +75,7 @@ class Stream(Source):
             with borrowed_globals(seed, "stream", index):
                 examples = list(itertools.islice(iterator, batch_size))
             if not examples and index == 0:
-                repair = "An iterator can be read only once: give a function that makes one."
+                repair = "An iterator can be read only once, so pass a function that creates a new iterator."
                 raise self.error(f"has no examples. {repair}")
             if not examples:
                 return
@@ -116,8 +118,10 @@ class Cursor:
         if step in self._positions and (self._next_step is not None or has_failed_for_good):
             return
         if self._positions and self._stream.is_one_shot and not stream_states.is_kept(self._stream.data):
-            repair = "Give a new one, or a function that makes one."
-            raise self._stream.error(f"is an iterator that was read ahead. {repair}")
+            raise self._stream.error(
+                "is an iterator that was already read past this step, and it can't be rewound. "
+                "Pass a new iterator, or a function that creates one."
+            )
         # With no saved position, a stream goes on where training left it, and a new one is at its start.
         position = position or next(iter(self._positions.values()), {"examples": 0})
         state: Any = position.get("state")
@@ -187,5 +191,7 @@ class Cursor:
                 examples.extend(itertools.islice(self._iterator, count - before))
                 if len(examples) > before:
                     return
-        repair = "Shorten the duration, or give a function that makes the stream anew."
+        repair = (
+            "Shorten the duration, or pass a function that creates the stream, so that it can be restarted."
+        )
         raise self._stream.error(f"ended after {self._examples_read + before:,} examples. {repair}")

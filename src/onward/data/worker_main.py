@@ -43,7 +43,7 @@ def _portable(error: Exception) -> Exception:
     """Prepares an error for pickling, which drops its traceback, and fails for some classes of error."""
     frames = "".join(traceback.format_tb(error.__traceback__)[-_FRAMES_SHOWN:])
     if not isinstance(error, OnwardError):
-        error.add_note(f"It was raised in a data worker, at:\n{frames.rstrip()}")
+        error.add_note(f"The error was raised in a data loader worker, at:\n{frames.rstrip()}")
     try:
         return pickle.loads(pickle.dumps(error))  # type: ignore[no-any-return]
     except Exception:

@@ -69,15 +69,17 @@ class Prefetcher:
         request, future = self._pending.pop(step)
         if not wait([future], self._settings.timeout.seconds).done and request:
             examples = listing(self._pipeline.source.origin(request.indices), 256)
-            problem = f"A data worker has been stuck for {self._settings.timeout} on step {step + 1}."
             raise OnwardError(
-                f"{problem} Its examples are {examples}. If they are only slow, raise workers.timeout."
+                f"A data loader worker has been stuck for {self._settings.timeout} on step {step + 1}. "
+                f"The batch holds the examples {examples}. "
+                "If they are just slow to load, increase workers.timeout."
             )
         if self._untouched and self._untouched != globals_position():
-            problem = (
-                "the data draws from a global random generator, which threads share, so no run could repeat."
+            raise UsageError(
+                "the dataset draws from a global random generator, which all threads share, so the run would "
+                "not be reproducible. Use `kind: process`, or draw from the `rng` argument of `transform`.",
+                "workers.kind",
             )
-            raise UsageError(f"{problem} Use processes, or the `rng` that `transform` gets.", "workers.kind")
         return future.result()
 
     def _submit(self, step: int) -> bool:
@@ -143,11 +145,12 @@ class WorkerProcess:
             cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
             hint = ""
             if code == -signal.SIGKILL:
-                hint = " The system does that when memory runs out: use fewer workers."
+                hint = " The system does this when it runs out of memory, so try fewer workers."
             examples = listing(self._source.origin(request.indices), 256)
             raise OnwardError(
-                f"A data worker (process {self._process.pid}) {cause}, at step {request.number + 1}.{hint}\n"
-                f"It was to read these examples: {examples}."
+                f"A data loader worker (process {self._process.pid}) {cause}, at step "
+                f"{request.number + 1}.{hint}\n"
+                f"It was assigned these examples: {examples}."
             ) from None
         if isinstance(result, BaseException):
             raise result
@@ -172,9 +175,10 @@ def pack(value: object) -> bytes:
     try:
         _Pickler(file).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
-        repair = "Open files and connections when an example is first read, or use `kind: thread`."
         raise UsageError(
-            f"the data can't be sent to a worker process: {error}. {repair}", "workers"
+            f"the dataset can't be pickled for the worker processes: {error}. "
+            "Open files and connections only when the first example is read, or use `kind: thread`.",
+            "workers",
         ) from None
     finally:
         for module in private:

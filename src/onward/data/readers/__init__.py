@@ -108,7 +108,7 @@ def read(place: object, options: FileOptions, key: str) -> "Source":
         UsageError: The data is missing, damaged or in no known format, or an option doesn't apply to it.
     """
     if not isinstance(place, str | os.PathLike):
-        raise UsageError(f"expected a path or a pandas frame, but got a {type(place).__name__}.", key)
+        raise UsageError(f"expected a path or a pandas DataFrame, but got a {type(place).__name__}.", key)
     notes: list[str] = []
     path = _local_path(place, key, notes)
     partners = {}
@@ -163,7 +163,7 @@ def check_path(path: Path, key: str) -> None:
     if key.startswith("data."):
         repair += f" To use another file, add {key}=FILE to the command."
     if key.startswith("data.eval."):
-        repair += f" To leave it out, add {key}=null."
+        repair += f" To run without this dataset, add {key}=null."
     raise UsageError(f"{path} doesn't exist. {repair}", key)
 
 
@@ -172,8 +172,10 @@ def _detect_format(path: Path, files: list[Path], key: str) -> str:
     counts = {name: len(list(filter(each.matches, files))) for name, each in FORMATS.items()}
     if any(counts.values()):
         return max(counts, key=lambda name: counts[name])
-    problem = "holds no file in a known format" if path.is_dir() else "isn't named like a known format"
-    repair = f"Give `format` ({listing(FORMATS)}), or read it yourself: {{use: data.py:load}}."
+    problem = (
+        "holds no file in a known format" if path.is_dir() else "doesn't have the extension of a known format"
+    )
+    repair = f"Set `format` ({listing(FORMATS)}), or load it with your own function: {{use: data.py:load}}."
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         repair = "Save it as CSV."
     raise UsageError(f"{path} {problem}. {repair}", key)
@@ -184,6 +186,6 @@ def check_options(file_format: Format, options: FileOptions, label: str, key: st
     taken = sorted(file_format.options)
     for option, value in options:
         if value is not None and option not in ("format", *taken):
-            repair = f"It takes {listing(taken)}." if taken else "Remove it."
+            repair = f"The options for this format are {listing(taken)}." if taken else "Remove it."
             option_key = f"{key}.{option}".lstrip(".")
-            raise UsageError(f"the reader of {label} has no use for it. {repair}", option_key)
+            raise UsageError(f"this option doesn't apply to {label}. {repair}", option_key)

@@ -38,7 +38,7 @@ def _read_columns(path: Path, options: FileOptions, key: str, notes: list[str]) 
         raise UsageError(f"{path} is empty. It needs a header, and a row for each example.", key)
     header_line = _find_header(rows, options.target or [])
     if header_line != min(rows):
-        notes.append(f"the header is on line {header_line}, and what is above it is left out")
+        notes.append(f"the header is on line {header_line}, so the lines above it are skipped")
     header = [tidy(cell) for cell in rows[header_line]]
     if all(not name or is_number(name, ".") for name in header) and not options.target:
         raise UsageError(f"{path} begins with numbers. Add a header line that names the columns.", key)
@@ -50,7 +50,7 @@ def _read_columns(path: Path, options: FileOptions, key: str, notes: list[str]) 
     for line, cells in zip(lines, body, strict=True):
         if len(cells) < width or any(map(str.strip, cells[width:])):
             problem = f"{path}, line {line}, has {len(cells)} cells, but the header has {width}."
-            repair = f"Mend or remove that line, and quote cells that hold a {delimiter!r}."
+            repair = f"Fix or remove that line, and quote any cell that contains a {delimiter!r}."
             raise UsageError(f"{problem} {repair}", key)
 
     columns = {}
@@ -62,7 +62,7 @@ def _read_columns(path: Path, options: FileOptions, key: str, notes: list[str]) 
         if name:
             columns[name] = column
         elif not column.missing.all():
-            notes.append(f"column {index + 1} has no name, and is left out")
+            notes.append(f"column {index + 1} has no name, so it is skipped")
     _settle_decimals(columns, options.decimal, delimiter, path, key)
     return columns
 
@@ -71,7 +71,7 @@ def _read_text(path: Path, delimiter: str | None, key: str) -> tuple[str, str]:
     """Returns the file's text, and its delimiter: the given one, the declared one, or the likeliest."""
     content = read_whole(path, key)
     if content.startswith(_SPREADSHEET_STARTS):
-        raise UsageError(f"{path} is a spreadsheet or an archive, whatever its name. Save it as CSV.", key)
+        raise UsageError(f"{path} is a spreadsheet or an archive, not a CSV file. Save it as CSV.", key)
     text = decode(content, str(path)).rstrip("\x1a\0")
     # Excel may declare the delimiter in a first line. Its line break stays, so that lines keep their numbers.
     declared = re.match(r'"?sep=(.)"?(?=\n)', text)
@@ -143,7 +143,10 @@ def _settle_decimals(
             continue
         with_comma = [cell for cell in column.distinct if "," in cell and is_number(cell, ",")]
         if with_comma and (marks or delimiter not in ",;"):
-            problem = f"in {path}, {name!r} has {with_comma[0]!r}, and its decimal mark isn't clear."
-            raise UsageError(f"{problem} Write the numbers one way, or give the reader `decimal`.", key)
+            raise UsageError(
+                f"in {path}, the column {name!r} has the value {with_comma[0]!r}, whose decimal mark is "
+                "ambiguous. Write all numbers in the same style, or set the `decimal` option.",
+                key,
+            )
         if with_comma and delimiter == ";":
             column.decimal = ","

@@ -37,7 +37,7 @@ def only_file(place: Path | str, files: list[Path], key: str, kind: str = "files
     """Returns the one file that `place` stands for, or raises a `UsageError` if there are more or none."""
     if len(files) != 1:
         names = listing(file.name for file in files)
-        raise UsageError(f"{place} holds {len(files)} {kind}: {names}. Name one.", key)
+        raise UsageError(f"{place} holds {len(files)} {kind}: {names}. Give the path of one of them.", key)
     return files[0]
 
 

@@ -46,6 +46,6 @@ def _read_array(path: Path, key: str) -> np.ndarray:
     shape = content[4:header_size].view(">u4").tolist()
     expected = header_size + math.prod(shape) * dtype.itemsize
     if len(content) != expected:
-        problem = f"has {len(content):,} bytes, but its shape of {shape} takes {expected:,}."
+        problem = f"has {len(content):,} bytes, but an array of shape {shape} needs {expected:,}."
         raise UsageError(f"{path} {problem} Copy or download it again.", key)
     return content[header_size:].view(dtype).reshape(shape)

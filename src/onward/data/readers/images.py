@@ -25,7 +25,7 @@ _Masks = list[list[Path]]  # For each image, the files that are merged into its 
 
 
 def read(path: Path, files: list[Path], options: FileOptions, key: str) -> Source:
-    """Reads a folder or glob of images, in any of the layouts that `docs/files.md` lists."""
+    """Reads a folder or glob of images, in any of the layouts that `docs/guides/files.md` lists."""
     root = next(folder for folder in (path, *path.parents) if folder.is_dir())
     masks_root = options.masks
     if masks_root is None and (path / "images").is_dir() and (path / "masks").is_dir():
@@ -42,11 +42,14 @@ def read(path: Path, files: list[Path], options: FileOptions, key: str) -> Sourc
         images = [file for file in images if file.parent.name == "images"]
         masks = _masks_by_sample(images, key)
     elif options.binary is not None:
-        problem = f"`binary` applies to masks, and {path} has none."
-        raise UsageError(f"{problem} Give their folder as `masks`.", key)
+        raise UsageError(
+            f"`binary` only applies to masks, and {path} has none. "
+            "Set `masks` to the folder that holds them.",
+            key,
+        )
     source = ImageFolder(root, images, masks, options, key, path.name)
     if strays:
-        source.notes.append(f"left out {len(strays):,} files that aren't images: {listing(strays, 3)}")
+        source.notes.append(f"skipped {len(strays):,} files that aren't images: {listing(strays, 3)}")
     return source
 
 
@@ -62,7 +65,10 @@ def _masks_by_name(images: list[Path], root: Path, masks_root: Path, key: str) -
     masks = [by_stem.get(stem(file, root)) or by_stem.get(f"{stem(file, root)}_mask") for file in images]
     unmasked = [file.relative_to(root) for file, mask in zip(images, masks, strict=True) if not mask]
     if unmasked:
-        repair = "Name each mask like its image, with any extension, and optionally with _mask."
+        repair = (
+            "Give each mask the same name as its image, with any image extension and an optional _mask "
+            "suffix."
+        )
         raise UsageError(f"{masks_root} has no mask for {listing(unmasked, 3)}. {repair}", key)
     return [[mask] for mask in masks if mask]
 
@@ -75,14 +81,16 @@ def _masks_by_sample(images: list[Path], key: str) -> _Masks:
         return []
     for sample in samples:
         if not (sample / "masks").is_dir():
-            raise UsageError(f"{sample} has no masks folder. For no objects, add an empty one.", key)
+            raise UsageError(
+                f"{sample} has no masks folder. If its image has no objects, add an empty masks folder.", key
+            )
     return masks
 
 
 class ImageFolder(FileSource):
     """Image files, which are decoded as they are asked for. `y` is a mask, or the top folder's class."""
 
-    uneven_repair = "Give the reader a `size`, such as [224, 224], or crop in `preprocess`."
+    uneven_repair = "Set the `size` option, for example to [224, 224], or crop the images in `preprocess`."
 
     def __init__(
         self, root: Path, files: list[Path], masks: _Masks, options: FileOptions, key: str, label: str
@@ -133,15 +141,15 @@ class ImageFolder(FileSource):
         if labelled and not self._masks and encoding["classes"]:
             source._labels = self._number_classes(encoding["classes"])
         if source._masks and source._encoding["binary"]:
-            source.notes.append("masks are read as 0 and 1")
+            source.notes.append("masks are read as binary, so every value above 0 becomes 1")
         return source
 
     def _number_classes(self, classes: list[str]) -> dict[str | None, int]:
         labels: dict[str | None, int] = {name: label for label, name in enumerate(classes)}
         for folder, name in zip(self._folders, self._names, strict=True):
             if folder not in labels:
-                repair = suggest(folder, classes) if folder else "Move it into its class's folder."
-                raise self.error(f"has {name}, which is in none of the training data's classes. {repair}")
+                repair = suggest(folder, classes) if folder else "Move it into the folder of its class."
+                raise self.error(f"has {name}, which is not in any of the training data's classes. {repair}")
         return labels
 
     def example(self, index: int) -> dict[str, Any]:
@@ -156,8 +164,11 @@ class ImageFolder(FileSource):
             for mask_file in self._masks[index]:
                 mask = _read_mask(mask_file, self.key)
                 if mask.shape != original_size:
-                    problem = f"{mask_file} has the size {mask.shape}, but {file} has {original_size}."
-                    raise UsageError(problem, self.key)
+                    raise UsageError(
+                        f"{mask_file} has the size {mask.shape}, but {file} has {original_size}. "
+                        "Resize the mask to match its image.",
+                        self.key,
+                    )
                 merged = np.maximum(merged, mask > 0 if self._encoding["binary"] else mask)
             example["y"] = _resize_mask(merged, size)
         return example
@@ -197,7 +208,11 @@ def read_image(
     with _open_upright(file, name, key) as image:
         original_size = (image.height, image.width)
         if image.mode == "F":
-            raise UsageError(f"{name} holds floats, whose range isn't known. Save it with 8 or 16 bits.", key)
+            raise UsageError(
+                f"{name} has floating-point pixels, whose range is unknown. "
+                "Save it as an 8-bit or 16-bit image.",
+                key,
+            )
         if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255.
             scaled = np.asarray(image).clip(0, _WHITE_IN_16_BITS) / (_WHITE_IN_16_BITS // _WHITE)
             image = Image.fromarray(scaled.round().astype(np.uint8))
@@ -217,8 +232,11 @@ def _read_mask(file: Path, key: str) -> np.ndarray:
     if file.name.lower().endswith((".jpg", ".jpeg")):  # JPEG has blurred all but black and white.
         return np.where(pixels.mean(-1) > _WHITE // 2, _WHITE, 0).astype(np.int32)
     if (pixels[..., 1:] != pixels[..., :1]).any():
-        repair = "Save it with a palette, or with classes as greys."
-        raise UsageError(f"{file} is a mask in colours. {repair}", key)
+        raise UsageError(
+            f"{file} is a colour image, so it can't be read as a mask. "
+            "Save it with a palette, or in grayscale with the class indices as pixel values.",
+            key,
+        )
     return pixels[..., 0].astype(np.int32)
 
 

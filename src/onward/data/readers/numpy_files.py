@@ -27,19 +27,20 @@ _MOST_NUMBERED_FIELDS = 8  # More files whose names differ only in a number are 
 def save_data(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
     """Saves a dataset as an `.npz` file that `load_data` and `fit` can read.
 
-    Unlike `np.savez`, it stores rows of different lengths without pickle, so reading the file can't run
-    code. The file appears whole or not at all.
+    Unlike `np.savez`, this function stores variable-length rows without pickle, so reading the file can't run
+    code. The file is written atomically: an interrupted call never leaves a partial file at `path`.
 
     Args:
-        path: Where to write. It must end in `.npz`, and its folder must exist.
-        fields: The dataset's fields by name, with one row for each example. A field is an array, or a list
-            of rows whose lengths may differ. Such a field `x` is stored as `x.values` and `x.lengths`.
+        path: The file to write. It must end in `.npz`, and its folder must exist.
+        fields: A dict of the dataset's fields, each with one row per example. A field is an array, or a list
+            of rows that may differ in length. A variable-length field `x` is stored as the two arrays
+            `x.values` and `x.lengths`.
 
     Raises:
-        UsageError: The path doesn't end in `.npz`, the fields have different numbers of rows, or a field
+        UsageError: If the path doesn't end in `.npz`, the fields have different numbers of rows, or a field
             holds Python objects other than numbers and text.
 
-    Example:
+    Examples:
         >>> import onward, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     onward.save_data(f"{folder}/tokens.npz", {"x": [[5, 3, 8], [2]], "y": [0, 1]})
@@ -47,7 +48,10 @@ def save_data(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
         array([5, 3, 8])
     """
     if Path(path).suffix.lower() != ".npz" or not isinstance(fields, Mapping):
-        raise UsageError("Write it like onward.save_data('train.npz', {'x': rows, 'y': labels}).")
+        raise UsageError(
+            "onward.save_data needs a path that ends in .npz and a dict of fields, for example "
+            "onward.save_data('train.npz', {'x': rows, 'y': labels})."
+        )
     source = ArraySource(fields, "fields", "the data")
     arrays = {}
     for name, rows in source.whole().items():
@@ -91,8 +95,11 @@ def read_npy(path: Path, files: list[Path], options: FileOptions, key: str) -> S
     stems = [re.sub(r"\d+", "", file.stem) for file in files]
     are_only_numbered = len(files) > 1 and not any(stems)
     if not files or are_only_numbered or max(map(stems.count, stems)) > _MOST_NUMBERED_FIELDS:
-        problem = f"{path} must hold one .npy for each field, such as x.npy and y.npy."
-        raise UsageError(f"{problem} For a file per example or per shard, write {{use: data.py:load}}.", key)
+        raise UsageError(
+            f"{path} must hold one .npy file for each field, such as x.npy and y.npy. If you have one file "
+            "per example or per shard, load them with your own function: {use: data.py:load}.",
+            key,
+        )
     return _memory_map({file.stem: file for file in files}, path, key)
 
 

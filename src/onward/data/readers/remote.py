@@ -43,9 +43,9 @@ def cached(url: str, key: str, notes: list[str]) -> Path:
         cause = f"{type(error).__name__}: {error.__cause__ or error}".replace(url, shown(url))
         with contextlib.suppress(OSError, ValueError, KeyError):
             name = json.loads((home / "index.json").read_bytes())["whole"]
-            notes.append(f"can't be reached ({cause}), so its cached copy is used")
+            notes.append(f"the URL can't be reached ({cause}), so its cached copy is used")
             return Path(home, "files", name)
-        repair = "Check the address, and your access."
+        repair = "Check the address and your access permissions."
         raise UsageError(f"{shown(url)} can't be fetched ({cause}). {repair}", key) from None
 
 
@@ -62,9 +62,9 @@ def _synchronise(system: Any, path: str, home: Path) -> str:
             name = address.removeprefix(base).lstrip("/")
             files[name] = {"address": address} | details
     if not files:
-        raise FileNotFoundError("it holds no file")
+        raise FileNotFoundError("no files were found there")
     if any(".." in name.split("/") for name in files):
-        raise FileNotFoundError("a file's name leads out of its folder")
+        raise FileNotFoundError("a file name points outside its folder")
 
     index = home / "index.json"
     known = json.loads(index.read_bytes())["versions"] if index.exists() else {}

@@ -23,13 +23,13 @@ _DATE_OR_AMOUNT = re.compile(
 
 
 def read_frame(frame: Any, options: FileOptions, key: str) -> Source:
-    """Reads a pandas frame as a table. It takes the options of a Parquet file."""
-    check_options(FORMATS["parquet"], options, "a frame", key)
+    """Reads a pandas DataFrame as a table. It takes the options of a Parquet file."""
+    check_options(FORMATS["parquet"], options, "a DataFrame", key)
     columns = {}
     for name in frame.columns:
         cells = np.asarray(frame[name].to_numpy())
-        columns[str(name)] = Column.of_values(cells, "in row {} of the frame".format)
-    return Table(columns, options, key, "the frame")
+        columns[str(name)] = Column.of_values(cells, "in row {} of the DataFrame".format)
+    return Table(columns, options, key, "the DataFrame")
 
 
 class Table(Source):
@@ -55,7 +55,7 @@ class Table(Source):
         if unlabelled.all():
             raise self.error(f"has no row with a value for {listing(targets)}. Check the column.")
         if unlabelled.any():
-            self.notes.append(f"left out {unlabelled.sum():,} rows with no {listing(targets)}")
+            self.notes.append(f"skipped {unlabelled.sum():,} rows with no {listing(targets)}")
             kept = np.flatnonzero(~unlabelled)
             self._columns = {name: column.take(kept) for name, column in self._columns.items()}
             self.size = len(kept)
@@ -88,7 +88,10 @@ class Table(Source):
         # A rare class may be in none of the training rows, so the target's come from all of them.
         target_rules = [self._fit_column(name, np.arange(len(self)), name in categories) for name in targets]
         if len(targets) > 1 and any("categories" in rule for rule in target_rules):
-            raise self.error("has several targets, which must then all be numbers. Name just one.")
+            raise self.error(
+                "has several target columns, and not all of them are numeric. "
+                "Set `target` to a single column, or to numeric columns only."
+            )
         return {
             "reader": "table",
             "inputs": [self._fit_column(name, training_rows, name in categories) for name in inputs],
@@ -117,14 +120,18 @@ class Table(Source):
 
         numeric = bool(is_number.all())
         found = sorted(set(column.names(numeric)[known_rows]), key=_numbers_first)
-        repair = "List it under `drop`, `id` or `categories`, or convert it to numbers."
+        repair = "List the column under `drop`, `id` or `categories`, or convert it to numbers."
         if not is_category and found and all(map(_DATE_OR_AMOUNT.fullmatch, found)):
-            problem = f"has dates or amounts with a sign in {name!r}, such as {column.shown(known_rows[0])}."
-            raise self.error(f"{problem} {repair}")
+            raise self.error(
+                f"has dates, or amounts with a currency or percent sign, in {name!r}, such as "
+                f"{column.shown(known_rows[0])}. {repair}"
+            )
         is_like_an_id = not is_category and len(found) > max(_FEW_CATEGORIES, len(known_rows) // 2)
         if is_like_an_id or len(found) > MAX_CATEGORIES:
-            problem = f"has {len(found):,} different texts in {name!r}, like an id or free text."
-            raise self.error(f"{problem} {repair} The limit for categories is {MAX_CATEGORIES:,}.")
+            raise self.error(
+                f"has {len(found):,} different text values in {name!r}, which looks like an id or free text. "
+                f"{repair} A column can have at most {MAX_CATEGORIES:,} categories."
+            )
         return {"name": name, "categories": found, "numeric": numeric}
 
     def _numbers(self, name: str) -> np.ndarray:
@@ -133,7 +140,9 @@ class Table(Source):
         numbers = column.numbers()
         is_wrong = ~np.isfinite(numbers) & ~column.missing
         if is_wrong.any():
-            repair = "Mend the cell or leave it empty, or list the column under `categories` for training."
+            repair = (
+                "Fix the cell or leave it empty, or list the column under `categories` in the training data."
+            )
             raise self.error(f"has numbers in {name!r}, but also {column.shown(is_wrong.argmax())}. {repair}")
         return numbers
 
@@ -143,8 +152,10 @@ class Table(Source):
         targets = [rule["name"] for rule in encoding["targets"]]
         given = self._options.target
         if given and [name.lower() for name in given] != [name.lower() for name in targets]:
-            problem = f"has the target {listing(given)}, not {listing(targets) or 'none'}."
-            raise self.error(f"{problem} For another target than training had, build a new Trainer.")
+            raise self.error(
+                f"has the target {listing(given)}, but the training data's target is "
+                f"{listing(targets) or 'not set'}. To use a different target, create a new Trainer."
+            )
         if labelled and targets and not given:
             # Only now is it known which rows lack a target, and so must be left out.
             table = Table(self._columns, FileOptions(target=targets), self.key, self.label)
@@ -165,9 +176,14 @@ class Table(Source):
         source = ArraySource(fields, self.key, self.label)
         source.notes = list(self.notes)
         if gaps:
-            source.notes.append(f"missing cells get the training mean, or no category: {listing(gaps)}")
+            source.notes.append(
+                "missing numbers are filled with the training mean, and missing categories are encoded as "
+                f"all zeros: {listing(gaps)}"
+            )
         if novelties:
-            source.notes.append(f"new categories count as none: {listing(novelties)}")
+            source.notes.append(
+                f"categories that weren't in the training data are encoded as all zeros: {listing(novelties)}"
+            )
         for rule in (*encoding["targets"], *encoding["inputs"]):
             if "categories" in rule and not rule["numeric"]:
                 source.notes += _note_lookalikes(rule["name"], rule["categories"])
@@ -197,7 +213,7 @@ class Table(Source):
         labels = _category_indices(column, rule)
         if (labels < 0).any():
             row = int(np.argmax(labels < 0))
-            problem = f"has {column.shown(row)}, which is none of the training data's classes."
+            problem = f"has {column.shown(row)}, which is not one of the training data's classes."
             raise self.error(f"{problem} {suggest(column.distinct[column.codes[row]], rule['categories'])}")
         return labels
 
@@ -214,7 +230,9 @@ def _note_lookalikes(column_name: str, categories: list[str]) -> list[str]:
     for name in categories:
         simplified = "".join(unicodedata.normalize("NFKC", name).casefold().split()).strip(".\0")
         if simplified in seen:
-            return [f"{seen[simplified]!r} and {name!r} in {column_name} count as two categories"]
+            return [
+                f"{seen[simplified]!r} and {name!r} in {column_name} look alike, but count as two categories"
+            ]
         seen[simplified] = name
     return []
 

@@ -33,7 +33,7 @@ _RECORDS_SAMPLED = 256
 class Records(FileSource):
     """The records of one or more shards, with a field for each feature."""
 
-    uneven_repair = "Give all the same shapes, with `size` for pictures or in `preprocess`."
+    uneven_repair = "Give all examples the same shapes, with the `size` option for images or in `preprocess`."
 
     def __init__(self, path: Path, files: list[Path], options: FileOptions, key: str) -> None:
         self.key = key
@@ -64,13 +64,16 @@ class Records(FileSource):
                 length, checksum = _HEADER.unpack(header)
                 if checksum != self._masked_crc(header[:-_CHECKSUM_SIZE]):
                     if offset == 0 and is_gzipped(file):
-                        problem = f"{file} is gzipped, which rules out random access."
-                        raise UsageError(f"{problem} Unpack it.", self.key)
+                        raise UsageError(
+                            f"{file} is gzipped, so its records can't be read in random order. "
+                            "Decompress it first.",
+                            self.key,
+                        )
                     raise self._damaged(file, len(offsets), "has a length that doesn't match its checksum")
                 offsets.append(offset)
                 offset += _HEADER.size + length + _CHECKSUM_SIZE
         if offset > size:
-            raise self._damaged(file, len(offsets) - 1, "is cut short")
+            raise self._damaged(file, len(offsets) - 1, "is truncated")
         return np.array(offsets, np.int64)
 
     def _read_features(self, index: int) -> tuple[dict[str, Any], str]:
@@ -87,7 +90,7 @@ class Records(FileSource):
         try:
             entries = _example_class().FromString(record).features.entries
         except Exception:  # Protobuf's error class moves between its versions.
-            raise self._damaged(file, number, "is no tf.train.Example") from None
+            raise self._damaged(file, number, "is not a tf.train.Example") from None
         features = {entry.name.decode(errors="replace"): _values_of(entry.feature) for entry in entries}
         return features, f"record {number} of {file}"
 
