@@ -41,10 +41,23 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show Onward's version and exit."
+        ),
     ] = False,
 ) -> None:
-    """Train JAX models. A run that is killed and started again ends with the same bits."""
+    """Train JAX models, with evaluation, logging and checkpoints built in.
+
+    A run that is killed and then resumed ends with weights that are bit-for-bit identical to those of an
+    uninterrupted run. To get started, create a small project and train it. For help with one command, run
+    `onward COMMAND --help`.
+
+    \b
+    Example:
+      onward init first
+      onward train first/config.yaml
+    """
 
 
 def main() -> None:

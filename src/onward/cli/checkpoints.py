@@ -26,23 +26,45 @@ def evaluate(
     checkpoint: Checkpoint = "latest",
     as_json: Json = False,
     per_example: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write each example's values, as .csv or .npz.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Also write the loss and metrics of each example to this .csv or .npz file."
+        ),
     ] = None,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Evaluate each new checkpoint, until the run ends.")
+        bool, typer.Option("--watch", help="Evaluate each new checkpoint as it appears, until the run ends.")
     ] = False,
     log: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Where --watch writes. Default: RUN/evaluations.jsonl."),
+        typer.Option(
+            metavar="FILE",
+            help="The .jsonl file that --watch appends its results to. Default: RUN/evaluations.jsonl.",
+        ),
     ] = None,
     patience: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="How long --watch waits for a stopped run. Default: 30 seconds."),
+        typer.Option(
+            metavar="TIME",
+            help="How long --watch waits for an interrupted or failed run to be restarted. Default: 30 "
+            "seconds.",
+        ),
     ] = None,
     data_dir: DataDir = None,
     devices: Devices = None,
 ) -> None:
-    """Evaluate a checkpoint on each of the run's evaluation sets."""
+    """Evaluate a checkpoint on the run's evaluation datasets.
+
+    Prints the loss and the metrics for each dataset. To add or replace a dataset, give an override such as
+    `data.eval.test=test.npz`. To evaluate the EMA (exponential moving average) of the weights, add
+    `eval.ema=true`.
+
+    With `--watch`, the command follows a run that is still training and evaluates each new checkpoint, so
+    training doesn't have to pause for evaluation.
+
+    \b
+    Example:
+      onward eval runs/first --checkpoint best data.eval.test=test.npz
+    """
     overrides = common.with_data_dir(overrides, data_dir)
     chosen = read_devices(devices)
     if watch and (per_example or checkpoint != "latest"):
@@ -93,13 +115,30 @@ def _format_evaluation(metrics: dict[str, Any]) -> str:
 
 def predict(
     run: Run,
-    inputs: Annotated[str, typer.Argument(metavar="INPUT", help="A file, folder, glob or URL.")],
-    out: Annotated[Path, typer.Option(help="An .npy, .npz or .csv file to write.")],
+    inputs: Annotated[
+        str,
+        typer.Argument(metavar="INPUT", help="The data to predict on: a file, folder, glob pattern or URL."),
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The .npy, .npz or .csv file to write the predictions to.")
+    ],
     overrides: Overrides = None,
     checkpoint: Checkpoint = "latest",
     devices: Devices = None,
 ) -> None:
-    """Write one prediction for each example, in input order."""
+    """Run a trained model on new data, and save the predictions.
+
+    The input is read and preprocessed in the same way as the training data. The output has one row for each
+    example, in the order of the input.
+
+    Predictions come from the config's `predict` function, which defaults to calling the model on the field
+    `x`. If the function returns a dict, its keys become the names of the arrays or columns. For a run that
+    was trained on a table or on images, a CSV file also has each example's id and class name.
+
+    \b
+    Example:
+      onward predict runs/first inputs.npy --out predictions.csv
+    """
     from onward.config import trained
 
     rows = trained.predict(run, overrides or [], checkpoint, read_devices(devices), inputs, out)
@@ -110,24 +149,56 @@ def prune(
     run: Run,
     overrides: Overrides = None,
     fractions: Annotated[
-        str, typer.Option(metavar="LIST", help="How much to prune, each from the original weights.")
+        str,
+        typer.Option(
+            metavar="LIST",
+            help="Comma-separated fractions of the weights to prune, each from 0 to 1. Every fraction "
+            "starts from the original weights.",
+        ),
     ] = "0,0.5,0.75,0.9",
     by: Annotated[
-        str | None, typer.Option(metavar="weight|unit", help="Each unit's least weights, or the least units.")
+        str | None,
+        typer.Option(
+            metavar="weight|unit",
+            help="What to prune: the smallest weights of each unit (weight), or the whole units with the "
+            "smallest norm (unit).",
+        ),
     ] = None,
-    match: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="The kernels to prune.")] = None,
+    match: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN", help="A name pattern for the kernels to prune. Can be given more than once."
+        ),
+    ] = None,
     exclude: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Kernels to leave, such as the output layer.")
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN",
+            help="A name pattern for kernels that are not pruned, such as the output layer. Can be given "
+            "more than once.",
+        ),
     ] = None,
     checkpoint: Checkpoint = "latest",
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Save each fraction's weights here, as safetensors.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Save the pruned model for each fraction in this folder, as a safetensors file.",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Evaluate a checkpoint with its least weights set to zero.
+    """Measure how magnitude pruning affects a trained model.
 
-    --by, --match and --exclude default to the run's targeted dropout, or else to every kernel by weight.
+    For each fraction, the smallest weights of a checkpoint are set to zero, and the result is evaluated on
+    the run's evaluation datasets. The run itself is not changed.
+
+    If the run was trained with targeted dropout, `--by`, `--match` and `--exclude` default to those settings.
+    Otherwise, every dense and convolution kernel is pruned by weight.
+
+    \b
+    Example:
+      onward prune runs/first --fractions 0,0.5,0.9 --exclude head
     """
     numbers = _read_fractions(fractions)
     options = {"by": by, "match": match, "exclude": exclude}
@@ -151,20 +222,59 @@ def _read_fractions(text: str) -> list[float]:
 
 
 def export(
-    place: Annotated[str, typer.Argument(metavar="CONFIG|RUN", help="A config, a run folder or its mirror.")],
-    what: Annotated[str, typer.Option(metavar="|".join(_EXPORTS), help="What to write.")],
-    out: Annotated[Path, typer.Option(metavar="PATH", help="A folder for a training step, or else a file.")],
+    place: Annotated[
+        str,
+        typer.Argument(
+            metavar="CONFIG|RUN",
+            help="A run folder or the URL of its mirror. Give a config file instead to export an untrained "
+            "model.",
+        ),
+    ],
+    what: Annotated[
+        str,
+        typer.Option(
+            metavar="|".join(_EXPORTS),
+            help="What to export: the training step, the prediction function with its weights, or only the "
+            "weights.",
+        ),
+    ],
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="PATH",
+            help="Where to write the export: a folder for train-step, or a file for predict and weights.",
+        ),
+    ],
     overrides: Overrides = None,
     platform: Annotated[
         str | None,
-        typer.Option(metavar="|".join(_PLATFORMS), help="The hardware to lower for. It needn't be here."),
+        typer.Option(
+            metavar="|".join(_PLATFORMS),
+            help="The hardware to export for, which this machine doesn't need to have. Default: all three "
+            "for predict, and this machine's for train-step.",
+        ),
     ] = None,
     checkpoint: Checkpoint = "latest",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what is at --out.")] = False,
+    overwrite: Annotated[
+        bool,
+        typer.Option("--overwrite", help="Replace the file or the earlier export at --out, if there is one."),
+    ] = False,
     data_dir: DataDir = None,
     devices: Devices = None,
 ) -> None:
-    """Write the training step, the predictor or the weights, for use without Onward."""
+    """Export a model or its training step for use without Onward.
+
+    `--what weights` writes a safetensors file. `--what predict` writes one `jax.export` file that holds the
+    prediction function and the weights, and accepts any batch size. `--what train-step` writes a folder with
+    the forward pass, the backward pass and the update as one program, along with its inputs.
+
+    Exporting `predict` or `train-step` needs Onward's `export` extra. To export the EMA (exponential moving
+    average) of the weights with `weights` or `predict`, add `eval.ema=true`.
+
+    \b
+    Example:
+      onward export runs/first --what weights --out first.safetensors
+    """
     if platform == "gpu":
         platform = "cuda"
     if what not in _EXPORTS:

@@ -14,38 +14,98 @@ from onward.logs.jsonl import to_json
 
 _Result = TypeVar("_Result", bound=Mapping[str, object] | Sequence[Mapping[str, object]])
 
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or the URL of its mirror.")]
+Run = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run folder, or the URL of the run's mirror (its remote copy).")
+]
 Runs = Annotated[
-    list[str], typer.Argument(metavar="RUN...", help="Run folders, folders of runs, or mirrors' URLs.")
+    list[str],
+    typer.Argument(
+        metavar="RUN...", help="One or more run folders, folders that contain runs, or URLs of mirrors."
+    ),
 ]
 ConfigAndOverrides = Annotated[
-    list[str], typer.Argument(metavar="CONFIG [KEY=VALUE]...", help="A config, and overrides for it.")
+    list[str],
+    typer.Argument(
+        metavar="CONFIG [KEY=VALUE]...",
+        help="A YAML or JSON config file, followed by any settings to override, such as optimizer.lr=1e-3.",
+    ),
 ]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Overrides for the run's config.")
+    list[str] | None,
+    typer.Argument(
+        metavar="KEY=VALUE",
+        help="Settings to override in the run's stored config, such as eval.batch_size=512.",
+    ),
 ]
-Checkpoint = Annotated[str, typer.Option("--checkpoint", metavar="WHICH", help="latest, best or a step.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Checkpoint = Annotated[
+    str,
+    typer.Option(
+        "--checkpoint",
+        metavar="WHICH",
+        help="Which checkpoint of the run to use: latest, best or a step number.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print every logged row and every save.")]
+Verbose = Annotated[
+    bool,
+    typer.Option(
+        "--verbose", "-v", help="Print the metrics of every logged step, and every checkpoint save."
+    ),
+]
 AcceptChanges = Annotated[
     bool,
-    typer.Option("--accept-changes", help="Go on with settings that affect the weights, and record them."),
+    typer.Option(
+        "--accept-changes",
+        help="Resume even though settings that affect the weights have changed. The changes are recorded in "
+        "the run folder.",
+    ),
 ]
-DataDir = Annotated[str | None, typer.Option(metavar="DIR", help="Where relative data paths start from.")]
+DataDir = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DIR",
+        help="The folder or URL that relative data paths are resolved against. Short for data.dir=DIR.",
+    ),
+]
 Devices = Annotated[
     str | None,
     typer.Option(
-        metavar="N|LIST", help="How many devices each process uses, or which. A CPU simulates them."
+        metavar="N|LIST",
+        help="How many devices each process uses, such as 4, or which ones, such as 0,2. The default is all "
+        "local accelerators. On a CPU, that many devices are simulated.",
     ),
 ]
-Processes = Annotated[int | None, typer.Option(metavar="N", min=1, help="Train in a group of N processes.")]
-Restarts = Annotated[int | None, typer.Option(metavar="N", min=0, help="Start again after up to N failures.")]
+Processes = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        min=1,
+        help="Train with N processes. They are all started on this machine, unless --coordinator is given.",
+    ),
+]
+Restarts = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N", min=0, help="After a failure, restart from the latest checkpoint, up to N times."
+    ),
+]
 Coordinator = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Join the group whose process 0 listens there.")
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        help="Join a multi-process run whose process 0 listens at this address. Needs --processes and "
+        "--process-id.",
+    ),
 ]
 ProcessId = Annotated[
-    int | None, typer.Option(metavar="I", min=0, help="This process's place in that group.")
+    int | None,
+    typer.Option(
+        metavar="I",
+        min=0,
+        help="The index (rank) of this process in a multi-process run, counted from 0. Use it with "
+        "--coordinator.",
+    ),
 ]
 
 

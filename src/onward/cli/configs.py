@@ -15,26 +15,44 @@ from onward.utils.processes import stdout_to_stderr
 
 _BARS = "▁▂▃▄▅▆▇█"
 _GRADIENT_PROBLEMS = {
-    "none": "The loss doesn't depend on these, so they can't learn",
-    "zero": "These get a gradient of zero so far, which a weight that starts at zero can explain",
-    "not finite": "These get a gradient that isn't finite",
+    "none": "The loss doesn't depend on these parameters, so they can't learn",
+    "zero": (
+        "These parameters have a zero gradient on the first batches, which is normal before a layer that is "
+        "initialized to zero"
+    ),
+    "not finite": "These parameters have a NaN or infinite gradient",
 }
 
 
 def profile(
     arguments: ConfigAndOverrides,
     steps: Annotated[
-        int, typer.Option(metavar="N", min=1, max=10_000, help="How many updates to trace.")
+        int, typer.Option(metavar="N", min=1, max=10_000, help="How many training steps to trace.")
     ] = 20,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Where the trace goes. Default: profiles/<config name>."),
+        typer.Option(
+            metavar="DIR",
+            help="The folder to write the trace and its summary to. Default: profiles/<config name>.",
+        ),
     ] = None,
     data_dir: DataDir = None,
     devices: Devices = None,
     as_json: Json = False,
 ) -> None:
-    """Trace a few updates, and show where their time goes. No run is kept."""
+    """Profile a few training steps, and show where the time goes.
+
+    After 5 warm-up steps, the next steps are traced. The summary shows the time spent on compiling, waiting
+    for data, computing, logging and saving, and lists the most expensive operations. You can open the trace
+    at ui.perfetto.dev.
+
+    The steps belong to a temporary run without evaluation or callbacks, which is deleted afterwards. To
+    profile part of a real run, train with a setting such as `log.profile=100-120`.
+
+    \b
+    Example:
+      onward profile config.yaml --steps 50
+    """
     from onward.config.jobs import job_from_arguments
 
     job, name = job_from_arguments(with_data_dir(arguments, data_dir), read_devices(devices))
@@ -49,13 +67,26 @@ def profile(
 def inspect(
     arguments: ConfigAndOverrides,
     pictures: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also write the batches' pictures there, as PNG files.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Also save the images and masks of the first batches in this folder, as PNG files.",
+        ),
     ] = None,
     data_dir: DataDir = None,
     devices: Devices = None,
     as_json: Json = False,
 ) -> None:
-    """Show a config's first batches, parameters, learning rate and cost, without training."""
+    """Check a config's data, model and cost without training.
+
+    Shows the first three batches as the loss will receive them, after preprocessing, augmentation and
+    padding. It also shows each parameter's shape, sharding and gradient norm, the learning rate schedule, and
+    the FLOPs and memory that one training step needs. No run folder is created.
+
+    \b
+    Example:
+      onward inspect config.yaml optimizer.schedule=cosine
+    """
     from onward.config.jobs import job_from_arguments
 
     job, _ = job_from_arguments(with_data_dir(arguments, data_dir), read_devices(devices))
@@ -72,7 +103,7 @@ def _format_inspection(found: dict[str, Any]) -> str:
     batches = _format_batches(found["batches"])
     sections = [f"The first batches of {found['total_steps']:,}, from {source}\n{batches}"]
     if found["pictures"]:
-        sections.append(f"Pictures: {listing(found['pictures'])}")
+        sections.append(f"Saved images: {listing(found['pictures'])}")
     sections.append(_format_parameters(found["parameters"], found["devices"]))
     sections.append(_format_learning_rate(found["learning_rate"]))
     if found["buckets"]:
@@ -102,7 +133,7 @@ def _format_parameters(arrays: list[dict[str, Any]], devices: str) -> str:
         row = {name: array[name] for name in ("name", "shape", "dtype", "size", "kind")}
         row["shape"] = _format_shape(array["shape"])
         axes = [axis or "-" for axis in array["sharding"] or ()]
-        row["sharding"] = " x ".join(axes) or "whole"
+        row["sharding"] = " x ".join(axes) or "replicated"
         has_norm = array["gradient"] == "ok"
         row["gradient"] = format_value(array["gradient_norm"]) if has_norm else array["gradient"]
         rows.append(row)
@@ -119,7 +150,7 @@ def _format_parameters(arrays: list[dict[str, Any]], devices: str) -> str:
 def _format_learning_rate(samples: list[dict[str, Any]]) -> str:
     rates = [sample["lr"] for sample in samples]
     if not rates:
-        return "Learning rate: inside the optimizer, so not known"
+        return "Learning rate: unknown, because it is set inside the optimizer"
     if len(set(rates)) == 1:
         return f"Learning rate: {rates[0]:.4g} throughout"
     peak = max(rates)
@@ -133,13 +164,13 @@ def _format_learning_rate(samples: list[dict[str, Any]]) -> str:
 
 
 def _format_buckets(buckets: dict[str, Any]) -> str:
-    widths = "; ".join(f"{name} to {listing(each, 20)}" for name, each in buckets["widths"].items())
+    widths = "; ".join(f"{name} is padded to {listing(each, 20)}" for name, each in buckets["widths"].items())
     rows = []
     for bucket in buckets["used"]:
-        row = {f"width of {name}": width for name, width in bucket["widths"].items()}
+        row = {f"padded length of {name}": width for name, width in bucket["widths"].items()}
         rows.append(row | {"batches": bucket["batches"], "padding": f"{bucket['padding']:.1%}"})
     padding = f"{buckets['padding']:.1%} of the first {buckets['batches']:,} batches is padding"
-    return f"Buckets: {widths}. {padding}\n{format_table(rows)}"
+    return f"Length buckets: {widths}. {padding}\n{format_table(rows)}"
 
 
 def _format_cost(cost: dict[str, Any]) -> str:
@@ -148,6 +179,8 @@ def _format_cost(cost: dict[str, Any]) -> str:
     total = format_amount(cost["total_bytes"], "B")
     facts = {
         "arithmetic": f"{format_amount(cost['flops'], 'FLOP')} in matrix products and convolutions",
-        "memory": f"{total} on each device, of which {state} is state and {working} working space",
+        "memory": (
+            f"{total} on each device: {state} for the training state, and {working} of temporary memory"
+        ),
     }
-    return f"One update, on the first batch\n{format_facts(facts)}"
+    return f"Cost of one training step, on the first batch\n{format_facts(facts)}"

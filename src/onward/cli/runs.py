@@ -13,7 +13,19 @@ from onward.utils.files import write_atomically, writing
 
 
 def status(places: Runs, as_json: Json = False) -> None:
-    """Show a run's state, checkpoints and latest metrics, or a table of many runs."""
+    """Show the state, checkpoints and latest metrics of runs.
+
+    For one run, shows whether it is running, finished, interrupted or failed, along with its checkpoints and
+    the metrics at the latest one. The fingerprint is a SHA-256 hash of that checkpoint's weights and buffers,
+    so you can tell whether two runs ended with identical weights.
+
+    For several runs, or a folder that contains runs, prints a table with one row for each run. No code from a
+    run is executed.
+
+    \b
+    Example:
+      onward status runs/first
+    """
     if len(places) == 1 and is_run(places[0]):
         print_result(status_at(places[0]), _format_status, as_json)
     else:
@@ -68,10 +80,25 @@ def _table_row(name: str, status: dict[str, Any]) -> dict[str, object]:
 def report(
     places: Runs,
     out: Annotated[
-        Path, typer.Option(metavar="FILE", help="The page. Only an earlier report is replaced.")
+        Path,
+        typer.Option(
+            metavar="FILE",
+            help="The HTML file to write. An existing file is replaced only if it is an earlier report.",
+        ),
     ] = Path("report.html"),
 ) -> None:
-    """Write one page that compares runs, and works offline."""
+    """Write an HTML report that compares runs.
+
+    The report is a single file that works offline. It shows each run's state, best scores and throughput, the
+    settings that differ between the runs, and a chart of every logged metric.
+
+    Only logs and settings are read, so you can include runs that are still training or were started from
+    Python. This command needs Onward's `report` extra.
+
+    \b
+    Example:
+      onward report runs --out report.html
+    """
     from onward.tools.report import page
     from onward.tools.report.runs import Run
 

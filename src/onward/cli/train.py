@@ -22,27 +22,52 @@ def train(
     arguments: Annotated[
         list[str],
         typer.Argument(
-            metavar="CONFIG|KEY=VALUE", help="YAML or JSON files, and overrides such as optimizer.lr=1e-3."
+            metavar="CONFIG|KEY=VALUE",
+            help="One or more YAML or JSON config files, and any settings to override, such as "
+            "optimizer.lr=1e-3. A folder is short for the config.yaml inside it.",
         ),
     ],
     out: Annotated[
         Path | None,
         typer.Option(
-            help="The run folder, or their parent for several configs. Default: runs/<config name>."
+            metavar="RUN",
+            help="The run folder, where checkpoints and logs are written. With several configs, it is the "
+            "parent of their run folders. Default: runs/<config name>.",
         ),
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="The same as seed=N.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="The random seed. Short for the override seed=N.")
+    ] = None,
     fresh: Annotated[
-        bool, typer.Option("--fresh", help="Delete the run and its mirror, and start over.")
+        bool,
+        typer.Option(
+            "--fresh",
+            help="Delete the existing run and its mirror, and start over. A folder that isn't an Onward run "
+            "is never deleted.",
+        ),
     ] = False,
     accept_changes: AcceptChanges = False,
     data_dir: DataDir = None,
     env: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A block of the project's envs.yaml.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Train in this environment from the project's envs.yaml, for example on a Slurm cluster or "
+            "in a cloud.",
+        ),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would be submitted or run.")] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option(
+            "--dry-run",
+            help="Print the job that would be submitted, or the command that would be run, and exit.",
+        ),
+    ] = False,
     here: Annotated[
-        bool, typer.Option("--here", help="Train on this machine, without the launcher.")
+        bool,
+        typer.Option(
+            "--here", help="Train on this machine, even if the environment chosen with --env has a launcher."
+        ),
     ] = False,
     devices: Devices = None,
     processes: common.Processes = None,
@@ -52,7 +77,20 @@ def train(
     quiet: Quiet = False,
     verbose: Verbose = False,
 ) -> None:
-    """Train each config in turn, or go on where its run stopped."""
+    """Train a model from a config file, or resume its run.
+
+    Checkpoints and logs are written to a run folder. If that folder already has a checkpoint, training
+    resumes from it, so you can stop a run at any time and repeat the same command to continue. The default
+    folder is `runs/<config name>`. For a file called `config.yaml`, the name of its folder is used.
+
+    Several configs are trained one after another. The settings, code references and data of all of them are
+    checked before the first one starts. A run that fails doesn't stop the next one, but an invalid config
+    does.
+
+    \b
+    Example:
+      onward train config.yaml optimizer.lr=3e-4
+    """
     from onward.cli import launch
     from onward.config.environments import Environment, choose_environment
     from onward.config.jobs import job_from_file
@@ -127,13 +165,20 @@ def _check_mirrors_differ(configs: list[Path], mirrors: list[str | None]) -> Non
 
 
 def resume(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The folder of the run to resume or fork.")],
     overrides: common.Overrides = None,
     start: Annotated[
         str | None,
-        typer.Option("--from", metavar="STEP", help="Fork from this checkpoint: a step, best or latest."),
+        typer.Option(
+            "--from",
+            metavar="STEP",
+            help="The checkpoint to fork from: latest (the default), best or a step number. Needs --out.",
+        ),
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="The fork's folder. RUN itself is left alone.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Fork a new run into this folder. The original run is not changed."),
+    ] = None,
     accept_changes: AcceptChanges = False,
     data_dir: DataDir = None,
     devices: Devices = None,
@@ -144,7 +189,19 @@ def resume(
     quiet: Quiet = False,
     verbose: Verbose = False,
 ) -> None:
-    """Go on with a run's stored config, or fork a new run from one of its checkpoints."""
+    """Resume a run, or fork a new run from one of its checkpoints.
+
+    Training continues from the latest checkpoint, with the config that is stored in the run folder. To train
+    a finished run for longer, override `duration` with the new total.
+
+    With `--out`, a new run is forked instead, and the original run is not changed. The fork starts from the
+    checkpoint that `--from` selects, and keeps the logs up to that step. It accepts any override that keeps
+    the shapes of the weights and of the optimizer's state.
+
+    \b
+    Example:
+      onward resume runs/first "duration=20 epochs"
+    """
     from onward.cli import launch
     from onward.config.jobs import job_from_run
 
@@ -185,17 +242,40 @@ def _with_mirror(overrides: list[str], url: str | None) -> list[str]:
 
 
 def sweep(
-    arguments: common.ConfigAndOverrides,
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="CONFIG [KEY=VALUE]...",
+            help="A YAML or JSON config file, followed by the settings to sweep, each with comma-separated "
+            "values, such as seed=0,1,2. A setting with a single value applies to every trial.",
+        ),
+    ],
     out: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="The trials' parent. Default: runs/<config name>-sweep."),
+        typer.Option(
+            metavar="DIR",
+            help="The folder in which each trial's run folder is created. Default: runs/<config name>-sweep.",
+        ),
     ] = None,
     metric: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="What to rank by. Default: the watched metric, or a loss."),
+        typer.Option(
+            metavar="NAME",
+            help="The metric to rank trials by. Default: the metric of checkpoint.best or early_stopping, "
+            "or else the loss on the first evaluation dataset, or else the training loss.",
+        ),
     ] = None,
-    mode: Annotated[str | None, typer.Option(metavar="min|max", help="Which way is better.")] = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Delete the grid's trials, and start over.")] = False,
+    mode: Annotated[
+        str | None,
+        typer.Option(
+            metavar="min|max",
+            help="Whether a lower (min) or a higher (max) value of the metric is better. Default: inferred "
+            "from the metric's name.",
+        ),
+    ] = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Delete the existing runs of this sweep's trials, and start over.")
+    ] = False,
     accept_changes: AcceptChanges = False,
     data_dir: DataDir = None,
     devices: Devices = None,
@@ -203,7 +283,20 @@ def sweep(
     quiet: Quiet = False,
     verbose: Verbose = False,
 ) -> None:
-    """Train every combination of some values, such as optimizer.lr=1e-3,3e-3 seed=0,1,2, and rank them."""
+    """Run a grid search over settings, and rank the results.
+
+    Every combination of the comma-separated values is trained as an ordinary run, one after another, up to
+    1,000 trials. If the sweep is interrupted, repeat the command to resume it. Finished trials are not
+    trained again, and a trial that diverges or fails doesn't stop the sweep.
+
+    The ranking has a row for each combination of settings, with the mean and the standard deviation of the
+    score over its seeds. The score is the metric's best value if `checkpoint.best` or `early_stopping`
+    monitors that metric, and its final value otherwise.
+
+    \b
+    Example:
+      onward sweep config.yaml optimizer.lr=1e-3,3e-3 seed=0,1,2
+    """
     from onward.cli import launch
     from onward.config.jobs import job_from_file, one_config, run_name
     from onward.tools import sweep as tool

@@ -192,5 +192,5 @@ def format_ranking(ranking: Sequence[dict[str, Any]], scoring: Scoring) -> str:
         trials = ", ".join(f"{count} {state}" for state, count in states.items())
         summary = {"mean": row["mean"], "std": row["std"], "trials": trials}
         table.append({"rank": row["rank"], **row["settings"], **summary})
-    moment = "best" if scoring.takes_the_best else "end"
-    return f"Ranked by {scoring.watched}, at each trial's {moment}\n{format_table(table)}"
+    moment = "best" if scoring.takes_the_best else "final"
+    return f"Ranked by {scoring.watched}, using each trial's {moment} value\n{format_table(table)}"

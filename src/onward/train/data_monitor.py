@@ -75,7 +75,7 @@ class DataMonitor:
         elif self._is_stream:
             remedy = "A faster stream"
         else:
-            remedy = f"More `workers` than {self._workers}"
+            remedy = f"Setting `workers` higher than {self._workers}"
         share = total.waited / total.trained
         self._display.warn(f"Training waits for data {share:.0%} of the time. {remedy} may speed it up.")
 
@@ -99,11 +99,13 @@ class DataMonitor:
             if _form(old, widths) == _form(new, widths) or name.removesuffix("_mask") in self._reported:
                 continue
             self._reported.add(name)
-            repair = "Keep it the same, or pad it with `ragged`."
+            repair = (
+                "Keep its shape and dtype the same in every batch, or list it in `ragged` to have it padded."
+            )
             if widths and old and new and new[0][1:2] > (max(widths),):
-                repair = "Give `buckets` a list that reaches it."
-            change = f"the field {name!r} is {_outline(new)}, and was {_outline(old)}"
-            self._display.warn(f"Compiling again at step {step + 1:,}: {change}. {repair}")
+                repair = "Set `buckets` to a list of padded lengths that covers this length."
+            change = f"the field {name!r} is {_outline(new)}, but was {_outline(old)} in earlier batches"
+            self._display.warn(f"Recompiling at step {step + 1:,}: {change}. {repair}")
 
 
 def _form(field: Field | None, widths: set[int]) -> Field | None:

@@ -49,16 +49,19 @@ class Monitor:
             self._explain_idleness(run)
             return
         plan = self._plan
-        facts = {"run": run.name or "no folder, so nothing is saved", "devices": core.placement.describe()}
+        facts = {
+            "run": run.name or "no run folder, so nothing is saved",
+            "devices": core.placement.describe(),
+        }
         if is_resumed:
-            facts["run"] += f", going on from step {self._first_step:,}"
+            facts["run"] += f", resuming from step {self._first_step:,}"
         if core.placement.splits_state:
-            facts["devices"] += f", each with {share_per_device(core.state.flatten()):.0%} of the state"
+            facts["devices"] += (
+                f", each holding {share_per_device(core.state.flatten()):.0%} of the training state"
+            )
         trained = sum(array.size for array in core.state.params.values())
         frozen = sum(array.size for array in core.state.frozen.values())
-        facts["parameters"] = (
-            f"{trained:,} to train, and {frozen:,} frozen values" if frozen else f"{trained:,}"
-        )
+        facts["parameters"] = f"{trained:,} trainable, {frozen:,} frozen" if frozen else f"{trained:,}"
         facts["data"] = f"a stream, in batches of {plan.batch_size:,}"
         facts["duration"] = f"{plan.total_steps:,} steps"
         size = plan.data.source.size
@@ -68,7 +71,7 @@ class Monitor:
             facts["duration"] += f", {format_value(plan.total_steps / plan.steps_per_epoch)} epochs"
         if core.schema and core.schema.padding:
             widths = core.schema.padding.widths
-            facts["padded"] = "; ".join(f"{name} to {listing(each)}" for name, each in widths.items())
+            facts["padded"] = "; ".join(f"{name} to length {listing(each)}" for name, each in widths.items())
         if plan.settings.best:
             facts["best"] = str(plan.settings.best)
         self.display.facts(facts)
@@ -91,7 +94,9 @@ class Monitor:
         self._steps += steps
         self._seconds += seconds
         if skipped:
-            self.display.warn(f"Not finite, and skipped: step {listing(skipped)}.")
+            self.display.warn(
+                f"Skipped step {listing(skipped)}, because the loss or gradient was NaN or infinite."
+            )
 
     def performance(self, progress: Progress) -> Row:
         """The `perf/` part of a log row, for the training since the last one."""
@@ -115,7 +120,7 @@ class Monitor:
         if progress.step >= min(self._first_step + longest, self._plan.total_steps):
             for key, watched in self._unchecked.items():  # By now every task has had its turn.
                 if watched.metric not in progress.latest:
-                    problem = f"{key} watches {watched.metric!r}, which nothing has logged so far."
+                    problem = f"{key} monitors {watched.metric!r}, but no such metric has been logged so far."
                     self.display.warn(f"{problem} {suggest(watched.metric, progress.latest)}")
             self._unchecked = {}
 
@@ -126,7 +131,7 @@ class Monitor:
         work = f"{progress.step - self._first_step:,} steps took {format_seconds(seconds)}"
         self.display.update(self._reading(progress, progress.latest))
         self.display.close()
-        early = f", early: {progress.stop_reason}" if progress.stop_reason else ""
+        early = f", stopped early: {progress.stop_reason}" if progress.stop_reason else ""
         facts = {"finished": f"at step {progress.step:,}{early} ({work})"}
         last = {name: value for name, value in progress.latest.items() if name not in ("lr", "grad_norm")}
         if format_metrics(last):
@@ -141,13 +146,13 @@ class Monitor:
         step = self._first_step
         if self._first.stop_reason:
             flag = "--accept-changes" if run.record.project else "accept_changes"
-            repair = f"To train on, raise the duration and use {flag}."
+            repair = f"To continue training, increase the duration and use {flag}."
             self.display.say(
                 f"{subject} finished early, at step {step:,}: {self._first.stop_reason}. {repair}"
             )
         else:
-            repair = "The duration is the run's total: raise it to train on."
-            self.display.say(f"{subject} has finished, at step {step:,}. {repair}")
+            repair = "The duration is the total length of the run, so increase it to continue training."
+            self.display.say(f"{subject} has already finished, at step {step:,}. {repair}")
 
     def _reading(self, progress: Progress, metrics: Mapping[str, float], activity: str = "") -> Reading:
         plan = self._plan

@@ -25,7 +25,7 @@ function tracesOf(curve, index) {
       marker: { size: 4 },
     }),
     trace(curve.restarts, "restarted", marks("diamond-open")),
-    trace(curve.gaps, "not finite", marks("x-thin")),
+    trace(curve.gaps, "NaN or infinite", marks("x-thin")),
   ].filter(({ x }) => x.length);
 }
 

@@ -57,7 +57,8 @@ def render(runs: Sequence[Run]) -> str:
 {_summary(runs)}
 {_settings(runs)}
 <h2>Curves</h2>
-<p class="note">◇ marks a restart, and ✕ a value that isn't finite. Drag to zoom, and double-click to go back.
+<p class="note">◇ marks a restart, and ✕ marks a NaN or infinite value.
+Drag to zoom in, and double-click to zoom out.
 <label><input type="checkbox" id="log-scale"> Logarithmic scale</label></p>
 <div id="charts">{"" if metrics else "<p>Nothing has been logged yet.</p>"}</div>
 <script type="application/json" id="data">{content}</script>
@@ -125,7 +126,7 @@ def _score(own: tuple[float, int] | None, everyones: list[tuple[float, int] | No
     values = [each[0] for each in everyones if each]
     best = min(values) if mode == "min" else max(values)
     tag = "b" if len(values) > 1 and own[0] == best else "span"
-    return f"<td><{tag}>{format_value(own[0])}</{tag}> <small>at {own[1]:,}</small></td>"
+    return f"<td><{tag}>{format_value(own[0])}</{tag}> <small>at step {own[1]:,}</small></td>"
 
 
 def _settings(runs: Sequence[Run]) -> str:
@@ -133,7 +134,7 @@ def _settings(runs: Sequence[Run]) -> str:
         return ""
     differing = differing_settings(runs)
     if not differing:
-        return '<h2>Settings that differ</h2><p class="note">None.</p>'
+        return '<h2>Settings that differ</h2><p class="note">All runs have the same settings.</p>'
     rows = []
     for index, run in enumerate(runs):
         row = f"<th>{_label(index, run)}</th>"
