@@ -1,4 +1,4 @@
-"""Onward: a trainer for JAX whose runs can be killed at any moment and still end with the same bits."""
+"""Onward: a trainer for JAX whose runs can be killed at any moment and resumed bit for bit."""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING

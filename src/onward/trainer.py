@@ -55,7 +55,10 @@ Patterns = str | Sequence[str]
 
 
 class Trainer(Inference):
-    """Trains a model on a loss: a whole run with `fit`, or one `step` at a time in your own loop.
+    """Trains a model to minimize a loss.
+
+    Call `fit` for a complete run with evaluation, logging and checkpoints, or call `step` in a training loop
+    of your own.
 
     >>> import numpy as np, onward
     >>> def loss(model, batch):
@@ -67,36 +70,51 @@ class Trainer(Inference):
     [3.0, -1.0]
 
     Args:
-        model: A Flax NNX, Equinox or Keras model, `onward.linen(...)`, or a pytree of arrays. It is copied
-            and never changed. It may also be a function that builds one, which may ask for `rngs` or `key`.
-        loss: A function of `(model, batch)`, which may also ask for `key`, `step`, `training`, `ema`,
-            `context` and `state`. It returns a value, or a value and a dict of metrics.
-        optimizer: The result of `onward.optimizer`, or any Optax optimizer. Without one, a trainer still
-            evaluates and predicts.
-        seed: Decides the order of the data and every random draw.
-        freeze: Patterns for the arrays that stay as they are, such as `["encoder*"]`.
-        train_only: Patterns for the arrays to train. Everything else is frozen.
-        freeze_batchnorm: Whether every BatchNorm uses its running statistics, and leaves them alone.
-        l2: λ in the L2 penalty ½λΣw², which skips biases and norm scales.
-        model_losses: Whether the model's own regularisation losses count.
-        ema: The decay of an exponential moving average (EMA) of the weights, such as 0.999.
-        microbatches: Gradient accumulation. Each batch is worked through in this many equal parts.
-        recompute: Gradient checkpointing. Patterns for the submodules whose activations are recomputed.
-        precision: Mixed precision. The type to compute in: `"float32"`, `"bfloat16"` or `"float16"`.
-        targeted_dropout: `True`, or settings such as `{"gamma": 0.75, "alpha": 0.66, "exclude": "head"}`.
-        sharding: `"data"` copies the state to every device, and `"fsdp"` splits it. Or give a `mesh` and
-            `rules`, such as `{"mesh": {"model": 4}, "rules": {"*/up/kernel": [None, "model"]}}`.
-        devices: How many devices to use, or which. The default is all.
-        deterministic: Whether a GPU uses only kernels that repeat bit for bit.
-        compiler_options: XLA's options, for this trainer's programs.
-        cpu_rewrites: `False` turns off Onward's speed-ups for the CPU, and runs JAX's own operations.
-        state: Buffers that the loss takes as `state`, and returns as its third result.
-        context: Arrays or a second model that the loss takes as `context`. It is neither trained nor saved.
-        preprocess: A function of an `example` or of a `batch`. It is applied to all data, except the ready
-            batches of `step`.
+        model: A Flax NNX, Equinox or Keras model, `onward.linen(...)`, or a pytree of arrays. The trainer
+            works on a copy, so your object is never changed. You can also pass a function that builds the
+            model. It receives random keys if it has a parameter called `rngs` or `key`.
+        loss: A function of `(model, batch)` that returns the loss, or the loss and a dict of metrics. It can
+            also have parameters called `key`, `step`, `training`, `ema`, `context` and `state`, which Onward
+            fills in.
+        optimizer: The result of `onward.optimizer`, or any Optax optimizer. A trainer without an optimizer
+            can still evaluate and predict.
+        seed: The random seed. It determines the order of the data and all other randomness, such as dropout.
+        freeze: Name patterns for the weights to freeze, such as `["encoder*"]`.
+        train_only: Name patterns for the weights to train. All other weights are frozen.
+        freeze_batchnorm: Whether BatchNorm layers use their running statistics during training, without
+            updating them.
+        l2: The strength λ of L2 regularization, which adds ½λΣw² to the loss. Biases and normalization scales
+            are excluded.
+        model_losses: Whether to add the model's own regularization losses to the loss.
+        ema: The decay of an EMA (exponential moving average) of the weights, such as 0.999. By default, no
+            EMA is kept.
+        microbatches: Gradient accumulation: each batch is split into this many microbatches, and their
+            gradients are added up for one update.
+        recompute: Gradient checkpointing: name patterns for the submodules whose activations are recomputed
+            in the backward pass, to save memory.
+        precision: Mixed precision: the dtype to compute in, which is `"float32"`, `"bfloat16"` or
+            `"float16"`.
+        targeted_dropout: Turns on targeted dropout, which prepares a model for pruning. Pass `True`, or
+            settings such as `{"gamma": 0.75, "alpha": 0.66, "exclude": "head"}`.
+        sharding: How the weights and the optimizer's state are placed on the devices. `"data"` copies them to
+            every device (data parallelism), and `"fsdp"` splits them across the devices. For tensor
+            parallelism, pass a `mesh` and `rules`, such as `{"mesh": {"model": 4}, "rules": {"*/up/kernel":
+            [None, "model"]}}`.
+        devices: How many devices to use, or a list of devices. By default, all are used.
+        deterministic: Whether to use only deterministic GPU kernels, so that results repeat bit for bit.
+        compiler_options: XLA compiler options. They apply only to this trainer's programs.
+        cpu_rewrites: Whether to use Onward's faster CPU versions of some operations. With `False`, JAX's own
+            operations are used.
+        state: The initial value of buffers that the loss updates itself. The loss receives them as `state`,
+            and returns their new value as its third result.
+        context: Constant arrays or a second model, such as a teacher, that the loss receives as `context`.
+            The context is neither trained nor saved.
+        preprocess: A preprocessing function with a parameter called `example` or `batch`. It is applied to
+            all data, except for the batches that you pass to `step`.
 
     Raises:
-        UsageError: A setting is invalid, a pattern matches nothing, or the model has nothing to train.
+        UsageError: A setting is invalid, a name pattern matches nothing, or the model has no weights to
+            train.
     """
 
     def __init__(
@@ -137,12 +155,13 @@ class Trainer(Inference):
 
     @property
     def model(self) -> Any:
-        """A model of your own library in evaluation mode, with a copy of the current weights.
+        """A copy of the model with the current weights, in evaluation mode.
 
-        Assigning a model of the same structure takes over its weights, and keeps the optimizer's state.
+        It is an ordinary model of the library that you built it with. To replace the trainer's weights,
+        assign a model with the same structure to this property. The optimizer's state is kept.
 
         Raises:
-            UsageError: The assigned model has other arrays.
+            UsageError: The assigned model's arrays have different names, shapes or dtypes.
         """
         return self._copy_model(ema=False)
 
@@ -168,12 +187,12 @@ class Trainer(Inference):
 
     @property
     def steps_done(self) -> int:
-        """The number of batches consumed, skipped ones included."""
+        """The number of training steps so far, including skipped steps."""
         return self._core.step
 
     @property
     def steps_skipped(self) -> int:
-        """The number of steps that changed nothing, because their loss or gradient was not finite."""
+        """The number of steps that were skipped because their loss or gradient was NaN or infinite."""
         return int(self._core.state.counters["skipped"])
 
     def fit(
@@ -200,7 +219,9 @@ class Trainer(Inference):
         accept_changes: bool = False,
         verbose: int = 1,
     ) -> list[dict[str, float]]:
-        """Trains until `duration` is reached. If `out` holds a checkpoint, training resumes from there.
+        """Trains the model for `duration`, with evaluation, logging and checkpoints.
+
+        If the run folder `out` already has a checkpoint, training resumes from it.
 
         >>> import numpy as np, onward
         >>> trainer = Trainer(np.zeros(()), lambda w, y: (w - y) ** 2, onward.optimizer("sgd", 0.5))
@@ -209,37 +230,55 @@ class Trainer(Inference):
         (2, 0.0)
 
         Args:
-            train: A dict of arrays, a path, a dataset whose items are examples, or a stream of examples.
-            batch_size: Examples per update. An epoch is `len(train) // batch_size` updates.
-            duration: The run's total length, such as `"10 epochs"` or `"5000 steps"`. It is not an amount
-                to add to what has been trained.
-            eval: Datasets by name, which are evaluated each epoch and at the end. See also `EvalSet`.
-            out: The run folder, for checkpoints and logs. Without it, nothing is written.
-            transform: Augments the training data: `transform(example, rng)` or `transform(batch, rng)`.
-            buckets: How many widths ragged fields are padded to, or a list of the widths.
-            ragged: Fields to pad and mask, even if their lengths in the first batch are equal.
-            workers: How many processes load data, or such as `{"count": 4, "kind": "thread", "ahead": 8}`.
-            callbacks: Functions of a `RunView`, called each epoch. `Callback` gives one its own period.
-            log: What to log, such as `{"every": "50 steps", "tensorboard": False}`.
-            checkpoint: What to save, such as `{"every": "10 minutes", "keep": 3, "best": "val/accuracy"}`.
-            early_stopping: When to stop, such as `{"metric": "val/loss", "patience": 5, "min_gain": 0.001}`.
-            nonfinite: Whether a NaN loss or gradient makes the run `"stop"`, the default, or `"skip"` a step.
-            nonfinite_limit: How many steps in a row may be skipped.
-            time_limit: Saves and exits after this long, such as `"4 hours"`.
-            updates_per_dispatch: The most updates in one call to the device, in place of Onward's choice.
-            fresh: Whether to delete the run in `out`, and start over.
+            train: The training data: a dict of arrays, a path, a dataset whose items are examples, or a
+                stream of examples.
+            batch_size: The number of examples in each step. An epoch has `len(train) // batch_size` steps.
+            duration: The total length of the run, such as `"10 epochs"` or `"5000 steps"`. Steps that have
+                already been trained count towards it. A plain number means steps.
+            eval: Evaluation datasets by name, such as `{"val": data}`. Each is evaluated after every epoch
+                and at the end. Wrap a dataset in `EvalSet` to give it different settings.
+            out: The run folder, where checkpoints and logs are written. Without it, nothing is written to
+                disk.
+            transform: A data augmentation function for the training data, either `transform(example, rng)` or
+                `transform(batch, rng)`.
+            buckets: For variable-length fields, the number of padded lengths to use, or a list of those
+                lengths.
+            ragged: Fields to treat as variable-length. They are padded and masked even if all their lengths
+                in the first batch are equal.
+            workers: The number of data loader worker processes, or settings such as `{"count": 4, "kind":
+                "thread", "ahead": 8}`.
+            callbacks: Functions that are called with a `RunView` after every epoch and at the end. Wrap a
+                function in `Callback` to call it at a different interval.
+            log: Logging settings, such as `{"every": "50 steps", "tensorboard": False}`.
+            checkpoint: Checkpoint settings, such as `{"every": "10 minutes", "keep": 3, "best":
+                "val/accuracy"}`.
+            early_stopping: The name of a metric to monitor for early stopping, or settings such as
+                `{"metric": "val/loss", "patience": 5, "min_gain": 0.001}`.
+            nonfinite: What to do when the loss or a gradient is NaN or infinite. `"stop"`, the default, ends
+                the run with an error. `"skip"` skips that step's update.
+            nonfinite_limit: With `nonfinite="skip"`, how many steps in a row may be skipped before the run
+                stops. The default is 10.
+            time_limit: A wall-clock limit, such as `"4 hours"`, after which the run saves a checkpoint and
+                exits.
+            updates_per_dispatch: The maximum number of steps in one call to the device, like
+                `steps_per_execution` in Keras. By default, Onward chooses it.
+            fresh: Whether to delete the existing run in `out`, and start over.
             accept_changes: Whether to resume even though settings that affect the weights have changed.
-            verbose: 0 shows only warnings, 1 shows progress, and 2 shows every logged row and save.
+            verbose: 0 shows only warnings, 1 shows progress, and 2 also shows every logged step and every
+                checkpoint save.
 
         Returns:
-            The history: one dict for each step at which anything was logged, from the start of the run.
+            The history: a dict of metrics for each step at which anything was logged. It covers the whole
+                run, including the steps before a resume.
 
         Raises:
-            UsageError: An argument or the data is invalid, or the run in `out` has other settings.
+            UsageError: An argument or the data is invalid, or the run in `out` was trained with different
+                settings.
             CheckpointError: The run's files can't be written, or all its checkpoints are damaged.
             NonFiniteError: Training diverged. The last good state is saved first.
-            KeyboardInterrupt: Ctrl-C was pressed. The state is saved first.
-            SystemExit: SIGTERM arrived (code 143), or the time limit (75). The state is saved first.
+            KeyboardInterrupt: Ctrl-C was pressed. A checkpoint is saved first.
+            SystemExit: The process received SIGTERM (code 143), or the time limit was reached (code 75). A
+                checkpoint is saved first.
         """
         arguments = dict(locals())
         core = self._changeable()
@@ -278,9 +317,10 @@ class Trainer(Inference):
         context: PyTree = None,
         per_example: bool = False,
     ) -> dict[str, jax.Array]:
-        """Makes one update, for a training loop of your own. It doesn't wait for the device.
+        """Trains on one batch, for use in a custom training loop.
 
-        A step whose loss or gradient is not finite changes no weight, and returns NaN as its loss.
+        The call is asynchronous: it returns without waiting for the device. If the loss or a gradient is NaN
+        or infinite, the weights are not changed, and the returned loss is NaN.
 
         >>> import numpy as np, onward
         >>> trainer = Trainer(np.zeros(()), lambda w, y: (w - y) ** 2, onward.optimizer("sgd", 0.5))
@@ -288,17 +328,20 @@ class Trainer(Inference):
         [1.0, 0.0]
 
         Args:
-            batch: Any nest of arrays.
-            lr: The learning rate for this step alone.
-            loss_weight: Multiplies the gradient for this step alone. The loss that is returned is unweighted.
-            context: Replaces the trainer's context for this step alone.
-            per_example: Whether to return each example's own values, beside the batch's `id`.
+            batch: The batch, as any pytree of arrays.
+            lr: Overrides the learning rate, for this step only.
+            loss_weight: A factor that multiplies the gradient, for this step only. The returned loss is not
+                multiplied.
+            context: Overrides the trainer's context, for this step only.
+            per_example: Whether to return the loss and metrics of each example instead of their means. If the
+                batch has an `id` field, that is returned too.
 
         Returns:
-            The loss and its metrics by name, from before the update.
+            The loss and the metrics by name, computed before the update.
 
         Raises:
-            UsageError: The trainer has no optimizer, or `lr` is given for one that hides its learning rate.
+            UsageError: The trainer has no optimizer, or `lr` is given for a prebuilt Optax optimizer whose
+                learning rate Onward can't change.
         """
         core = self._changeable()
         optimizer = self._optimizer()
@@ -321,7 +364,9 @@ class Trainer(Inference):
         return report["metrics"]
 
     def reset_optimizer(self) -> None:
-        """Returns the optimizer's moments and counts to their initial values. `steps_done` goes on.
+        """Resets the optimizer's state, such as Adam's moments and step count.
+
+        The weights and `steps_done` are not changed.
 
         >>> import onward
         >>> trainer = Trainer({"w": 0.0}, lambda model, y: (model["w"] - y) ** 2, onward.optimizer("adam"))
@@ -331,7 +376,7 @@ class Trainer(Inference):
         1
 
         Raises:
-            UsageError: It is called from a callback of the trainer's own `fit`.
+            UsageError: The method is called from a callback while this trainer's `fit` is running.
         """
         self._changeable().reset(optimizer=True)
 
@@ -346,7 +391,9 @@ class Trainer(Inference):
         ema: bool = False,
         verbose: int = 1,
     ) -> LoadReport:
-        """Loads pretrained weights whose names match, and resets the optimizer and the moving average.
+        """Loads pretrained weights into the model, matching them by name.
+
+        The optimizer's state and the EMA of the weights are reset.
 
         >>> import numpy as np
         >>> trainer = Trainer({"encoder": np.zeros(2), "head": np.zeros(2)}, lambda model, batch: 0.0)
@@ -356,19 +403,24 @@ class Trainer(Inference):
         [1.0, 1.0]
 
         Args:
-            source: A run folder, a safetensors file, `hf://owner/model/file`, or arrays by name.
-            rename: Rules for the source's names, which are applied in order: `{"backbone": "encoder"}`.
-            skip: Patterns for the model's arrays that stay as they are, such as a new head.
-            layout: `"torch"` translates PyTorch's names and transposes its kernels.
-            checkpoint: Which checkpoint of a run to read: `"latest"`, `"best"` or a step.
-            ema: Whether to take a run's moving average.
-            verbose: 1 prints the report, and 0 doesn't.
+            source: Where the weights come from: a run folder, a safetensors file, a file on the Hugging Face
+                Hub as `hf://owner/model/file`, or a dict of arrays by name.
+            rename: Rules that rename the source's weights to match the model's, such as `{"backbone":
+                "encoder"}`. They are applied in order.
+            skip: Name patterns for the model's weights that keep their current values, such as a new head.
+            layout: Use `"torch"` for PyTorch weights. Their names are translated, and their kernels are
+                transposed.
+            checkpoint: If the source is a run, which checkpoint to load: `"latest"`, `"best"` or a step
+                number.
+            ema: If the source is a run, whether to load the EMA of its weights.
+            verbose: 1 prints a report of what was loaded, and 0 prints nothing.
 
         Returns:
-            The names that were `loaded`, `missing` from the source, `skipped`, and `unused` by the model.
+            A report of the names that were `loaded`, `missing` from the source, `skipped`, or `unused` by the
+                model.
 
         Raises:
-            UsageError: The source can't be read, no name matches, or an array has another shape.
+            UsageError: The source can't be read, no name matches, or a matching array has a different shape.
         """
         arguments = dict(locals())
         core = self._changeable()
@@ -387,7 +439,10 @@ class Trainer(Inference):
         match: Patterns = "*",
         exclude: Patterns = (),
     ) -> list[str]:
-        """Sets the weights of least magnitude to zero, once, and resets the optimizer and the moving average.
+        """Sets the weights with the smallest magnitude to zero.
+
+        This is one-shot pruning: further training can make the weights nonzero again. The optimizer's state
+        and the EMA of the weights are reset.
 
         >>> import numpy as np
         >>> trainer = Trainer({"kernel": np.array([[1.0], [-5.0]])}, lambda model, batch: 0.0)
@@ -395,16 +450,17 @@ class Trainer(Inference):
         (['kernel'], [[0.0], [-5.0]])
 
         Args:
-            fraction: How much to prune, from 0 to 1.
-            by: `"weight"` prunes that fraction of each unit's weights, and `"unit"` of each kernel's units.
-            match: Patterns for the dense and convolution kernels to prune.
-            exclude: Patterns for the kernels to leave, such as the output layer's.
+            fraction: The fraction to prune, from 0 to 1.
+            by: `"weight"` prunes that fraction of each unit's weights. `"unit"` prunes that fraction of each
+                kernel's units, starting with the smallest norm.
+            match: Name patterns for the dense and convolution kernels to prune.
+            exclude: Name patterns for kernels that are not pruned, such as the output layer's.
 
         Returns:
             The names of the kernels that were pruned.
 
         Raises:
-            UsageError: The fraction is out of range, or a pattern matches no kernel.
+            UsageError: The fraction is out of range, or a name pattern matches no kernel.
         """
         core = self._changeable()
         choice = Pruning.parse({"fraction": fraction, "by": by, "match": match, "exclude": exclude})
@@ -415,7 +471,7 @@ class Trainer(Inference):
         return list(kernels)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a checkpoint with the weights, the optimizer's state, the step and the seed.
+        """Saves a checkpoint with the weights, the optimizer's state, the step count and the seed.
 
         >>> import onward, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -424,10 +480,10 @@ class Trainer(Inference):
         ['w']
 
         Args:
-            path: The checkpoint's folder. An earlier checkpoint there is replaced in one step.
+            path: The folder to save the checkpoint in. An existing checkpoint there is replaced atomically.
 
         Raises:
-            UsageError: The folder holds something other than a checkpoint.
+            UsageError: The folder contains something other than a checkpoint.
             CheckpointError: The files can't be written.
         """
         folder = RunFolder(path)
@@ -437,7 +493,7 @@ class Trainer(Inference):
         core.make_checkpointer().save(folder.path.absolute(), Checkpoint(core.state, core.schema))
 
     def restore(self, path: str | os.PathLike[str], checkpoint: str | int = "latest") -> None:
-        """Takes over the weights, the optimizer's state, the step and the seed from a checkpoint.
+        """Loads the weights, the optimizer's state, the step count and the seed from a checkpoint.
 
         >>> import tempfile
         >>> saved = Trainer({"w": 1.0}, lambda model, batch: 0.0)
@@ -450,10 +506,11 @@ class Trainer(Inference):
 
         Args:
             path: A folder that `save` wrote, a run folder, or the URL of a run's mirror.
-            checkpoint: Which checkpoint of a run to read: `"latest"`, `"best"` or a step.
+            checkpoint: If `path` is a run, which checkpoint to load: `"latest"`, `"best"` or a step number.
 
         Raises:
-            UsageError: There is no such checkpoint, or its arrays don't fit this trainer.
+            UsageError: There is no such checkpoint, or its arrays don't match this trainer's in name, shape
+                or dtype.
             CheckpointError: The checkpoint is damaged.
         """
         core = self._changeable()

@@ -45,10 +45,13 @@ class Watched(Settings):
     """A metric, and whether lower or higher is better."""
 
     metric: str = Field(
-        description="A logged name, such as `val/accuracy`. It may stand for the whole block."
+        description="The logged metric to monitor, such as `val/accuracy`. A metric name alone is short for "
+        "`{metric: name}`."
     )
     mode: Literal["min", "max"] | None = Field(
-        None, description="Whether lower (`min`) or higher (`max`) is better. Inferred from common names."
+        None,
+        description="Whether a lower (`min`) or a higher (`max`) value of the monitored metric is better. "
+        "It is inferred from common names such as `loss` and `accuracy`.",
     )
 
     @classmethod
@@ -91,22 +94,35 @@ class Watched(Settings):
 
 class CheckpointSettings(Settings):
     every: PeriodOrTime = Field(
-        Span(3, "minute"), description="How often to save, in steps, epochs or time. The end is always saved."
+        Span(3, "minute"),
+        description="How often to save a checkpoint, in steps, epochs or time. A checkpoint is always saved "
+        "at the end of the run.",
     )
-    keep: Count = Field(3, description="How many of the newest checkpoints to keep.")
+    keep: Count = Field(
+        3,
+        description="How many of the most recent checkpoints to keep. Older ones are deleted, except for "
+        "the best one and those from `checkpoint.keep_every`.",
+    )
     keep_every: PeriodOrTime | None = Field(
-        None, description="Also saves one per period, and keeps it for good."
+        None,
+        description="Saves an additional checkpoint at this interval, such as `10 epochs`, and never "
+        "deletes it.",
     )
     best: Watched | None = Field(
-        None, description="Also saves and keeps the best by this metric. Defaults to early stopping's."
+        None,
+        description="Saves and keeps the checkpoint with the best value of this metric. Defaults to the "
+        "metric of `early_stopping`.",
     )
     mirror: Annotated[str | None, Trait.PER_MACHINE] = Field(
         None,
         min_length=1,
-        description="A URL such as `s3://bucket/first` that the whole run is uploaded to, and goes on from.",
+        description="A URL in remote storage, such as `s3://bucket/first`, that the run's checkpoints, logs "
+        "and code are uploaded to. Another machine can resume the run from there.",
     )
     mirror_wait: Time | None = Field(
-        None, description="How long a stopped run waits for its upload. Defaults to 25 seconds."
+        None,
+        description="How long a run that is stopping waits for its upload to `checkpoint.mirror` to finish. "
+        "Defaults to 25 seconds.",
     )
 
 

@@ -51,7 +51,9 @@ class Launcher(Settings):
     model_config = pydantic.ConfigDict(extra="allow")
 
     name: str
-    setup: str = pydantic.Field("", description="Shell commands to run first.")
+    setup: str = pydantic.Field(
+        "", description="Shell commands that the job runs before training, such as `module load cuda`."
+    )
 
     def scheduler_options(self, reserved: tuple[str, ...]) -> dict[str, Any]:
         """Returns the keys that are passed on, and refuses those in `reserved`, which Onward sets."""

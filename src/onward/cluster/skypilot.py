@@ -29,11 +29,14 @@ _IF_INSTALLED = ("equinox", "keras", "fsspec", "google-crc32c", "huggingface-hub
 class SkyPilot(Launcher):
     """Submits a SkyPilot task. The block's other keys become keys of the task."""
 
-    spot: bool = Field(True, description="Whether the machines may be preempted, and so are cheaper.")
+    spot: bool = Field(
+        True, description="Whether to use spot instances, which are cheaper but can be preempted."
+    )
     cluster: str | None = Field(
         None,
         pattern=r"^\w[\w.-]*$",
-        description="Runs on this cluster, which has Onward installed, and starts none.",
+        description="The name of an existing SkyPilot cluster to run on, so that no new machines are "
+        "started. Onward must be installed there.",
     )
 
     def render(self, request: JobRequest) -> str:

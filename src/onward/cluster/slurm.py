@@ -46,9 +46,12 @@ class Slurm(Launcher):
     """Submits a batch script. The block's other keys become options of `sbatch`."""
 
     warning: Time = Field(
-        Span(2, "minute"), description="How long before the time limit the run is told to save."
+        Span(2, "minute"),
+        description="How long before the Slurm job's time limit the run is signalled to save a checkpoint.",
     )
-    requeues: Whole = Field(100, ge=0, description="How often the job may requeue itself.")
+    requeues: Whole = Field(
+        100, ge=0, description="The maximum number of times that the Slurm job may requeue itself."
+    )
 
     def render(self, request: JobRequest) -> str:
         check_storable(request.folder)

@@ -26,16 +26,27 @@ _DeviceCount = Annotated[int, Field(ge=1, le=MAX_DEVICES)]
 class Environment(Settings):
     """The settings in one block of `envs.yaml`."""
 
-    data_dir: str | None = Field(None, description="The same as `--data-dir`.")
-    out_dir: str | None = Field(None, description="Where run folders go, in place of `runs`.")
-    mirror_dir: str | None = Field(
-        None, description="A URL below which each run is mirrored, under its name."
+    data_dir: str | None = Field(
+        None,
+        description="The folder or URL that relative data paths are resolved against, as with `--data-dir`.",
     )
-    platform: Literal["cpu", "gpu", "tpu"] | None = Field(None, description="Any other is an error.")
+    out_dir: str | None = Field(
+        None, description="The folder in which run folders are created, in place of `runs`."
+    )
+    mirror_dir: str | None = Field(
+        None, description="A URL to upload runs to. Each run is mirrored to a subfolder with the run's name."
+    )
+    platform: Literal["cpu", "gpu", "tpu"] | None = Field(
+        None,
+        description="The hardware to train on: `cpu`, `gpu` or `tpu`. It is an error if JAX finds a "
+        "different kind.",
+    )
     devices: _DeviceCount | Annotated[list[_DeviceIndex], Field(min_length=1)] | None = None
     processes: Count | None = None
     restarts: Whole | None = Field(None, ge=0)
-    overrides: dict[str, Any] = Field({}, description="Settings by dotted key, laid over each config.")
+    overrides: dict[str, Any] = Field(
+        {}, description="Settings that override every config, by dotted key, such as `{optimizer.lr: 0.01}`."
+    )
     launcher: dict[str, Any] | None = None
 
     @pydantic.field_validator("launcher", mode="before")

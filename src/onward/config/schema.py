@@ -41,7 +41,9 @@ class Open(Settings):
 
 
 class Code(Open):
-    use: str = Field(description="Write `use: file.py:name` or `use: package.module:name`.")
+    use: str = Field(
+        description="The code to use, written as `use: file.py:name` or `use: package.module:name`."
+    )
 
     @classmethod
     def expand(cls, value: object) -> object:
@@ -86,20 +88,31 @@ class Data(Open):
 
 class DataSettings(Loading):
     train: Data = Field(
-        description="A path, a URL, `{path: ..., option: value}`, or code that returns a data set."
+        description="The training dataset: a path, a URL, a path with reader options as in `{path: ..., "
+        "option: value}`, or a function that returns a dataset, as in `{use: data.py:load}`."
     )
-    eval: dict[str, Data] = Field({}, description="Evaluation sets by name, each written like `data.train`.")
+    eval: dict[str, Data] = Field(
+        {},
+        description="The evaluation datasets (validation and test sets) by name, such as `{val: val.npz}`. "
+        "Each is written like `data.train`.",
+    )
     dir: Annotated[str | None, Trait.UNRECORDED] = Field(
         None,
         min_length=1,
-        description="A folder or URL that relative data paths start from. Data functions and callbacks get "
-        "it as `data_dir`.",
+        description="The folder or URL that relative data paths are resolved against. Data functions and "
+        "callbacks receive it if they have a parameter called `data_dir`.",
     )
     split: Split | None = None
     preprocess: Code | None = Field(
-        None, description="A function of an `example` or a `batch`, for all data."
+        None,
+        description="A preprocessing function for all data: training, evaluation and prediction. It has a "
+        "parameter called either `example` or `batch`.",
     )
-    transform: Code | None = Field(None, description="The same with an `rng`, for training alone.")
+    transform: Code | None = Field(
+        None,
+        description="A data augmentation function, applied to the training data only. It takes `(example, "
+        "rng)` or `(batch, rng)`.",
+    )
 
     @property
     def set_names(self) -> list[str]:
@@ -125,7 +138,9 @@ class DataSettings(Loading):
 
 class EvalBlock(EvalSettings):
     sets: dict[str, EvalSettings] = Field(
-        {}, description="The same keys for one set: `{test: {every: 5 epochs}}`."
+        {},
+        description="Overrides the `eval` settings for individual evaluation datasets, such as `{test: "
+        "{every: 5 epochs}}`.",
     )
 
     def of(self, name: str) -> EvalSettings:
@@ -137,33 +152,57 @@ class OptimizerBlock(OptimizerSettings):
     use: str | None = Field(
         None,
         exclude_if=lambda use: use is None,
-        description="In place of `name`: a function that is called with the block's other keys, and returns "
-        "an optimizer.",
+        description="A function that builds a custom optimizer, as an alternative to `optimizer.name`. It "
+        "is called with the other keys under `optimizer` as its arguments.",
     )
 
 
 class Config(RunSettings):
-    model: Code = Field(description="A model's class, or a function that builds one.")
+    model: Code = Field(
+        description="The model class, or a function that builds the model. Write `model.py:Net`, or `{use: "
+        "model.py:Net, width: 32}` to pass arguments."
+    )
     loss: Code = Field(
-        description="A function of `(model, batch)`, or such as `onward.losses:Classification`."
+        description="The loss: a function of `(model, batch)` such as `model.py:loss`, or a built-in loss "
+        "such as `onward.losses:Classification`."
     )
     predict: Annotated[Code | None, Trait.HARMLESS] = Field(
-        None, description='For `onward predict`. Defaults to `model(batch["x"])`.'
+        None,
+        description="The prediction function of `(model, batch)` that `onward predict` and `onward export` "
+        'use. Defaults to `model(batch["x"])`.',
     )
-    state: Code | None = Field(None, description="Builds the buffers that the loss passes by hand.")
+    state: Code | None = Field(
+        None,
+        description="A function that builds non-trainable state (buffers) that the loss updates itself. The "
+        "loss receives it as `state`, and returns the new value as its third result.",
+    )
     context: Code | None = Field(
-        None, description="Builds the arrays or second model that the loss asks for."
+        None,
+        description="A function that builds constant arrays or a second model, such as a teacher for "
+        "distillation. The loss receives the result as `context`. It is neither trained nor saved.",
     )
     warm_start: WarmStart | None = None
-    data: DataSettings = Field(description="It holds `train`, `batch_size` and optionally `eval`.")
+    data: DataSettings = Field(
+        description="The datasets and how they are loaded. It needs `train` and `batch_size`, and may have "
+        "`eval`."
+    )
     optimizer: OptimizerBlock = OptimizerBlock()
     eval: EvalBlock = EvalBlock()
-    callbacks: list[CallbackCode] = Field([], description="Each is `{use: file.py:name, every: 1 epoch}`.")
+    callbacks: list[CallbackCode] = Field(
+        [],
+        description="A list of callbacks: functions that are called at an interval during training. Write "
+        "each as `{use: file.py:name, every: 1 epoch}`.",
+    )
     gpu_memory: Annotated[float | None, Trait.UNRECORDED] = Field(
-        None, gt=0, le=1, description="The share of each GPU's memory that may be taken."
+        None,
+        gt=0,
+        le=1,
+        description="The largest fraction of each GPU's memory that the run may allocate, such as 0.5.",
     )
     stall_timeout: Annotated[Time, Trait.UNRECORDED] = Field(
-        Span(15, "minute"), description="A group of processes fails when it has made no step for this long."
+        Span(15, "minute"),
+        description="How long a multi-process run may go without completing a step before it is treated as "
+        "hung, and fails.",
     )
 
     @classmethod

@@ -38,19 +38,30 @@ StepRange = Annotated[
 class LogSettings(Settings):
     every: Period | None = Field(
         None,
-        description="How often to log the training metrics' means. Defaults to the least of 50 steps, "
-        "an epoch, and a tenth of the run.",
+        description="How often to log the training metrics, which are averaged over the interval. Defaults "
+        "to 50 steps, one epoch or a tenth of the run, whichever is shortest.",
     )
-    tensorboard: bool = Field(True, description="Whether to write TensorBoard events too.")
-    examples: bool = Field(False, description="Whether to write each example's own loss and metrics too.")
+    tensorboard: bool = Field(
+        True, description="Whether to write TensorBoard event files, in addition to `metrics.jsonl`."
+    )
+    examples: bool = Field(
+        False,
+        description="Whether to log the loss and metrics of each individual example, in the run's "
+        "`examples` folder.",
+    )
     histograms: Period | None = Field(
-        None, description="How often to log each layer's weights and gradients. `true` is each epoch."
+        None,
+        description="How often to log histograms and norms of each layer's weights and gradients. `true` "
+        "means every epoch.",
     )
     images: Period | None = Field(
         None,
-        description="How often to log the loss's pictures in training. Defaults to each epoch.",
+        description="How often to log the images that the loss returns during training. Defaults to every "
+        "epoch.",
     )
-    profile: StepRange | None = Field(None, description="Steps to trace, such as `100-120`.")
+    profile: StepRange | None = Field(
+        None, description="A range of steps to trace with the profiler, such as `100-120`."
+    )
     mlflow: MlflowSettings | None = None
     wandb: WandbSettings | None = None
 

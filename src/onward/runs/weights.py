@@ -19,15 +19,15 @@ def load_weights(
     No code from the run is imported, and nothing is unpickled. Every file is checked against its checksum.
 
     Args:
-        run: A run's folder, the URL of its mirror, or a folder that `Trainer.save` wrote.
-        checkpoint: Which checkpoint of a run to read: `"latest"`, `"best"` or a step.
-        ema: Whether to give the moving average in place of each trained weight.
+        run: A run folder, the URL of its mirror, or a folder that `Trainer.save` wrote.
+        checkpoint: Which checkpoint of a run to read: `"latest"`, `"best"` or a step number.
+        ema: Whether to return the EMA (exponential moving average) of each trained weight instead.
 
     Returns:
-        The model's parameters and buffers by their `/`-joined paths, such as `encoder/kernel`.
+        A dict of the model's parameters and buffers. Each key is a path such as `encoder/kernel`.
 
     Raises:
-        UsageError: There is no such run or checkpoint, or `ema` is asked of a run that keeps no average.
+        UsageError: There is no such run or checkpoint, or `ema` is set and the run keeps no EMA.
         CheckpointError: The checkpoint is damaged, or the mirror can't be reached.
 
     Example:

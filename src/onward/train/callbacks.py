@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 
 
 class RunView(Inference):
-    """What a callback gets: the run's step, metrics and model, and ways to evaluate, predict and stop.
+    """A read-only view of the run, which Onward passes to each callback.
 
-    Nothing that a callback does to it, or to the model that it hands out, changes the weights. Onward makes
-    it for you.
+    A callback can use it to read the step, the metrics and the model, to evaluate or predict, and to stop the
+    run. Nothing that a callback does to the view or to its `model` changes the weights that are being
+    trained. You don't create a `RunView` yourself.
 
     >>> def report(run):
     ...     if run.epoch >= 3 and run.metrics["train/loss"] > 10:
@@ -35,41 +36,44 @@ class RunView(Inference):
 
     @property
     def step(self) -> int:
-        """The number of batches consumed so far."""
+        """The number of training steps so far, including skipped steps."""
         return self._context.progress.step
 
     @property
     def epoch(self) -> float:
-        """The number of epochs so far, with a fraction for one that is under way."""
+        """The number of epochs so far. For example, it is 2.5 halfway through the third epoch."""
         return self._context.epoch
 
     @property
     def metrics(self) -> Mapping[str, float]:
-        """The latest value of everything logged, this step's evaluations included."""
+        """The latest value of every logged metric, including the evaluations at this step."""
         return MappingProxyType(dict(self._context.progress.latest))
 
     @property
     def model(self) -> Any:
-        """A copy of the model, in evaluation mode."""
+        """A copy of the model with the current weights, in evaluation mode."""
         return self._copy_model(ema=False)
 
     @property
     def folder(self) -> Path | None:
-        """The run folder, or None if `fit` was called without `out`."""
+        """The run folder, or `None` if `fit` was called without `out`."""
         return self._context.run.path
 
     def stop(self, reason: str = "a callback asked to stop") -> None:
-        """Finishes the run at this step, after a last evaluation and save.
+        """Finishes the run at this step, after a final evaluation and checkpoint.
 
         Args:
-            reason: It is shown at the end, and recorded in the run folder.
+            reason: Why the run was stopped. It is shown in the final summary, and recorded in the run folder.
         """
         self._context.stop(str(reason) or "stopped")
 
 
 @dataclass(frozen=True)
 class Callback:
-    """Gives a callback a period of its own, for `fit(callbacks=[...])`.
+    """A callback with its own interval, for `fit(callbacks=[...])`.
+
+    A plain function in `callbacks` is called after every epoch. Wrap it in `Callback` to call it more or less
+    often.
 
     >>> def good_enough(run):
     ...     if run.metrics["val/accuracy"] > 0.99:
@@ -77,10 +81,10 @@ class Callback:
     >>> callback = Callback(good_enough, every="2 epochs")
 
     Args:
-        function: It is called with a `RunView`, once per period and at the end. It returns nothing, or a
-            dict to log, whose values are numbers, text or `onward.images`.
-        every: The period, such as `"500 steps"` or `"2 epochs"`. `fit` raises a `UsageError` if it can't be
-            read.
+        function: The function to call with a `RunView`, at each interval and at the end of the run. It
+            returns `None`, or a dict to log, whose values are numbers, strings or `onward.images`.
+        every: The interval, such as `"500 steps"` or `"2 epochs"`. If it is invalid, `fit` raises a
+            `UsageError`.
     """
 
     function: Callable[[RunView], Mapping[str, Any] | None]

@@ -29,7 +29,7 @@ class Inference:
 
     @property
     def state(self) -> PyTree:
-        """A copy of the buffers that the loss takes as `state` and returns, or None if it has none."""
+        """A copy of the buffers that the loss receives as `state`, or `None` if there are none."""
         layout = self._core.train_step.objective.model.hand_state
         if layout is None:
             return None
@@ -38,7 +38,9 @@ class Inference:
 
     @property
     def ema_model(self) -> Any:
-        """A model with the exponential moving average (EMA) of the weights, and the current buffers.
+        """A copy of the model that uses the EMA (exponential moving average) of the weights.
+
+        Its buffers, such as BatchNorm statistics, have their current values.
 
         Raises:
             UsageError: The trainer was built without `ema`.
@@ -56,16 +58,18 @@ class Inference:
         {'loss': 5.0}
 
         Args:
-            data: Anything that `Trainer.fit` can train on. It is read the way the training data was.
-            batch_size: Examples per batch. It doesn't change the result.
-            context: Replaces the trainer's context for this call.
-            ema: Whether to use the moving average of the weights.
+            data: The dataset, in any form that `Trainer.fit` accepts. It is read and preprocessed in the
+                same way as the training data.
+            batch_size: The number of examples in each batch. It doesn't affect the result.
+            context: Overrides the trainer's context, for this call only.
+            ema: Whether to use the EMA (exponential moving average) of the weights.
 
         Returns:
-            The `loss` and each metric by name. A value is a float, unless a statistic returns an array.
+            The `loss` and each metric by name. Each value is a float, unless an `onward.statistic`
+            returns an array.
 
         Raises:
-            UsageError: The data can't be read, or `ema` is set and the trainer keeps no moving average.
+            UsageError: The data can't be read, or `ema` is set and the trainer keeps no EMA.
         """
         loader = make_eval_loader(self._core, data, batch_size)
         return evaluate(self._core, loader, context=context, ema=ema).metrics
@@ -73,7 +77,9 @@ class Inference:
     def evaluate_examples(
         self, data: object, batch_size: int = 256, *, context: PyTree = None, ema: bool = False
     ) -> dict[str, np.ndarray]:
-        """Computes each example's own loss and metrics, so that you can find the hardest ones.
+        """Computes the loss and metrics of each individual example in a dataset.
+
+        Use it to find the examples that the model does worst on.
 
         >>> import onward
         >>> trainer = onward.Trainer({"w": 2.0}, lambda model, batch: (model["w"] - batch["y"]) ** 2)
@@ -81,14 +87,14 @@ class Inference:
         [1.0, 9.0]
 
         Args:
-            data: Anything that `Trainer.fit` can train on.
-            batch_size: Examples per batch.
-            context: Replaces the trainer's context for this call.
-            ema: Whether to use the moving average of the weights.
+            data: The dataset, in any form that `Trainer.fit` accepts.
+            batch_size: The number of examples in each batch.
+            context: Overrides the trainer's context, for this call only.
+            ema: Whether to use the EMA (exponential moving average) of the weights.
 
         Returns:
-            Columns with one row per example, in order: its `index`, its `id` if the data has one, its
-            `loss`, and its metrics.
+            A dict of arrays with one row for each example, in the order of the data. The keys are `index`,
+                `id` if the data has that field, `loss`, and the name of each metric.
 
         Raises:
             UsageError: The data can't be read, or the loss returns only scalars.
@@ -113,16 +119,16 @@ class Inference:
         [2.0, 10.0]
 
         Args:
-            data: Anything that `Trainer.fit` can train on. It needs no labels.
-            fn: A function of `(model, batch)` that returns an array or a nest of arrays. It may name the
-                same extra arguments as a loss. The default is `model(batch["x"])`.
-            batch_size: Examples per batch.
-            context: Replaces the trainer's context for this call.
-            ema: Whether to use the moving average of the weights.
+            data: The dataset, in any form that `Trainer.fit` accepts. It needs no labels.
+            fn: A function of `(model, batch)` that returns an array or a pytree of arrays. It can have the
+                same optional parameters as a loss. The default is `model(batch["x"])`.
+            batch_size: The number of examples in each batch.
+            context: Overrides the trainer's context, for this call only.
+            ema: Whether to use the EMA (exponential moving average) of the weights.
 
         Returns:
-            What `fn` returns, as NumPy arrays with one row per example, in order. Outputs whose length
-            follows the padding are filled up with zeros to the widest.
+            The outputs of `fn` as NumPy arrays, with one row for each example, in the order of the data.
+            Outputs whose length depends on the batch's padded length are padded with zeros to the longest.
 
         Raises:
             UsageError: The data can't be read, or `fn` doesn't return one row per example.

@@ -21,19 +21,20 @@ STREAM_EPOCH = 1000  # In a period, so many steps stand for an epoch where the d
 
 @dataclass(frozen=True)
 class EvalSet:
-    """Gives an evaluation set settings of its own, for `fit(eval={...})`.
+    """An evaluation dataset with its own settings, for `fit(eval={...})`.
 
-    `fit` raises a `UsageError` if one of them is invalid.
+    If a setting is invalid, `fit` raises a `UsageError`.
 
     >>> test = {"x": [[0.0, 1.0]], "y": [1]}
     >>> sets = {"test": EvalSet(test, every="5 epochs", batch_size=512)}
 
     Args:
-        data: The examples, in any form that `fit` can train on.
-        every: How often to evaluate, such as `"500 steps"`. The end of the run is always evaluated.
-        batch_size: Examples per batch. The default is the training batch size.
-        max_batches: Evaluates only this many batches, from the start of the data.
-        ema: Whether to evaluate the moving average of the weights.
+        data: The dataset, in any form that `fit` accepts.
+        every: How often to evaluate, such as `"500 steps"`. The dataset is always evaluated at the end of the
+            run.
+        batch_size: The number of examples in each batch. The default is the training batch size.
+        max_batches: Limits evaluation to this many batches from the start of the dataset.
+        ema: Whether to evaluate with the EMA (exponential moving average) of the weights.
     """
 
     data: Any

@@ -14,38 +14,70 @@ EACH_EPOCH = Span(1, "epoch")
 
 
 class EvalSettings(Settings):
-    every: Period = Field(EACH_EPOCH, description="How often to evaluate. The end is always evaluated.")
-    batch_size: Count | None = Field(None, description="Defaults to the training batch size.")
-    max_batches: Count | None = Field(None, description="Evaluates only this many batches, from the start.")
-    ema: bool = Field(False, description="Evaluates and predicts with the moving average of the weights.")
+    every: Period = Field(
+        EACH_EPOCH,
+        description="How often to evaluate on the evaluation datasets. They are always evaluated at the end "
+        "of the run.",
+    )
+    batch_size: Count | None = Field(
+        None, description="The batch size for evaluation. Defaults to the training batch size."
+    )
+    max_batches: Count | None = Field(
+        None,
+        description="Limits evaluation to this many batches from the start of each dataset. By default, all "
+        "examples are evaluated.",
+    )
+    ema: bool = Field(
+        False,
+        description="Whether to evaluate and predict with the EMA (exponential moving average) of the "
+        "weights. It needs the `ema` setting.",
+    )
 
 
 class CallbackSettings(Settings):
-    every: Period = Field(EACH_EPOCH, description="How often to call it. It is also called at the end.")
+    every: Period = Field(
+        EACH_EPOCH, description="How often to call the callback. It is also called at the end of the run."
+    )
 
 
 class EarlyStopping(Watched):
-    patience: Count = Field(5, description="Stops after this many values in a row without a gain.")
-    min_gain: float = Field(0.0, ge=0, description="A gain counts only if it is larger than this.")
+    patience: Count = Field(
+        5,
+        description="Training stops early after this many values of the monitored metric in a row without "
+        "an improvement.",
+    )
+    min_gain: float = Field(
+        0.0,
+        ge=0,
+        description="A change in the monitored metric counts as an improvement only if it is larger than "
+        "this. It is `min_delta` in Keras.",
+    )
 
 
 class FitSettings(Settings):
-    duration: Period = Field(description="The run's total length, such as `10 epochs` or `5000 steps`.")
+    duration: Period = Field(description="The total length of training, such as `10 epochs` or `5000 steps`.")
     log: Annotated[LogSettings, Trait.HARMLESS] = LogSettings()
     checkpoint: Annotated[CheckpointSettings, Trait.HARMLESS] = CheckpointSettings()
     early_stopping: EarlyStopping | None = None
     nonfinite: Annotated[Literal["stop", "skip"], Trait.HARMLESS] = Field(
-        "stop", description="Whether a NaN or infinite loss or gradient ends the run, or is skipped."
+        "stop",
+        description="What to do when the loss or a gradient is NaN or infinite: `stop` ends the run with an "
+        "error, and `skip` skips that step's update.",
     )
     nonfinite_limit: Annotated[Count, Trait.HARMLESS] = Field(
-        10, description="With `skip`, how many steps in a row may be skipped."
+        10,
+        description="With `nonfinite: skip`, how many steps in a row may be skipped before the run stops "
+        "with an error.",
     )
     time_limit: Annotated[Time | None, Trait.HARMLESS] = Field(
-        None, description="Saves and exits with code 75 after this long, counted anew at each start."
+        None,
+        description="A wall-clock limit, such as `4 hours`, after which the run saves a checkpoint and "
+        "exits with code 75. The clock restarts each time the run is started.",
     )
     updates_per_dispatch: Annotated[Count | None, Trait.HARMLESS] = Field(
         None,
-        description="The most updates in one call. Defaults to up to 64 on one CPU device, and else to 1.",
+        description="The maximum number of training steps in one call to the device, like "
+        "`steps_per_execution` in Keras. Defaults to up to 64 on a single CPU device, and to 1 otherwise.",
     )
 
     @property

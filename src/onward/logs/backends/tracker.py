@@ -52,9 +52,14 @@ class MlflowSettings(TrackerSettings):
 
     uri: Annotated[str | None, Trait.PER_MACHINE] = Field(
         None,
-        description="Such as `sqlite:///mlflow.db`. `log.mlflow: true` leaves it to MLflow.",
+        description="The MLflow tracking URI, such as `sqlite:///mlflow.db`. `log.mlflow: true` logs to "
+        "MLflow's default URI.",
     )
-    experiment: str | None = Field(None, description="Defaults to `MLFLOW_EXPERIMENT_NAME`, or `onward`.")
+    experiment: str | None = Field(
+        None,
+        description="The name of the MLflow experiment. Defaults to the environment variable "
+        "`MLFLOW_EXPERIMENT_NAME`, or else `onward`.",
+    )
 
     def connect(self, run: TrackedRun) -> Tracker:
         from onward.logs.backends.mlflow import MlflowTracker
@@ -66,10 +71,16 @@ class WandbSettings(TrackerSettings):
     name = "wandb"
 
     project: str | None = Field(
-        None, description="Defaults to `WANDB_PROJECT`, or `onward`, as with `log.wandb: true`."
+        None,
+        description="The Weights & Biases project. Defaults to the environment variable `WANDB_PROJECT`, or "
+        "else `onward`. `log.wandb: true` turns on logging with the defaults.",
     )
-    entity: str | None = Field(None, description="The user or team.")
-    mode: Literal["online", "offline"] | None = Field(None, description="Defaults to `WANDB_MODE`.")
+    entity: str | None = Field(None, description="The Weights & Biases user or team that owns the project.")
+    mode: Literal["online", "offline"] | None = Field(
+        None,
+        description="Whether Weights & Biases runs `online` or `offline`. Defaults to the environment "
+        "variable `WANDB_MODE`.",
+    )
 
     def connect(self, run: TrackedRun) -> Tracker:
         from onward.logs.backends.wandb import WandbTracker
