@@ -180,7 +180,8 @@ def test_restore_refuses_what_does_not_fit(tmp_path):
     net_trainer().save(tmp_path / "saved")
     wider = onward.Trainer(functools.partial(Net, width=9), classify)
     with pytest.raises(
-        onward.UsageError, match=r"head/kernel is float32\[8, 3\] there and float32\[9, 3\] here"
+        onward.UsageError,
+        match=r"head/kernel is float32\[8, 3\] in the checkpoint but float32\[9, 3\] in the trainer",
     ):
         wider.restore(tmp_path / "saved")
     with pytest.raises(onward.UsageError, match="doesn't exist"):

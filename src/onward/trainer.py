@@ -269,7 +269,7 @@ class Trainer(Inference):
 
         Returns:
             The history: a dict of metrics for each step at which anything was logged. It covers the whole
-                run, including the steps before a resume.
+            run, including the steps before a resume.
 
         Raises:
             UsageError: An argument or the data is invalid, or the run in `out` was trained with different
@@ -291,7 +291,9 @@ class Trainer(Inference):
         needing_a_folder += [f"log.{name}" for name in settings.log.needing_a_folder()]
         needing_a_folder += [name for name in ("fresh", "accept_changes") if arguments[name]]
         if needing_a_folder and out is None:
-            raise UsageError("it needs a run folder. Pass out='runs/first', say.", needing_a_folder[0])
+            raise UsageError(
+                "this option needs a run folder. Pass one, for example out='runs/first'.", needing_a_folder[0]
+            )
         loading = Loading.parse({name: arguments[name] for name in Loading.model_fields})
         stages = core.stages + Stage.of(transform=transform)
         data = TrainingData(self._open_training_data(train), loading, stages, core.state.seed)
@@ -353,7 +355,10 @@ class Trainer(Inference):
             overrides["loss_weight"] = loss_weight
         controls = core.controls(**overrides) if overrides else None
         if context is not None and "context" not in core.train_step.objective.loss.wants:
-            raise UsageError("it is given, but the loss has no `context` parameter. Add one.", "context")
+            raise UsageError(
+                "a context was passed, but the loss has no parameter called `context`. Add that parameter.",
+                "context",
+            )
         batch, ids = split_ids(batch)
         report = core.update(batch, controls, place_context(core, context))
         if per_example:
@@ -417,7 +422,7 @@ class Trainer(Inference):
 
         Returns:
             A report of the names that were `loaded`, `missing` from the source, `skipped`, or `unused` by the
-                model.
+            model.
 
         Raises:
             UsageError: The source can't be read, no name matches, or a matching array has a different shape.
@@ -488,7 +493,9 @@ class Trainer(Inference):
         """
         folder = RunFolder(path)
         if not self._group.from_leader(lambda: folder.is_vacant() or is_checkpoint(folder.path)):
-            raise UsageError(f"{folder.path} holds something other than a checkpoint. Save to another path.")
+            raise UsageError(
+                f"{folder.path} contains something other than a checkpoint. Save to another path."
+            )
         core = self._core
         core.make_checkpointer().save(folder.path.absolute(), Checkpoint(core.state, core.schema))
 
@@ -517,7 +524,10 @@ class Trainer(Inference):
         skip: tuple[str, ...] = ()
         if core.train_step.optimizer is None:
             skip = ("optimizer/",) if core.state.ema else ("optimizer/", "ema/")
-        repair = "Build the trainer as it was built then, or take the weights alone with warm_start."
+        repair = (
+            "Build the trainer with the same model and settings as when it was saved, or load only the "
+            "weights with warm_start."
+        )
         with contextlib.ExitStack() as stack:
             folder = self._group.from_leader(
                 lambda: str(stack.enter_context(checkpoint_at(path, checkpoint)))
@@ -547,7 +557,10 @@ class Trainer(Inference):
         declared = project.declared if project else RunSettings
         settings = describe_settings(train_step, plan, project)
         if self._group.size > 1:
-            repair = "Give all the same settings and data. For separate runs, add --processes 1."
+            repair = (
+                "Give all processes the same settings and data. To train independent runs instead, add "
+                "--processes 1."
+            )
             self._group.check_same(shared_by_all_processes(settings, declared), repair)
         if out is None:
             return self._memory_run
@@ -563,14 +576,17 @@ class Trainer(Inference):
     def _changeable(self) -> TrainerCore:
         if self._is_fitting:
             raise UsageError(
-                "A trainer can't be changed during its own fit. Use Trainer.step in a loop instead."
+                "A trainer can't be changed while its fit is running. To change it between steps, write "
+                "your own loop with Trainer.step."
             )
         return self._core
 
     def _optimizer(self) -> Optimizer:
         optimizer = self._core.train_step.optimizer
         if optimizer is None:
-            raise UsageError("This trainer has no optimizer. Build it with onward.optimizer('adam'), say.")
+            raise UsageError(
+                "This trainer has no optimizer. Pass one to Trainer, for example onward.optimizer('adam')."
+            )
         return optimizer
 
 
@@ -591,4 +607,8 @@ def _check_same_arrays(old: Mapping[str, Arrays], new: Mapping[str, Arrays]) -> 
         clashes = [
             f"{name} is {after.get(name, 'missing')}, not {before.get(name, 'absent')}" for name in names
         ]
-        raise UsageError(f"{listing(clashes, 3)}. Build a new Trainer for another architecture.", "model")
+        raise UsageError(
+            f"the assigned model doesn't match the trainer's: {listing(clashes, 3)}. Build a new Trainer "
+            "for a different architecture.",
+            "model",
+        )

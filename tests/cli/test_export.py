@@ -97,7 +97,10 @@ def test_a_sharded_step_is_lowered_in_its_accelerators_form(platform, project, o
         "--devices",
         4,
     ]
-    assert "no optimised HLO" in onward_cli(*command, "--platform", platform, "--out", "step").err
+    assert (
+        "optimized HLO (step.hlo.txt) was not written"
+        in onward_cli(*command, "--platform", platform, "--out", "step").err
+    )
     step = load("step/step.jaxexport")
     assert (step.platforms, step.nr_devices) == ((platform,), 4) and not Path("step/step.hlo.txt").exists()
     assert "stablehlo.case" not in step.mlir_module()  # The CPU's guard against NaN is a branch.
@@ -132,7 +135,10 @@ def test_ragged_tuples_and_a_context_are_exported_from_a_run(project, onward_cli
         {"x": np.ones((3, 11, 4), np.float32), "x_mask": np.ones((3, 11), bool)}
     )
     np.testing.assert_allclose(outputs["sums"], [33 * onward.load_weights("run")["w"].sum()] * 3, rtol=1e-5)
-    assert "first batch's widths" in onward_cli("export", "run", "--what", "train-step", "--out", "step").err
+    assert (
+        "padded lengths of the first batch"
+        in onward_cli("export", "run", "--what", "train-step", "--out", "step").err
+    )
     inputs = [load_file(f"step/{name}.safetensors") for name in ("state", "batch", "constants")]
     state, report = load("step/step.jaxexport").call(*inputs)
     assert state["counters/step"] == 3 and report["applied"]
@@ -145,7 +151,7 @@ def test_a_predictor_that_needs_the_batchs_size_is_explained(project, onward_cli
     ).err
     assert (
         "other.py" in err
-        and "x.shape[0] for len(x)" in err
+        and "x.shape[0] instead of len(x)" in err
         and not list(Path().glob("*p.partial"))
         and not Path("p").exists()
     )
@@ -160,7 +166,7 @@ def test_weights_come_back_through_a_warm_start(project, onward_cli):
     onward_cli("export", "python", "eval.ema=true", "--what", "weights", "--out", "ema.safetensors")
     assert np.array_equal(load_file("ema.safetensors")["w"], trained.ema_model["w"])
     assert (
-        "begun from Python" in onward_cli("export", "python", "--what", "predict", "--out", "p", code=2).err
+        "started from Python" in onward_cli("export", "python", "--what", "predict", "--out", "p", code=2).err
     )
     assert (
         "untrained"
@@ -174,8 +180,8 @@ def test_weights_come_back_through_a_warm_start(project, onward_cli):
     [
         ("--what weights --out project/model.py", "already exists. Nothing was written"),
         ("--what train-step --out earlier", "add --overwrite"),
-        ("--what train-step --out project --overwrite", "holds other things"),
-        ("--what weights --out project --overwrite", "holds other things"),
+        ("--what train-step --out project --overwrite", "contains other files"),
+        ("--what weights --out project --overwrite", "contains other files"),
         ("--what train-step --out project/model.py --overwrite", "is a file"),
         ("--what train_step --out new", "Did you mean 'train-step'?"),
         ("--what predict --platform tpus --out new", "Did you mean 'tpu'?"),

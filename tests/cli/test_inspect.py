@@ -64,7 +64,8 @@ def test_it_tells_a_missing_gradient_from_a_zero_and_a_broken_one(inspect, proje
     verdicts = {each["name"]: each["gradient"] for each in found["parameters"]}
     assert verdicts == {"w": "zero", "zero": "ok", "root": "not finite", "unused": "none"}
     shown = onward_cli("inspect", project, *own(("loss", "loss"))).out
-    assert "can't learn: unused." in shown and "isn't finite: root." in shown and "0.01 throughout" in shown
+    assert "can't learn: unused." in shown and "NaN or infinite gradient: root." in shown
+    assert "0.01 throughout" in shown
 
 
 @pytest.mark.slow
@@ -110,7 +111,7 @@ def test_it_draws_pictures_or_says_that_there_are_none(inspect, project, onward_
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("duration=1", "takes one config, but none is given"),
+        ("duration=1", "takes one config, but got none"),
         ("project project", "takes one config, but got"),
         ("project --devices 3", "doesn't divide among 3 devices"),
         ("project model.widht=3", "Did you mean 'width'?"),

@@ -85,7 +85,8 @@ def test_a_signal_saves_the_update_in_hand_and_says_how_to_go_on(number, project
     process.send_signal(number)
     said = finish(process, code=128 + number)[1]
     (step,) = saved_steps("run")
-    assert f"at step {step:,}. It is saved. To go on: onward resume run" in said and "Traceback" not in said
+    assert f"at step {step:,}. The run is saved. To resume: onward resume run" in said
+    assert "Traceback" not in said
     assert status_of("run")["state"] == "interrupted"
 
     onward_cli("resume", "run", f"duration={step + 60}", "--accept-changes")

@@ -131,7 +131,9 @@ def test_a_warm_start_applies_once_and_a_resume_does_without_its_source(project,
     assert "Warm start" not in onward_cli(*arguments, "duration=4").err
     np.testing.assert_array_equal(onward.load_weights("runs/tune")["hidden/kernel"], source["hidden/kernel"])
     assert "val/loss" in onward_cli("eval", "runs/tune").out
-    assert "applies where training begins" in onward_cli("eval", "runs/tune", "warm_start=x", code=2).err
+    assert (
+        "only applies at the start of training" in onward_cli("eval", "runs/tune", "warm_start=x", code=2).err
+    )
 
     before = contents("runs/tune")
     assert "tune.yaml, line 2: warm_start.source" in onward_cli(*arguments, "--fresh", code=2).err
@@ -164,7 +166,7 @@ def test_short_forms_take_more_keys_tables_replace_and_patterns_are_no_paths(pro
         ("optimizer.schedule={name: step, at: [5, 2]}", "command line: optimizer.schedule.at: 2 steps"),
         ("loss={use: onward.losses:Regression, metrics: [maee]}", "command line: loss.metrics: .*mae"),
         ("freeze=encoder*", "command line: freeze: .*hidden/kernel"),
-        ("eval.ema=true", "keeps no moving average"),
+        ("eval.ema=true", "keeps no EMA"),
     ],
 )
 def test_mistakes_name_their_key_and_leave_no_run(override, message, project, onward_cli):

@@ -105,7 +105,9 @@ def test_the_page_overlays_runs_offline_and_names_stay_text(runs, onward_cli, tm
         [dict(zip(rows[0], row, strict=True)) for row in rows[1:]] for rows in seen["tables"]
     )
     assert [(row["run"], row["restarts"]) for row in summary] == [(NASTY, "0"), ("more/resumed", "1")]
-    assert summary[0]["lowest val/loss"] == f"{min(first['y']):.4g} at {first['x'][np.argmin(first['y'])]}"
+    assert (
+        summary[0]["lowest val/loss"] == f"{min(first['y']):.4g} at step {first['x'][np.argmin(first['y'])]}"
+    )
     assert [row["data.batch_size"] for row in settings] == ["8", "4"] and "seed" not in settings[0]
 
 
@@ -126,10 +128,13 @@ def test_only_an_earlier_report_is_replaced_and_a_damaged_run_hides_no_other(run
         shutil.copytree(runs, "runs")
         assert "with 2 runs" in onward_cli("report", "runs", "runs/more/resumed/").err
         Path("runs/more/resumed/run.json").write_text("{")
-        assert "It is left out.\nWrote report.html, with 1 run." in onward_cli("report", "runs").err
+        assert (
+            "This run is left out of the report.\nWrote report.html, with 1 run."
+            in onward_cli("report", "runs").err
+        )
         assert "is damaged" in onward_cli("report", "runs/more/resumed", code=1).err
         Path("mine.html").write_text("<p>mine")
-        assert "no report of Onward's" in onward_cli("report", "runs", "--out", "mine.html", code=2).err
+        assert "isn't an Onward report" in onward_cli("report", "runs", "--out", "mine.html", code=2).err
         assert "rnus doesn't exist" in onward_cli("report", "rnus", code=2).err
 
         listed = json.loads(onward_cli("status", "runs", "--json").out)

@@ -50,10 +50,8 @@ def test_trials_are_ordinary_runs_and_are_ranked_over_their_seeds(line, onward_c
 
     one = ["sweep", line, "optimizer.lr=0.05,", "seed=1,"]
     table = onward_cli(*one, "--metric", "train/loss").out.splitlines()
-    assert table[0] == "Ranked by lowest train/loss, at each trial's end" and table[2].split()[:2] == [
-        "1",
-        "0.05",
-    ]
+    assert table[0] == "Ranked by lowest train/loss, using each trial's final value"
+    assert table[2].split()[:2] == ["1", "0.05"]
     assert (
         "Did you mean 'val/loss'?" in onward_cli(*one, "--metric", "val/losss", "--mode", "min", code=2).err
     )
@@ -111,7 +109,7 @@ def test_a_setting_that_lost_a_seed_ranks_below_a_worse_one_that_lost_none():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("seed=1", "Nothing is swept"),
+        ("seed=1", "There is nothing to sweep"),
         ("seed=1,1", "each of its values once"),
         ("seed=1,,2", "each of its values once"),
         ("seed=0,x", "seed: expected a whole number"),

@@ -52,8 +52,8 @@ def test_a_config_trains_like_the_same_call_from_python(onward_cli, project):
         fingerprint_of("python"),
         logged("python"),
     )
-    assert "begun from Python" in onward_cli("eval", "python", code=2).err
-    assert "begun from Python" in onward_cli("resume", "python", code=2).err
+    assert "started from Python" in onward_cli("eval", "python", code=2).err
+    assert "started from Python" in onward_cli("resume", "python", code=2).err
     assert json.loads(onward_cli("status", "python", "--json").out)["step"] == 20
 
 
@@ -63,7 +63,7 @@ def test_the_same_command_goes_on_and_a_changed_one_is_never_ignored(onward_cli,
     stored = YAML().load(run / "config.yaml")
     assert (stored["optimizer"]["lr"], stored["nonfinite"]) == (0.003, "stop")
     compilations.clear()
-    assert "has finished" in onward_cli(*TRAIN, "duration=7", "optimizer.lr=3e-3").err
+    assert "has already finished" in onward_cli(*TRAIN, "duration=7", "optimizer.lr=3e-3").err
     assert not [name for name in compilations if "update" in name]
 
     before = contents(run)
@@ -179,7 +179,7 @@ def test_divergence_exits_with_1_and_the_next_config_still_trains(onward_cli, pr
     np.savez(project / "nan.npz", **spoilt)
     (project / "nan.yaml").write_text("extends: config.yaml\ndata: {train: nan.npz}")
     problem = onward_cli("train", "project/nan.yaml", "project/config.yaml", "duration=5", code=1).err
-    assert "not finite in these examples: 7." in problem and "Traceback" not in problem
+    assert "NaN or infinite in these examples: 7." in problem and "Traceback" not in problem
     assert [record_of(run)["state"] for run in ("runs/nan", "runs/project")] == ["failed", "finished"]
 
 

@@ -49,7 +49,7 @@ def test_eval_and_status_agree_with_the_log_and_change_nothing(run, onward_cli):
     status = json.loads(onward_cli("status", run, "--json").out)
     assert (expected | {"fingerprint": digest.hexdigest()}).items() <= status.items()
     assert "20 of 20" in onward_cli("status", run).out
-    assert "Runs near it: runs/project" in onward_cli("status", "runs/projetc", code=2).err
+    assert "Runs found nearby: runs/project" in onward_cli("status", "runs/projetc", code=2).err
     assert contents(run) == before
 
 
@@ -133,14 +133,14 @@ def test_a_fork_goes_on_from_its_checkpoint_and_leaves_the_first_run_alone(run, 
         assert read("same") == read(run)
     fork = ("resume", run, "optimizer.lr=1e-4", "--from", 10, "--out", "slower")
     onward_cli(*fork)
-    assert "has finished" in onward_cli(*fork).err
+    assert "has already finished" in onward_cli(*fork).err
     rates = {row["step"]: row["lr"] for row in logged("slower") if "lr" in row}
     assert (rates[10], rates[12], record_of("slower")["forked_from"]["step"]) == (0.01, 1e-4, 10)
 
     assert "already holds another run" in onward_cli("resume", run, "--from", 15, "--out", "same", code=2).err
-    assert "Name its folder with --out" in onward_cli("resume", run, "--from", 15, code=2).err
+    assert "Give the new run's folder with --out" in onward_cli("resume", run, "--from", 15, code=2).err
     assert "has no checkpoint '11'" in onward_cli("resume", run, "--from", 11, "--out", "new", code=2).err
-    for override, message in [("duration=8", "must reach the fork's start"), ("ema=0.9", "A fork keeps")]:
+    for override, message in [("duration=8", "the fork starts at step 15"), ("ema=0.9", "A fork must keep")]:
         assert message in onward_cli("resume", run, override, "--from", 15, "--out", "new", code=2).err
     assert contents(run) == before and not Path("new").exists()
 

@@ -70,7 +70,7 @@ def test_it_passes_over_what_is_deleted_or_damaged_and_repeats_nothing(
     flip_a_byte(run / "checkpoints/15")
     result = onward_cli("eval", run, "--watch", "--json")
     assert [row["step"] for row in rows(result.out)] == [5, 20, 25]
-    assert "Step 10 was deleted" in result.err and "doesn't match its checksum" in result.err
+    assert "at step 10 was deleted" in result.err and "doesn't match its checksum" in result.err
     assert {path.name for path in contents(run).keys() - before.keys()} == {"evaluations.jsonl"}
     assert all(contents(run)[name] == before[name] for name in before if name.parts[0] != "checkpoints")
     assert not onward_cli("eval", run, "--watch").out
@@ -130,10 +130,10 @@ def test_a_watcher_that_retention_outruns_takes_the_newest_and_keeps_its_patienc
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--watch --checkpoint best", "takes every checkpoint in turn"),
-        ("--log x.jsonl", "go with --watch"),
+        ("--watch --checkpoint best", "--watch evaluates every checkpoint"),
+        ("--log x.jsonl", "only apply with --watch"),
         ("--watch --patience 5", "--patience: '5' counts steps"),
-        ("--watch --log run/metrics.jsonl", "that is new, or that --watch wrote"),
+        ("--watch --log run/metrics.jsonl", "a new .jsonl file, or one that --watch wrote"),
         ("--watch", "isn't an Onward run"),
     ],
 )

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -94,7 +95,7 @@ def test_code_gets_the_data_dir_and_a_file_named_on_the_command_line_stays_here(
     err = onward_cli(
         "train", project / "own.yaml", "data.eval.val=null", "duration=1", "--data-dir", "second"
     ).err
-    assert "data.train gets the project's own" in err
+    assert re.search(r"data\.train uses .* from the project folder", err)
 
 
 MANAGED = {"platform": "tpu", "mirror_dir": "s3://bucket/runs"}
@@ -105,28 +106,37 @@ MANAGED = {"platform": "tpu", "mirror_dir": "s3://bucket/runs"}
     [
         (
             {"platform": "tpu"},
-            "envs.yaml, line 3: lab.platform: it asks for a TPU, but JAX runs on the CPU here",
+            "envs.yaml, line 3: lab.platform: the environment requires a TPU, but JAX is using the CPU",
         ),
         ({"out_dirs": "x"}, "line 3: lab.out_dirs: unknown key. Did you mean 'out_dir'?"),
-        ({"out_dir": "s3://bucket"}, "Give the URL as mirror_dir"),
+        ({"out_dir": "s3://bucket"}, "To upload runs to that URL, set mirror_dir"),
         ({"devices": "all"}, "lab.devices: expected a number or a list"),
         ({"overrides": {"optimiser.lr": 1}}, "envs.yaml, line 4: optimiser: unknown key"),
         ({"launcher": "slrum"}, "Did you mean 'slurm'?"),
-        ({"launcher": {"name": "slurm", "signal": "USR1"}}, "lab.launcher.signal: Onward sets this itself"),
+        (
+            {"launcher": {"name": "slurm", "signal": "USR1"}},
+            "lab.launcher.signal: Onward sets this option itself",
+        ),
         ({"launcher": {"name": "slurm", "comment": "a\ntouch ran"}}, "one line of text"),
-        ({"launcher": {"name": "slurm", "--x y": 1}}, "an option of sbatch's, without its dashes"),
+        ({"launcher": {"name": "slurm", "--x y": 1}}, "an sbatch option, without its leading dashes"),
         ({"launcher": {"name": "slurm", "time": "1:30"}}, "2 minutes must be shorter than the job's time"),
         (
             {"launcher": "slurm"},
             "`sbatch` isn't on the PATH. Run this on a login node. To train on this machine",
         ),
         ({"launcher": {}}, "expected the scheduler's name"),
-        ({"launcher": "skypilot"}, "Add mirror_dir"),
+        ({"launcher": "skypilot"}, "Add one to the environment, for example mirror_dir"),
         ({"launcher": "skypilot", "platform": "cpu", "mirror_dir": "bucket"}, "would be lost with it"),
         ({"launcher": {"name": "skypilot", "resources": {"use_spot": True}}} | MANAGED, "from launcher.spot"),
-        ({"launcher": "skypilot", "mirror_dir": "s3://bucket"}, "lab.platform: it decides which JAX"),
-        ({"launcher": "skypilot"} | MANAGED, "it asks for no TPU. Add accelerators"),
-        ({"launcher": {"name": "skypilot", "cluster": "mine", "spot": False}}, "no effect on a cluster"),
+        (
+            {"launcher": "skypilot", "mirror_dir": "s3://bucket"},
+            "lab.platform: a managed job needs this setting",
+        ),
+        ({"launcher": "skypilot"} | MANAGED, "no TPU is requested. Add one, for example accelerators"),
+        (
+            {"launcher": {"name": "skypilot", "cluster": "mine", "spot": False}},
+            "no effect on an existing cluster",
+        ),
         ({"launcher": {"name": "skypilot", "cluster": "--down"}}, "lab.launcher.cluster"),
     ],
     ids=str,

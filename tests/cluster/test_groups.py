@@ -49,7 +49,7 @@ def test_sigterm_to_any_one_saves_one_step_and_only_loopback_is_used(left_alone,
     err = finish(supervisor, 143)[1]
     (stop,) = record_of(folder / "run")["starts"]
     assert stop["state"] == "interrupted" and saved_steps(folder / "run")[-1] == stop["to_step"] < 60
-    assert "To go on: onward resume run --processes=2" in err
+    assert "To resume: onward resume run --processes=2" in err
     assert_gone(processes)
     (folder / "order-1").unlink()
     finish(start(sys.executable, "-m", "onward", "resume", "run", "--processes=2", cwd=folder))
@@ -67,9 +67,9 @@ def test_a_group_whose_processes_are_killed_is_restarted_and_ends_with_the_same_
     err = finish(supervisor)[1]
     for said in (
         "Process 1 was killed by SIGKILL",
-        "Restart 1 of 2 in 1 s",
+        "Restarting from the latest checkpoint in 1 s (restart 1 of 2)",
         "Process 0 was killed",
-        "Restart 2 of 2 in 2 s",
+        "Restarting from the latest checkpoint in 2 s (restart 2 of 2)",
     ):
         assert said in err
     assert [start["from_step"] > 0 for start in record_of(folder / "run")["starts"]] == [False, True, True]
@@ -80,8 +80,8 @@ def test_a_group_whose_processes_are_killed_is_restarted_and_ends_with_the_same_
     ("order", "said"),
     [
         ("raise", ["In process 1: Traceback", "OSError: the disk hiccuped", "Process 1 failed with code 1"]),
-        ("9999", ["stalled for 20 seconds. Process 1 is in jitter", "Process 0 is in no code of yours"]),
-        (signal.SIGSTOP, ["so ended: process 1"]),
+        ("9999", ["no progress for 20 seconds. Process 1 is in jitter", "Process 0 is in library code"]),
+        (signal.SIGSTOP, ["Stopping the processes that are still running: 1"]),
     ],
 )
 def test_when_one_fails_or_stalls_all_end_with_a_reason(order, said, folder):
@@ -114,7 +114,7 @@ def test_a_bad_config_and_divergence_are_said_once_and_never_retried(folder):
     members(folder, supervisor)
     (folder / "order-1").write_text("nan")
     err = finish(supervisor, 1)[1]
-    assert err.count("The field 'x' is not finite") == 1 and "Restart" not in err
+    assert err.count("The field 'x' is NaN or infinite") == 1 and "Restart" not in err
     (stop,) = record_of(folder / "run")["starts"]
     assert stop["state"] == "failed" and saved_steps(folder / "run")[-1] == stop["to_step"]
 

@@ -84,10 +84,10 @@ def test_processes_on_one_host_divide_its_gpus(on_host, devices, visible, own):
         ("--devices all", "expected a number such as 4, or a list"),
         ("--devices 0", "expected a number such as 4"),
         ("--devices 99999", "over the limit of 1,024"),
-        ("--processes 999", "256 at most"),
+        ("--processes 999", "at most 256 processes"),
         ("--coordinator 127.0.0.1:9", "give all of --coordinator"),
         ("--coordinator 127.0.0.1 --processes 2 --process-id 0", "expected process 0's HOST:PORT"),
-        ("--coordinator 127.0.0.1:9 --processes 2 --process-id 2", "count from 0 to 1"),
+        ("--coordinator 127.0.0.1:9 --processes 2 --process-id 2", "from 0 to 1, but got 2"),
         ("--devices 3", "data.batch_size: A batch of 8 doesn't divide among 3 devices. Use 6 or 9."),
     ],
 )
@@ -110,7 +110,7 @@ def test_a_gpus_memory_is_taken_as_needed_up_to_the_cap(project, onward_cli, mon
 
 
 def test_tasks_that_would_each_start_a_group_are_refused():
-    with pytest.raises(UsageError, match="has started 2 tasks"):
+    with pytest.raises(UsageError, match="has already started 2 tasks"):
         find_group(
             ProcessLayout(processes=2),
             {"SKYPILOT_NODE_IPS": "a b", "SKYPILOT_NODE_RANK": "0", "JAX_PLATFORMS": "cpu"},
@@ -145,7 +145,7 @@ def test_without_one_of_them_a_local_group_is_refused_before_it_listens(name, mo
     monkeypatch.setattr(socket, "create_server", listen)
     monkeypatch.setattr(jax.distributed, "initialize", listen)
     monkeypatch.delattr(name)
-    message = f"loopback only.*{name.rpartition('.')[2]}.*Install an older JAX"
+    message = f"loopback interface only.*{name.rpartition('.')[2]}.*Install an older JAX"
     with pytest.raises(UsageError, match=message):
         join.join(GroupSpec("127.0.0.1:9", 2, 0), ProcessLayout(), stall_seconds=60)
 

@@ -43,7 +43,7 @@ def test_a_released_run_goes_on_with_what_it_learnt_from_its_data(kind, onward_c
     fixture = shutil.copytree(ROOT / f"tests/fixtures/format-2-{kind}", tmp_path / kind)
     expected = [json.loads(line) for line in (fixture / "left-alone.jsonl").read_text().splitlines()]
     err = onward_cli("resume", fixture / "run").err
-    assert "going on from step 7" in err and "Changed from step" not in err
+    assert "resuming from step 7" in err and "Changed from step" not in err
     tolerance = 1e-2 if kind == "stream" else 1e-3  # It computes in float16.
     assert logged(fixture / "run") == [pytest.approx(row, rel=tolerance) for row in expected]
 

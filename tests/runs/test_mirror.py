@@ -163,7 +163,7 @@ def test_an_outage_stops_no_training_and_is_made_up_for(tmp_path, url, monkeypat
     outage(monkeypatch, lambda: down.is_set() and not failures.append(1))
     fit(tmp_path / "run", url, callbacks=[weather])
     err = capsys.readouterr().err
-    assert err.count("Training goes on") == err.count("up to date again") == 1
+    assert err.count("Training continues") == err.count("up to date again") == 1
     assert status_at(url) == status_at(tmp_path / "run")
 
 
@@ -176,7 +176,7 @@ def test_an_unreachable_mirror_stops_an_empty_disk_and_not_one_with_a_checkpoint
         outage(patch)
         for out, fresh in (("empty", False), ("run", True)):
             with pytest.raises(
-                onward.CheckpointError, match=r"can't be reached .*no route.* won't start it anew"
+                onward.CheckpointError, match=r"can't be reached .*no route.* won't start from scratch"
             ):
                 fit(tmp_path / out, url, fresh=fresh)
         assert contents(tmp_path) == before
@@ -194,7 +194,7 @@ def test_a_stopped_run_gives_up_on_an_upload_that_hangs(tmp_path, url, monkeypat
             fit(tmp_path / "run", url, 10**6, wait="0.3 seconds", time_limit="0.1 seconds")
     finally:
         released.set()
-    assert "The upload was given 0.3 seconds" in capsys.readouterr().err
+    assert "The upload didn't finish within 0.3 seconds" in capsys.readouterr().err
 
 
 def test_fresh_retires_the_mirrored_run_from_any_disk(tmp_path, url):
@@ -206,7 +206,7 @@ def test_fresh_retires_the_mirrored_run_from_any_disk(tmp_path, url):
         1,
     ]
     before = contents(tmp_path)
-    with pytest.raises(onward.UsageError, match="holds another run than"):
+    with pytest.raises(onward.UsageError, match="holds a different run from"):
         fit(tmp_path / "old", url, 15)
     assert contents(tmp_path) == before
 
@@ -219,7 +219,7 @@ def test_a_mirror_with_other_settings_or_of_another_project_is_refused_before_an
     before = contents(tmp_path)
     for folder in ("here", "empty"):
         with pytest.raises(
-            onward.UsageError, match=r"(?s)The run at file:.* other settings.*and checkpoint.mirror"
+            onward.UsageError, match=r"(?s)The run at file:.* different settings.*and checkpoint.mirror"
         ):
             fit(tmp_path / folder, url, 12)
     assert contents(tmp_path) == before
@@ -238,7 +238,7 @@ def test_the_mirror_mends_the_disk_and_keeps_what_the_disk_has_damaged(tmp_path,
     fit(run, url, 12)
     assert onward.load_weights(url, 9)
     shutil.rmtree(*tmp_path.glob("mirror/checkpoints/9-*"))
-    with pytest.raises(onward.CheckpointError, match="has lost step 9"):
+    with pytest.raises(onward.CheckpointError, match="step 9 is missing from the mirror"):
         onward.load_weights(url, 9)
 
 
@@ -253,7 +253,7 @@ def test_a_machine_that_was_replaced_stops_writing(tmp_path, url, capsys):
         pass
 
     fit(tmp_path / "old", url, 12, callbacks=[replace])
-    assert "Another machine has gone on with the run" in capsys.readouterr().err
+    assert "Another machine has resumed the run" in capsys.readouterr().err
     assert status_at(url) == status_at(tmp_path / "new")
 
 
@@ -261,7 +261,7 @@ def test_a_damaged_checkpoint_in_the_mirror_is_passed_over(tmp_path, url, capsys
     fit(tmp_path / "first", url)
     next((tmp_path / "mirror").glob("checkpoints/12-*/arrays-*/**/d/*")).unlink()
     fit(tmp_path / "second", url)
-    assert "Going on from step 9 instead" in capsys.readouterr().err
+    assert "Resuming from step 9 instead" in capsys.readouterr().err
     assert outcome(tmp_path / "second") == outcome(tmp_path / "first")
     assert onward.load_weights(url)["w"].tolist() == onward.load_weights(tmp_path / "first")["w"].tolist()
 
@@ -292,7 +292,7 @@ def test_a_silent_mirror_shows_its_run_as_killed(tmp_path, url, monkeypatch):
         ("{tmp}/run/copy", "overlaps the run's own folder"),
         ("s4://bucket/run", "can't be opened. Protocol not known: s4. Write it like s3://"),
         ("{tmp}/newer", "has run format 99"),
-        ("{tmp}/hostile", r"mirror.json is damaged \(../x leads out of the run"),
+        ("{tmp}/hostile", r"mirror.json is damaged \(../x points outside the run"),
     ],
 )
 def test_a_place_that_is_no_mirror_is_refused_and_left_alone(place, message, tmp_path):
@@ -318,10 +318,13 @@ def test_the_commands_take_a_mirror_and_a_fork_leaves_it_alone(project, onward_c
     assert contents(tmp_path / "mirror") == before
     for command in (["status"], ["eval", "--checkpoint", "5"]):
         assert onward_cli(*command, url, "--json").out == onward_cli(*command, "run", "--json").out
-    assert "is a mirror. Repeat" in onward_cli("resume", url, code=2).err
+    assert (
+        "is a mirror, and `onward resume` needs a local run folder. Repeat"
+        in onward_cli("resume", url, code=2).err
+    )
     assert "holds no mirrored run" in onward_cli("status", f"{url}-typo", code=2).err
     assert (
-        "s3://bucket/run isn't a folder"
+        "s3://bucket/run is a URL or a mirror"
         in onward_cli("train", project, "--out", "s3://bucket/run", code=2).err
     )
     shutil.copy(project / "config.yaml", project / "other.yaml")

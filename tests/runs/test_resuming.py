@@ -82,7 +82,7 @@ def test_steps_made_outside_the_run_are_dropped_aloud(run, capsys):
     trainer = fit(run)
     trainer.step(blobs(8))
     assert fit(run, trainer).steps_done == 12
-    assert "was at step 13, and goes back to the run's step 12" in capsys.readouterr().err
+    assert "was at step 13, and is reset to the run's checkpoint at step 12" in capsys.readouterr().err
 
 
 def test_a_finished_run_makes_no_update(run, compilations):
@@ -117,7 +117,7 @@ def test_a_schedule_may_change_only_with_the_duration_and_then_gets_a_notice(tmp
     with pytest.raises(onward.UsageError, match=r"optimizer\.lr"):
         fit(tmp_path, cosine(20))
     assert fit(tmp_path, cosine(20), duration=20).steps_done == 20
-    assert "its rate follows a schedule" in capsys.readouterr().err
+    assert "its learning rate follows a schedule" in capsys.readouterr().err
 
 
 def test_a_moved_boundary_another_peak_or_another_argument_of_the_loss_is_refused(tmp_path):
@@ -223,7 +223,7 @@ def test_a_damaged_checkpoint_is_set_aside_even_when_the_run_had_finished(damage
     with pytest.raises(onward.CheckpointError, match="12 is damaged"):
         onward.load_weights(run, 12)
     fit(run)
-    assert "Going on from step 8 instead" in capsys.readouterr().err
+    assert "Resuming from step 8 instead" in capsys.readouterr().err
     assert_same_run(run, finished_once)
     assert (run / "damaged/12-1").is_dir()
     assert onward.load_weights(run).keys() == {"w", "b"}
@@ -242,7 +242,7 @@ def test_with_no_whole_checkpoint_it_stops_every_time(run, lose):
         lose(run / "checkpoints" / str(step))
     before = contents(run)
     for _ in range(2):
-        with pytest.raises(onward.CheckpointError, match="no whole checkpoint"):
+        with pytest.raises(onward.CheckpointError, match="no intact checkpoint"):
             fit(run)
     assert contents(run) == before
 

@@ -62,7 +62,7 @@ def test_a_best_whose_save_failed_is_saved_on_resume_and_costs_no_older_one(tmp_
 
 def test_nan_is_never_best(tmp_path):
     fit(tmp_path, [NAN, NAN], checkpoint={"best": "loss"})
-    with pytest.raises(onward.UsageError, match="no best checkpoint"):
+    with pytest.raises(onward.UsageError, match="no intact best checkpoint"):
         onward.load_weights(tmp_path, "best")
 
 
@@ -107,7 +107,7 @@ def test_a_run_that_a_callback_stopped_says_how_to_train_on(tmp_path, capsys):
         return trainer.steps_done
 
     assert fit_with([lambda run: run.stop()], duration=10) == fit_with([], duration=10) == 5
-    assert "raise the duration and use accept_changes" in capsys.readouterr().err
+    assert "increase the duration and use accept_changes" in capsys.readouterr().err
     assert fit_with([], duration=11, accept_changes=True) == 11
 
 
@@ -125,4 +125,4 @@ def test_ending_off_the_period_uses_no_patience(tmp_path):
 
 def test_watching_a_metric_that_no_callback_returns_gets_a_warning(tmp_path, capsys):
     fit(tmp_path, [1, 2], checkpoint={"best": "los/loss"}, verbose=0)
-    assert "watches 'los/loss', which nothing has logged" in capsys.readouterr().err
+    assert "monitors 'los/loss', but no such metric has been logged" in capsys.readouterr().err

@@ -116,5 +116,5 @@ def test_an_empty_disk_never_starts_anew_without_its_server_or_its_bucket(s3, tm
     folder = copy_project(tmp_path)
     for url, variables in ((URL, settings_for(free_port())), ("s3://misspelt/first", s3[1])):
         err = finish(train(folder, f"checkpoint.mirror={url}", env=variables), 1)[1]
-        assert "can't be reached" in err and "won't start it anew" in err and "Traceback" not in err
+        assert "can't be reached" in err and "won't start from scratch" in err and "Traceback" not in err
         assert not (folder / "run").exists()

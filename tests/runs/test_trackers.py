@@ -65,7 +65,7 @@ def test_a_failing_tracker_ends_no_training_and_is_made_up_for(tracker, tmp_path
     tracker.on_send = lambda step: step < 4 or 1 / 0
     fit(tmp_path / "run", 8)
     err = capsys.readouterr().err
-    assert err.count("mlflow failed (ZeroDivisionError") == err.count("mlflow is behind the run") == 1
+    assert err.count("mlflow failed (ZeroDivisionError") == err.count("mlflow hasn't received all") == 1
     fit(tmp_path / "untracked", 8, mlflow=False)
     assert fingerprint_of(tmp_path / "run") == fingerprint_of(tmp_path / "untracked")
     tracker.on_send = lambda step: None
@@ -80,14 +80,14 @@ def test_a_tracker_that_hangs_holds_up_neither_the_steps_nor_the_end(tracker, tm
         assert len(fit(tmp_path, 8)) == 4 and not tracker.sent
     finally:
         released.set()
-    assert "is behind the run" in capsys.readouterr().err
+    assert "hasn't received all of the run's logs" in capsys.readouterr().err
 
 
 def test_a_missing_package_or_folder_is_found_before_training(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "mlflow", None)
     with pytest.raises(onward.UsageError, match=r"log\.mlflow: this tracker needs mlflow.*\[mlflow\]"):
         fit(tmp_path / "run", 2)
-    with pytest.raises(onward.UsageError, match=r"log\.wandb: it needs a run folder"):
+    with pytest.raises(onward.UsageError, match=r"log\.wandb: this option needs a run folder"):
         line_trainer().fit(blobs(), batch_size=8, duration=1, log={"wandb": True})
     assert not (tmp_path / "run").exists()
 
@@ -145,7 +145,7 @@ def tracked(folder, log, reading):
         own | quiet | {"WANDB_BASE_URL": "http://127.0.0.1:9", "HOME": str(folder), "PYTHONPATH": str(ROOT)}
     )
     err = finish(start(sys.executable, "-c", TRAIN + reading, json.dumps(log), cwd=folder, env=variables))[1]
-    assert "failed" not in err and "behind" not in err, err
+    assert "failed" not in err and "hasn't received" not in err, err
     losses = [[row["step"], row["train/loss"]] for row in logged(folder / "run") if "train/loss" in row]
     return json.loads((folder / "seen.json").read_text()), losses
 

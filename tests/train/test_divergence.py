@@ -65,7 +65,7 @@ def test_by_default_it_stops_explains_and_saves_the_last_good_state(step, tmp_pa
         message = str(caught.value)
         assert f"diverged at step {step}." in message
         assert "the loss, and the gradient of head/bias, head/kernel" in message
-        assert f"'x' is not finite in these examples: {examples[0]}." in message
+        assert f"'x' is NaN or infinite in these examples: {examples[0]}." in message
         assert ", ".join(map(str, sorted(examples))) in message
         assert (saved_steps(tmp_path), record_of(tmp_path)["state"]) == ([step - 1], "failed")
     good, restored = net_trainer(), net_trainer()
@@ -89,9 +89,17 @@ def test_updates_queued_behind_a_bad_one_change_nothing():
 @pytest.mark.parametrize(
     ("loss", "optimizer", "message"),
     [
-        (lambda model, batch: jnp.sqrt(model["b"]), optax.clip(1.0), "Not finite: the gradient of b."),
+        (
+            lambda model, batch: jnp.sqrt(model["b"]),
+            optax.clip(1.0),
+            "NaN or infinite values were found in the gradient of b.",
+        ),
         (lambda model, batch: jnp.take(model["w"], batch["y"] + 3), optax.sgd(1), "Check the labels"),
-        (regress, onward.optimizer("sgd", lambda step: step**-0.5), "step 1. Not finite: the learning rate."),
+        (
+            regress,
+            onward.optimizer("sgd", lambda step: step**-0.5),
+            "step 1. NaN or infinite values were found in the learning rate.",
+        ),
     ],
 )
 def test_a_finite_loss_can_still_diverge(loss, optimizer, message):
@@ -105,7 +113,7 @@ def test_weights_that_the_optimizer_spoils_are_never_saved(nonfinite, every, tmp
     spoiler = optax.scale_by_schedule(lambda count: jnp.where(count == 3, jnp.nan, -0.01))
     options = {"checkpoint": {"every": every}, "nonfinite": nonfinite, **QUIET}
     with pytest.raises(
-        onward.NonFiniteError, match=r"the optimizer made weights that are not finite: b, w\."
+        onward.NonFiniteError, match=r"the optimizer made these weights NaN or infinite: b, w\."
     ):
         line_trainer(optimizer=spoiler).fit(blobs(), duration=9, out=tmp_path, **options)
     assert (saved_steps(tmp_path), record_of(tmp_path)["state"]) == ([every], "failed")
@@ -117,7 +125,9 @@ def test_a_buffer_that_overflows_under_a_finite_loss_is_not_kept():
 
     trainer = line_trainer(loss, state={"least": np.inf, "mean": 0.0})
     trainer.step({"x": np.zeros(8)})
-    with pytest.raises(onward.NonFiniteError, match="Not finite: the new value of state/mean"):
+    with pytest.raises(
+        onward.NonFiniteError, match="NaN or infinite values were found in the new value of state/mean"
+    ):
         trainer.fit({"x": np.full(8, 1e3)}, duration=2, **QUIET)
     assert trainer.state == {"least": 1, "mean": 1}
 
@@ -148,7 +158,7 @@ def test_skipping_advances_the_data_and_the_schedule_and_nothing_else(tmp_path, 
     assert [row["train/loss"] for row in logged(tmp_path)] == pytest.approx(
         [np.mean(losses[:3]), np.mean(losses[3:])], 1e-4
     )
-    assert "skipped: step 2, 3" in capsys.readouterr().err
+    assert "Skipped step 2, 3, because" in capsys.readouterr().err
 
 
 def test_the_limit_in_a_row_holds_across_a_restart(tmp_path):

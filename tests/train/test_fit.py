@@ -99,7 +99,7 @@ def fails_in_evaluation(model, batch, training):
 @pytest.mark.parametrize(
     ("loss", "val", "error", "message"),
     [
-        (fails_in_evaluation, blobs(8), ZeroDivisionError, "evaluation set 'val' before training"),
+        (fails_in_evaluation, blobs(8), ZeroDivisionError, "evaluation dataset 'val' before training"),
         (lambda model, batch: batch["x"].reshape(8, 4) @ model["w"], blobs(20), TypeError, "reshape"),
         (regress, {"x": blobs()["x"]}, onward.UsageError, "eval.val: the data has no field 'y'"),
         (
@@ -131,7 +131,7 @@ def test_a_callback_comes_after_log_and_evaluation_and_before_the_save(tmp_path)
         for forbidden in (lambda: setattr(run, "step", 0), lambda: run.metrics.clear()):
             with pytest.raises(AttributeError):
                 forbidden()
-        with pytest.raises(onward.UsageError, match="during its own fit"):
+        with pytest.raises(onward.UsageError, match="while its fit is running"):
             trainer.step(blobs(8))
         return {"bleu": np.float32(run.step / 4)}
 
@@ -191,15 +191,15 @@ def test_tensorboard_can_be_switched_off_and_nan_is_logged_as_null(tmp_path):
         ({"log": {"evry": 5}}, "log.evry: unknown key. Did you mean 'every'"),
         ({"log": "5 steps"}, "log: expected a mapping with keys such as every"),
         ({"checkpoint": {"keep": 0}}, "checkpoint.keep: expected greater"),
-        ({"checkpoint": {"keep": 1}, "out": None}, "checkpoint: it needs a run folder"),
+        ({"checkpoint": {"keep": 1}, "out": None}, "checkpoint: this option needs a run folder"),
         ({"checkpoint": {"best": "val/mystery"}}, "lower or higher is better"),
         ({"checkpoint": {"best": "loss"}}, "no metric named 'loss'. Did you mean 'val/loss'"),
         ({"early_stopping": "test/loss"}, "early_stopping: the run logs no metric named 'test/loss'"),
         ({"nonfinite": "ignore"}, "expected 'stop' or 'skip'"),
         ({"time_limit": 60}, "time_limit: 60 counts steps"),
-        ({"eval": blobs()}, "looks like a field, not a set"),
-        ({"eval": [blobs()]}, "Give each set a name"),
-        ({"eval": {"train": blobs()}}, "'train' can't name a set"),
+        ({"eval": blobs()}, "looks like a field of a dataset, not a dataset"),
+        ({"eval": [blobs()]}, "Give each evaluation dataset a name"),
+        ({"eval": {"train": blobs()}}, "'train' isn't a valid name"),
         ({"eval": {"val": onward.EvalSet(blobs(), every="often")}}, "eval.val.every: expected a number"),
         ({"callbacks": [lambda: None]}, r"callbacks.0: .* must take \(run\) first"),
         ({"verbose": 3}, "verbose: expected 0, 1 or 2"),
@@ -217,8 +217,8 @@ def test_mistakes_are_explained_before_anything_is_written(options, message, tmp
     [
         (True, "call run.stop"),
         ({"step": 1}, "another name"),
-        ({"texts": ["a"]}, "one number"),
-        ({"v": [1, 2]}, "one number"),
+        ({"texts": ["a"]}, "a single number"),
+        ({"v": [1, 2]}, "a single number"),
     ],
 )
 def test_a_bad_result_from_a_callback_is_explained(result, message):

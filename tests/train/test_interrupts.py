@@ -79,7 +79,7 @@ def test_work_that_was_cut_short_runs_again(during, step, error, tmp_path, capsy
     assert record_of(tmp_path / "cut")["state"] == ("interrupted" if error is SystemExit else "failed")
     if error is SystemExit:
         assert caught.value.code == 143
-        assert "same arguments to go on" in capsys.readouterr().err
+        assert "To resume, call fit with the same arguments" in capsys.readouterr().err
     fit(tmp_path / "cut", cut=False), fit(tmp_path / "straight", cut=False)
     assert logged(tmp_path / "cut") == logged(tmp_path / "straight")
     assert steps_with(logged(tmp_path / "cut"), "called") == [5, 10]

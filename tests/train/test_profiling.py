@@ -91,7 +91,7 @@ def test_time_goes_to_the_part_that_spent_it(tmp_path, monkeypatch):
 def test_a_trace_that_cannot_start_or_is_cut_short_harms_nothing(tmp_path, capsys):
     with jax.profiler.trace(str(tmp_path / "users")):
         fit(line_trainer(), tmp_path / "busy", profile="2-3")
-    assert capsys.readouterr().err.count("The profile failed, and training goes on") == 1
+    assert capsys.readouterr().err.count("Profiling failed, but training continues") == 1
     with pytest.raises(ZeroDivisionError):
         fit(
             line_trainer(), tmp_path / "cut", Examples(blobs(), lambda reads: 1 / (40 - reads)), profile="2-9"

@@ -140,12 +140,14 @@ def check_structure(folder: Path, saved: Mapping[str, Any], current: Mapping[str
 
     names = sorted({*saved, *current}, key=lambda name: (not name.startswith(MODEL), name))
     clashes = [
-        f"{name} is {show(saved, name)} there and {show(current, name)} here"
+        f"{name} is {show(saved, name)} in the checkpoint but {show(current, name)} in the trainer"
         for name in names
         if show(saved, name) != show(current, name)
     ]
     if clashes:
-        raise UsageError(f"The checkpoint {folder} doesn't fit this trainer: {listing(clashes, 3)}. {repair}")
+        raise UsageError(
+            f"The checkpoint {folder} doesn't match this trainer: {listing(clashes, 3)}. {repair}"
+        )
 
 
 def fingerprint(arrays: Mapping[str, np.ndarray]) -> str:

@@ -60,7 +60,7 @@ class Manifest:
         except (ValueError, KeyError, TypeError):
             intact = False
         if not intact:
-            raise damaged(folder, f"{MANIFEST_NAME} was altered or cut short")
+            raise damaged(folder, f"{MANIFEST_NAME} was altered or truncated")
         check_format(body, folder)
         manifest = cls(**body)
         manifest.verify(folder, contents=False)

@@ -45,8 +45,8 @@ def _write_alone(folder: Path, arrays: dict[str, np.ndarray], process: int) -> N
     import orbax.checkpoint as ocp
 
     if process != 0:  # Orbax would leave the arrays out, and report success.
-        repair = "Train on the whole group's devices, or start this process without jax.distributed."
-        raise RuntimeError(f"of a jax.distributed group, only process 0 can save. {repair}")
+        repair = "Train on the devices of all processes, or start this process without jax.distributed."
+        raise RuntimeError(f"in a jax.distributed run, only process 0 can save. {repair}")
     alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
     handler = ocp.PyTreeCheckpointHandler(
         multiprocessing_options=alone, use_compression=False, use_zarr3=True

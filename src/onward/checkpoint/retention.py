@@ -66,10 +66,12 @@ class Watched(Settings):
         words = set(re.split(r"[^a-z0-9]+", name.lower()))
         modes = [mode for mode, known in {"min": _LOWER, "max": _HIGHER}.items() if words & known]
         if len(modes) != 1:
-            problem = f"the name {self.metric!r} doesn't say whether lower or higher is better."
+            problem = f"Onward can't tell from the name {self.metric!r} whether lower or higher is better."
             near = None if modes else nearest(name, _LOWER | _HIGHER)
             guess = f" Did you mean {group + slash + near!r}?" if near else ""
-            raise UsageError(f"{problem} Write {{metric: {self.metric}, mode: min}}, or max.{guess}")
+            raise UsageError(
+                f"{problem} Write {{metric: {self.metric}, mode: min}}, or use mode: max.{guess}"
+            )
         return self.model_copy(update={"mode": modes[0]})
 
     def improves(self, value: float, score: Score | None, margin: float = 0.0) -> bool:

@@ -22,13 +22,13 @@ def read_safetensors(path: Path, key: str) -> dict[str, np.ndarray]:
         with path.open("rb") as file:
             start = file.read(max(map(len, _OTHER_FORMATS)))
     except OSError as error:
-        raise UsageError(f"{path} can't be read: {error.strerror}. Mend its permissions.", key) from None
+        raise UsageError(f"{path} can't be read: {error.strerror}. Check its permissions.", key) from None
     try:
         return safetensors.numpy.load_file(path)
     # An unknown dtype raises one of the last two.
     except (safetensors.SafetensorError, AttributeError, TypeError) as error:
         repairs = (repair for mark, repair in _OTHER_FORMATS.items() if start.startswith(mark))
-        repair = next(repairs, "If it was cut short, copy or download it again.")
+        repair = next(repairs, "If the file is truncated, copy or download it again.")
         raise UsageError(f"{path} can't be read as safetensors ({error}). {repair}", key) from None
 
 

@@ -68,9 +68,12 @@ def evaluate(
     overrides = common.with_data_dir(overrides, data_dir)
     chosen = read_devices(devices)
     if watch and (per_example or checkpoint != "latest"):
-        raise UsageError("--watch takes every checkpoint in turn. Remove --checkpoint and --per-example.")
+        raise UsageError(
+            "--watch evaluates every checkpoint, so it can't be combined with --checkpoint or "
+            "--per-example. Remove them, or remove --watch."
+        )
     if not watch and (log or patience):
-        raise UsageError("--log and --patience go with --watch. Add it, or remove them.")
+        raise UsageError("--log and --patience only apply with --watch. Add --watch, or remove them.")
 
     from onward.config import trained
     from onward.tools.watch import Watcher

@@ -102,8 +102,8 @@ def run(
         environ["JAX_PLATFORMS"] = "cpu"
     spec = find_group(layout, environ)
     if any(job.config.gpu_memory != config.gpu_memory for job, _ in trainings):
-        problem = "The configs differ in gpu_memory, which holds for a whole process."
-        raise UsageError(f"{problem} Train them apart.")
+        problem = "The configs set different values of gpu_memory, which applies to the whole process."
+        raise UsageError(f"{problem} Train them with separate commands.")
     if supervisor_pid:
         end_with(int(supervisor_pid))
     if spec is None:  # In a group, the others would find the leader's lock.
@@ -180,7 +180,7 @@ def _run_as_member(work: Callable[["ProcessGroup"], int], group: "ProcessGroup",
     except BaseException as error:
         if is_lost_peer(error):
             if group.is_leader or not is_supervised:
-                write_error(f"Error: Process {group.index} stops, since {LOST_PEER}.")
+                write_error(f"Error: Process {group.index} is stopping because {LOST_PEER}.")
             exit_now(LOST_A_PEER if is_supervised else 1)
         text, code = describe_failure(error)
         if group.is_leader:

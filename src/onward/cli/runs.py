@@ -106,7 +106,7 @@ def report(
     found = find_runs(places)
     with writing(out):
         if out.is_dir() or (out.exists() and not page.is_report(out)):
-            raise UsageError(f"--out {out} exists, and is no report of Onward's. Choose another name.")
+            raise UsageError(f"--out {out} already exists and isn't an Onward report. Choose another name.")
     runs = []
     for place, name in zip(found, short_names(found), strict=True):
         try:
@@ -114,9 +114,9 @@ def report(
         except (OnwardError, OSError) as error:
             if place in places and isinstance(error, OnwardError):
                 raise
-            print_note(f"{error} It is left out.")
+            print_note(f"{error} This run is left out of the report.")
     if not runs:
-        raise UsageError("None of the runs can be read, so no page was written.")
+        raise UsageError("None of the runs can be read, so no report was written.")
     content = page.render(runs).encode(errors="replace")
     with writing(out):
         write_atomically(out, content)

@@ -99,8 +99,8 @@ def train(
     level = verbosity(quiet, verbose)
     configs, overrides = split_arguments(arguments)
     if not configs:
-        repair = "Try `onward train config.yaml`, or `onward init DIR` to make one."
-        raise UsageError(f"No config is given. {repair}")
+        repair = "Try `onward train config.yaml`, or create a starter project with `onward init DIR`."
+        raise UsageError(f"No config file was given. {repair}")
     if seed is not None:
         overrides.append(f"seed={seed}")
     overrides = common.with_data_dir(overrides, data_dir)
@@ -127,7 +127,7 @@ def train(
     if out:
         command.append(f"--out={out}")
     if dry_run:
-        print("# Nothing would be submitted. It would train on this machine, in:")
+        print("# No job would be submitted. Training would run on this machine, in:")
         for folder in folders:
             if str(folder).isprintable():
                 print(f"# {shlex.quote(str(folder))}")
@@ -149,7 +149,9 @@ def _run_folders(configs: list[Path], out: Path | None, out_dir: Path | None) ->
     for config in configs:
         folder = parent.expanduser() / run_name(config)
         if folder in owners:
-            raise UsageError(f"{owners[folder]} and {config} would both train in {folder}. Rename one.")
+            raise UsageError(
+                f"{owners[folder]} and {config} would both train in {folder}. Rename one of the configs."
+            )
         owners[folder] = config
     return list(owners)
 
@@ -158,7 +160,10 @@ def _check_mirrors_differ(configs: list[Path], mirrors: list[str | None]) -> Non
     owners: dict[str, Path] = {}
     for config, url in zip(configs, mirrors, strict=True):
         if url in owners:
-            repair = "Give each its own, as an environment's mirror_dir does."
+            repair = (
+                "Give each config its own checkpoint.mirror, or set mirror_dir in an environment in "
+                "envs.yaml."
+            )
             raise UsageError(f"{owners[url]} and {config} would both be mirrored to {url}. {repair}")
         if url:
             owners[url] = config
@@ -209,12 +214,14 @@ def resume(
     folder = RunFolder(run)
     layout = ProcessLayout(read_devices(devices), processes, coordinator, process_id, restarts or 0)
     if is_mirror(run):
-        repair = "Repeat the `onward train` command, which fetches it and goes on."
-        raise UsageError(f"{run} is a mirror. {repair}")
+        repair = "Repeat the original `onward train` command, which downloads the run and resumes it."
+        raise UsageError(f"{run} is a mirror, and `onward resume` needs a local run folder. {repair}")
     overrides = common.with_data_dir(overrides, data_dir)
     job = job_from_run(folder, overrides, exact_code=False)
     if start is not None and out is None:
-        raise UsageError(f"--from forks a new run, so that {run} loses nothing. Name its folder with --out.")
+        raise UsageError(
+            f"--from forks a new run, and leaves {run} unchanged. Give the new run's folder with --out."
+        )
     fork = None
     if out is not None:
         if out.resolve().is_relative_to(folder.path.resolve()):
@@ -306,7 +313,9 @@ def sweep(
     config, overrides = one_config(common.with_data_dir(arguments, data_dir))
     parent = (out or Path("runs", f"{run_name(config)}-sweep")).expanduser()
     if is_run(str(parent)):
-        raise UsageError(f"{parent} is a run, and can't hold others. Give --out another folder.")
+        raise UsageError(
+            f"{parent} is a run folder, so it can't contain the sweep's runs. Give --out another folder."
+        )
     trials = tool.plan_trials(overrides)
     trainings = []
     for trial in trials:
@@ -323,7 +332,7 @@ def sweep(
             launch.run(trainings, layout, [], None, fresh=fresh, accept_changes=accept_changes, verbose=level)
     except Interrupted:
         proviso = " without --fresh" if fresh else ""
-        common.print_note(f"To go on with the whole sweep, repeat its command{proviso}.")
+        common.print_note(f"To resume the whole sweep, repeat its command{proviso}.")
         raise
     outcomes = [tool.outcome_of(folder, start, scoring) for folder, start in before.items()]
     ranking = tool.rank(trials, outcomes, scoring.watched)

@@ -66,8 +66,11 @@ def find_group(layout: ProcessLayout, environ: Mapping[str, str]) -> GroupSpec |
         return spec
     tasks = _detect_group(environ)
     if tasks and tasks.size:
-        problem = f"the scheduler has started {tasks.size} tasks, and each would start a group of its own."
-        raise UsageError(f"--processes: {problem} Remove it, or ask for one task.")
+        problem = (
+            f"the scheduler has already started {tasks.size} tasks, and each would start processes of its "
+            "own."
+        )
+        raise UsageError(f"--processes: {problem} Remove --processes, or ask the scheduler for one task.")
     return None
 
 
@@ -145,7 +148,7 @@ def join(spec: GroupSpec, layout: ProcessLayout, stall_seconds: float) -> None:
         host, _, port = spec.coordinator.rpartition(":")
         _check_port(host if spec.is_local else "", int(port))
     where = f" at {spec.coordinator}" if spec.coordinator else ""
-    message = f"Waiting for the whole group to meet{where}."
+    message = f"Waiting for all processes to connect{where}."
     notice = threading.Timer(_SECONDS_BEFORE_NOTICE, Display(verbose=0).warn, [message])
     notice.daemon = True
     notice.start()
@@ -172,7 +175,7 @@ def _check_port(host: str, port: int) -> None:
         socket.create_server((host, port)).close()
     except OSError as error:
         problem = f"The coordinator can't listen on port {port}: {os.strerror(error.errno or 0)}."
-        raise OnwardError(f"{problem} Choose another, or end the process that has it.") from None
+        raise OnwardError(f"{problem} Choose another port, or stop the process that is using it.") from None
 
 
 def _keep_to_loopback() -> None:
@@ -196,9 +199,9 @@ def _import_jax_internals() -> tuple[Any, Callable[..., Any], Callable[..., Any]
         from jaxlib._jax import make_gloo_tcp_collectives
     except ImportError as error:
         raise UsageError(
-            "A group on one machine must listen on loopback only, and the installed JAX lacks a private "
-            f"name that Onward needs for that: {error}. Install an older JAX or a newer Onward, or train "
-            "in one process, with --devices N."
+            "A multi-process run on one machine must listen on the loopback interface only, but the "
+            f"installed JAX lacks a private API that Onward needs for that: {error}. Install an older JAX "
+            "or a newer Onward, or train in one process with --devices N."
         ) from None
     return global_state, make_cpu_client, make_gloo_tcp_collectives
 
@@ -210,8 +213,10 @@ def check_platform(wanted: str) -> None:
     found = jax.default_backend()
     if found == wanted:
         return
-    problem = f"it asks for a {wanted.upper()}, but JAX runs on the {found.upper()} here."
+    problem = (
+        f"the environment requires a {wanted.upper()}, but JAX is using the {found.upper()} on this machine."
+    )
     repair = "Set JAX_PLATFORMS=cpu."
     if wanted in JAX_REQUIREMENTS:
-        repair = f"Run it on a machine that has one, with {JAX_REQUIREMENTS[wanted]} installed."
+        repair = f"Train on a machine that has one, with {JAX_REQUIREMENTS[wanted]} installed."
     raise UsageError(f"{problem} {repair}", "platform")

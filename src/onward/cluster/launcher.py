@@ -60,7 +60,7 @@ class Launcher(Settings):
         options = dict(self.model_extra or {})
         for key in options:
             if key.replace("_", "-") in reserved:
-                raise UsageError("Onward sets this itself. Remove it.", f"launcher.{key}")
+                raise UsageError("Onward sets this option itself. Remove it.", f"launcher.{key}")
         return options
 
     def render(self, request: JobRequest) -> str:

@@ -22,17 +22,23 @@ class ProcessLayout:
     def __post_init__(self) -> None:
         if self.coordinator is None and self.process_id is None:
             if (self.processes or 1) > MAX_LOCAL_PROCESSES:
-                raise UsageError(f"--processes: one machine starts {MAX_LOCAL_PROCESSES} at most. Use fewer.")
+                raise UsageError(
+                    f"--processes: at most {MAX_LOCAL_PROCESSES} processes can be started on one machine. "
+                    "Use fewer."
+                )
             return
         if self.coordinator is None or self.process_id is None or self.processes is None:
             needed = "--coordinator HOST:PORT, --processes N and --process-id I"
-            raise UsageError(f"To join a group, give all of {needed}.")
+            raise UsageError(f"To join a multi-process run, give all of {needed}.")
         address = re.fullmatch(r"[^\s/]+:(\d{1,5})", self.coordinator)
         if not address or not 0 < int(address[1]) < 2**16:
             raise UsageError(f"--coordinator: expected process 0's HOST:PORT, but got {self.coordinator!r}.")
         if self.process_id >= self.processes:
             last = self.processes - 1
-            raise UsageError(f"--process-id: {self.processes} processes count from 0 to {last}.")
+            raise UsageError(
+                f"--process-id: with {self.processes} processes, expected a number from 0 to {last}, but "
+                f"got {self.process_id}."
+            )
 
     @property
     def local_processes(self) -> int:

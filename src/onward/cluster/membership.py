@@ -41,12 +41,12 @@ def _watch(group: ProcessGroup, limit: Span) -> None:
         time.sleep(min(1, limit.seconds / 10))
     main_frame = sys._current_frames()[threading.main_thread().ident or 0]
     frames = user_frames(traceback.extract_stack(main_frame))
-    where = "no code of yours"
+    where = "library code, not in your own"
     if frames:
         where = f"{frames[-1].name}, at {frames[-1].filename}, line {frames[-1].lineno}"
-    message = f"Error: The group has stalled for {limit}. Process {group.index} is in {where}."
+    message = f"Error: The run has made no progress for {limit}. Process {group.index} is in {where}."
     if group.is_leader:
-        message += " If a step, a callback or a save may take that long, raise stall_timeout."
+        message += " If a step, a callback or a save can take that long, increase stall_timeout."
     write_error(message)
     time.sleep(_SECONDS_FOR_OTHERS_TO_REPORT)  # The others are about to say where they are.
     exit_now(1)

@@ -48,7 +48,9 @@ class SkyPilot(Launcher):
         if self.cluster:
             for key in ("spot", "file_mounts"):
                 if key in self.model_fields_set:
-                    problem = "it has no effect on a cluster that exists. Remove it."
+                    problem = (
+                        "this setting has no effect on an existing cluster (launcher.cluster). Remove it."
+                    )
                     raise UsageError(problem, f"launcher.{key}")
             task["run"] = _lines("set -e", self.setup, _run_script(request, []))
         else:
@@ -93,17 +95,23 @@ def _mapping(given: dict[str, Any], key: str) -> dict[str, Any]:
 def _check_managed(request: JobRequest, resources: dict[str, Any]) -> None:
     if request.checkpoint.mirror is None:
         raise UsageError(
-            "a managed job's machines are released at its end, or sooner, and the run would go with them. "
-            "Add mirror_dir: s3://bucket/runs to the environment.",
+            "a managed job needs a mirror, because the run would be lost when its machines are released or "
+            "preempted. Add one to the environment, for example mirror_dir: s3://bucket/runs.",
             "launcher",
         )
     if "use_spot" in resources:
-        raise UsageError("Onward sets this from launcher.spot. Use that.", "launcher.resources.use_spot")
+        raise UsageError(
+            "Onward sets this option from launcher.spot. Set launcher.spot instead.",
+            "launcher.resources.use_spot",
+        )
     if request.platform is None:
-        raise UsageError("it decides which JAX is installed. Add it: cpu, gpu or tpu.", "platform")
+        raise UsageError(
+            "a managed job needs this setting to install the right build of JAX. Set it to cpu, gpu or tpu.",
+            "platform",
+        )
     if request.platform != "cpu" and _ACCELERATOR_KEYS.isdisjoint(resources):
         example = {"gpu": "A100:8", "tpu": "tpu-v6e-8"}[request.platform]
-        problem = f"it asks for no {request.platform.upper()}. Add accelerators: {example}, say."
+        problem = f"no {request.platform.upper()} is requested. Add one, for example accelerators: {example}."
         raise UsageError(problem, "launcher.resources")
 
 
@@ -124,7 +132,9 @@ def _run_script(request: JobRequest, overrides: list[str]) -> str:
     here = Path.cwd() if Path.cwd().is_relative_to(root) else root
     config = Path(os.path.abspath(request.config))
     if not config.is_relative_to(root):
-        raise UsageError(f"Only {root} is uploaded, and {request.config} is outside it. Move it there.")
+        raise UsageError(
+            f"Only {root} is uploaded, and {request.config} is outside it. Move the config into that folder."
+        )
     command = ["python", "-P", "-m", "onward", "train", f"./{os.path.relpath(config, here)}"]
     command += [*overrides, *request.arguments, f"--out={_remote_folder(request, here)}"]
     script = f"exec {shlex.join(command)}"

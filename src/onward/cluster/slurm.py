@@ -35,7 +35,7 @@ if [[ $code =~ ^(143|75)$ && $(squeue --noheader --jobs "$SLURM_JOB_ID" --format
     if (( ${{SLURM_RESTART_COUNT:-0}} < {requeues} )); then
         scontrol requeue "$SLURM_JOB_ID"
     else
-        echo "Not requeued: launcher.requeues is {requeues}. Submit it again to go on." >&2
+        echo "Not requeued: launcher.requeues is {requeues}. Submit the job again to resume." >&2
     fi
 fi
 exit $code
@@ -58,8 +58,10 @@ class Slurm(Launcher):
         seconds = round(self.warning.seconds or 0)
         given = {key.replace("_", "-"): value for key, value in self.scheduler_options(_RESERVED).items()}
         if not 1 <= seconds <= _LONGEST_WARNING or seconds >= _time_limit(given.get("time")):
-            problem = f"{self.warning} must be shorter than the job's time and than 18 hours."
-            raise UsageError(f"{problem} Change one of them.", "launcher.warning")
+            problem = f"{self.warning} must be shorter than the job's time limit, and shorter than 18 hours."
+            raise UsageError(
+                f"{problem} Shorten launcher.warning, or increase launcher.time.", "launcher.warning"
+            )
         # The log goes beside the run's folder, which must be empty to begin with.
         log = request.folder.absolute().parent / f"{request.folder.name}.log"
         options = {
@@ -94,7 +96,7 @@ class Slurm(Launcher):
 def _directive(name: str, value: object) -> str:
     key = f"launcher.{name}"
     if not re.fullmatch(r"[a-z][a-z0-9-]*", name):
-        raise UsageError("expected an option of sbatch's, without its dashes.", key)
+        raise UsageError("expected the name of an sbatch option, without its leading dashes.", key)
     if value is True:
         return f"#SBATCH --{name}"
     if not isinstance(value, str | int | float) or not str(value).isprintable():

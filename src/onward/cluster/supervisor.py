@@ -77,7 +77,7 @@ class Supervisor:
             # Other machines' processes must be gone before this one is back.
             seconds += SECONDS_TO_NOTICE_DEATH + 10
         limit = self._layout.restarts
-        self._warn(f"Restart {restart} of {limit} in {seconds} s, from the latest checkpoint.")
+        self._warn(f"Restarting from the latest checkpoint in {seconds} s (restart {restart} of {limit}).")
         end = time.monotonic() + seconds
         while time.monotonic() < end and not self._signal:
             time.sleep(0.05)
@@ -144,8 +144,8 @@ class Supervisor:
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"failed with code {code}"
         message = f"{who} {how}."
         if code == -signal.SIGKILL:
-            message += " The system does that when memory runs out."
+            message += " This often means that the machine ran out of memory."
         running = [str(index) for index in range(len(self._members)) if index not in codes]
         if running:
-            message += f" Still running, and so ended: process {', '.join(running)}."
+            message += f" Stopping the processes that are still running: {', '.join(running)}."
         self._warn(message)

@@ -95,7 +95,7 @@ def _not_yaml(error: Exception, text: str, shown: str) -> UsageError:
     if "\\t" in problem:
         repair = "Indent with spaces, not tabs."
     elif "constructor for the tag" in problem:
-        repair = "A config has no tags: name code with {use: file.py:name}."
+        repair = "YAML tags aren't supported. To refer to code, write {use: file.py:name}."
     elif "\xa0" in text:
         line = text.count("\n", 0, text.index("\xa0")) + 1
         repair = f"Line {line} has a no-break space, as pasted text often does. Retype it as a space."
@@ -113,7 +113,7 @@ def _parse_json(text: str, shown: str) -> Document:
     except RecursionError:
         raise _too_deep(shown) from None
     except ValueError as error:
-        repair = "Mend it, or rename the file to .yaml, which allows comments and trailing commas."
+        repair = "Fix the syntax, or rename the file to .yaml, which allows comments and trailing commas."
         raise UsageError(f"{shown}: not valid JSON: {error}. {repair}") from None
     # JSON is also YAML but for its tabs, and that parser knows lines, repeated keys and the limits.
     return Document(values, parse_yaml(text.replace("\t", " "), shown).lines)
@@ -157,11 +157,14 @@ def _check_nodes(root: Node, shown: str) -> dict[str, int]:
 
 
 def _too_large(problem: str) -> UsageError:
-    return UsageError(f"{problem}, a config's limit. Keep data in other files.")
+    return UsageError(f"{problem}, which is the limit for a config. Keep data in separate files.")
 
 
 def _too_deep(shown: str) -> UsageError:
-    return UsageError(f"{shown} is nested more than {MAX_DEPTH} levels deep, a config's limit. Flatten it.")
+    return UsageError(
+        f"{shown} is nested more than {MAX_DEPTH} levels deep, which is the limit for a config. Use fewer "
+        "levels."
+    )
 
 
 class _Representer(SafeRepresenter):

@@ -118,10 +118,10 @@ def choose_environment(name: str, config: Path) -> Chosen:
         if path.is_file():
             break
     else:
-        repair = f"Write one with a block such as `{name}: {{out_dir: /scratch/runs}}`."
+        repair = f"Create that file, with an entry such as `{name}: {{out_dir: /scratch/runs}}`."
         raise UsageError(f"--env: there is no {FILE_NAME} beside {config} or above it. {repair}")
     shown = os.path.relpath(path)
-    document = read_document(path, shown, expected="a block for each environment")
+    document = read_document(path, shown, expected="a mapping from environment names to their settings")
     blocks = {str(key): block for key, block in document.values.items()}
     if name not in blocks:
         repair = suggest(name, blocks) if blocks else "Add it."
@@ -131,5 +131,8 @@ def choose_environment(name: str, config: Path) -> Chosen:
     with file.blaming():
         settings = Environment.parse({} if blocks[name] is None else blocks[name], name)
         if "://" in (settings.out_dir or ""):
-            raise UsageError("runs train in a local folder. Give the URL as mirror_dir.", f"{name}.out_dir")
+            raise UsageError(
+                "this must be a local folder, not a URL. To upload runs to that URL, set mirror_dir.",
+                f"{name}.out_dir",
+            )
     return Chosen(name, settings, file)

@@ -183,9 +183,12 @@ class Experiment:
         takes = signature_of(factory).parameters if callable(factory) else {}
         extras = block.model_fields_set & Recipe.model_fields.keys() - takes.keys()
         if extras and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
-            repair = "Give `name` in place of `use`: adam, or {use: file.py:name} for a function of the rate."
+            repair = (
+                "Replace `use` with `name`. It takes an optimizer's name such as adam, or {use: "
+                "file.py:name} for a function that builds the optimizer from a learning rate."
+            )
             raise UsageError(
-                f"{HIDDEN_RATE}, so Onward can't add this to it. {repair}", f"optimizer.{min(extras)}"
+                f"{HIDDEN_RATE}, so Onward can't apply this setting. {repair}", f"optimizer.{min(extras)}"
             )
         return call(block.use, block.model_dump(exclude_unset=True, exclude={"use"}), "optimizer")
 
@@ -248,5 +251,6 @@ def _note_own_files(job: Job, key: str, arguments: dict[str, Any], data_dir: str
         is_own = Path(text).is_relative_to(job.project) and not Path(text).is_relative_to(data_dir)
         if is_own and path[-1] != "use":
             make_display(0).warn(
-                f"data.{key} gets the project's own {text}, since {data_dir} has no such path."
+                f"data.{key} uses {text} from the project folder, because the data folder {data_dir} has no "
+                "such path."
             )

@@ -68,7 +68,9 @@ def resolve(reference: str, key: str) -> Any:
     """
     home, name = split_reference(reference)
     if not home or not name:
-        raise UsageError(f"{reference!r} doesn't name code. Write file.py:name or package.module:name.", key)
+        raise UsageError(
+            f"{reference!r} isn't a reference to code. Write file.py:name or package.module:name.", key
+        )
     module = _import_file(home, key) if isinstance(home, Path) else _import_module(home, key)
     try:
         return functools.reduce(getattr, name.split("."), module)
@@ -85,7 +87,7 @@ def _import_module(name: str, key: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # The user's own import failed.
-        repair = "Install it, or name a file: file.py:name."
+        repair = "Install it, or refer to a file instead, as in file.py:name."
         raise UsageError(f"there is no module {name!r}. {repair}", key) from None
 
 

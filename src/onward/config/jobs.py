@@ -87,7 +87,7 @@ def job_from_arguments(arguments: Sequence[str], devices: Devices) -> tuple[Job,
 def one_config(arguments: Sequence[str]) -> tuple[Path, list[str]]:
     configs, overrides = split_arguments(arguments)
     if len(configs) != 1:
-        given = f"got {listing(configs)}" if configs else "none is given"
+        given = f"got {listing(configs)}" if configs else "got none"
         raise UsageError(f"This command takes one config, but {given}. Write overrides as key=value.")
     return configs[0], overrides
 
@@ -99,9 +99,12 @@ def job_from_run(run: RunFolder, overrides: Sequence[str], exact_code: bool) -> 
     """
     record = run.record()
     if record.project is None:
-        repair = "Run the program that began it, or read it with Trainer.restore or onward.load_weights."
+        repair = (
+            "Run the program that started it again, or load its weights with Trainer.restore or "
+            "onward.load_weights."
+        )
         raise UsageError(
-            f"{run.path} was begun from Python, so it has no config to rebuild it from. {repair}"
+            f"{run.path} was started from Python, so it has no config to rebuild the model from. {repair}"
         )
     here = run.path.resolve()
     notes = record.project
@@ -119,13 +122,16 @@ def job_from_run(run: RunFolder, overrides: Sequence[str], exact_code: bool) -> 
     root = Path(follow(notes["root"]))
     twin = Path(beside(notes["root"]))
     if twin != root and digests and all((twin / name).is_file() for name in digests):
-        warn(f"Using the project in {root}, where it was trained, and not the one in {twin}.")
+        warn(f"Using the project in {root}, where the run was trained, and not the project in {twin}.")
     if not all((root / name).is_file() for name in digests):
         root = here / run.source.name
     elif exact_code:
         edited = [name for name, known in digests.items() if digest((root / name).read_bytes()) != known]
         if edited:
-            warn(f"{root / edited[0]} has changed since it was trained with. Using the copy in {run.source}.")
+            warn(
+                f"{root / edited[0]} has changed since the run was trained. Using the run's own copy in "
+                f"{run.source}."
+            )
             root = here / run.source.name
 
     def relocate(key: object, text: str) -> str:

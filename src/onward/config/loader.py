@@ -156,7 +156,10 @@ def _include(draft: Draft, path: Path, shown: str, chain: dict[Path, str]) -> No
     if resolved in draft.files:
         return  # A base that two parents share must not undo what the first one changed.
     if len(chain) + len(draft.files) >= MAX_FILES:
-        raise UsageError(f"{draft.name}: extends: more than {MAX_FILES} files, a config's limit. Merge some.")
+        raise UsageError(
+            f"{draft.name}: extends: more than {MAX_FILES} files are included, which is the limit for a "
+            "config. Merge some of them."
+        )
     document = read_document(path, shown, expected="`key: value` lines")
     base = path.absolute().parent
 
@@ -212,7 +215,9 @@ def _assign(values: object, path: tuple[str, ...], value: object, depth: int = 0
     values = _spelt_out(values, path[:depth])
     if isinstance(values, list):
         if not name.isdecimal() or int(name) >= len(values):
-            raise UsageError(f"{name!r} isn't a position in a list of {len(values)}. Count from 0.", key)
+            raise UsageError(
+                f"{name!r} isn't a valid index for a list of length {len(values)}. Indices start at 0.", key
+            )
         items = list(values)
         items[int(name)] = _assign(items[int(name)], path, value, depth + 1)
         return items

@@ -25,7 +25,7 @@ def read_devices(text: str | None) -> Devices:
         raise UsageError(f"--devices: expected a number such as 4, or a list such as 0,2, but got {text!r}.")
     numbers = [int(number) for number in re.findall(r"\d+", text)]
     if max(numbers) > MAX_DEVICES:
-        raise UsageError(f"--devices: {text} is over the limit of {MAX_DEVICES:,} for each process.")
+        raise UsageError(f"--devices: {text} is over the limit of {MAX_DEVICES:,} devices for each process.")
     return numbers if re.search(r"[,\[]", text) else numbers[0]
 
 

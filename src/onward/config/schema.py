@@ -122,8 +122,10 @@ class DataSettings(Loading):
     def _check_names_differ(self) -> Self:
         for name in self.eval:
             if self.split and name in self.split.shares:
-                repair = f"Rename one, or give data.eval.{name}=null."
-                raise UsageError(f"data.split makes a set of this name too. {repair}", f"eval.{name}")
+                repair = f"Rename one of them, or remove this one with data.eval.{name}=null."
+                raise UsageError(
+                    f"data.split also creates a dataset with this name. {repair}", f"eval.{name}"
+                )
         return self
 
     @pydantic.field_validator("eval", mode="before")
@@ -132,7 +134,9 @@ class DataSettings(Loading):
         if sets is None:
             return {}
         if not isinstance(sets, dict) or "use" in sets or "path" in sets:
-            raise UsageError(f"expected sets by name, such as {{val: val.npz}}, but got {describe(sets)}.")
+            raise UsageError(
+                f"expected datasets by name, such as {{val: val.npz}}, but got {describe(sets)}."
+            )
         return {name: data for name, data in sets.items() if data is not None}
 
 
@@ -222,7 +226,10 @@ class Config(RunSettings):
         names = self.data.set_names
         for name in self.eval.sets:
             if name not in names:
-                raise UsageError(f"data.eval has no such set. {suggest(name, names)}", f"eval.sets.{name}")
+                raise UsageError(
+                    f"there is no evaluation dataset with this name. {suggest(name, names)}",
+                    f"eval.sets.{name}",
+                )
         return self
 
     def resolved(self) -> dict[str, Any]:

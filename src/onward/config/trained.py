@@ -103,7 +103,9 @@ def evaluating(
 def _active_for_evaluation(job: Job, place: str) -> contextlib.AbstractContextManager[None]:
     data = job.config.data
     if not data.set_names:
-        raise UsageError(f"{place} has no evaluation set. Add one to the command: data.eval.val=val.npz")
+        raise UsageError(
+            f"{place} has no evaluation dataset. Add one to the command, for example data.eval.val=val.npz"
+        )
     return job.active(("data.transform", "optimizer", "callbacks", *([] if data.split else ["data.train"])))
 
 
@@ -163,7 +165,9 @@ def _reading_options(config: Config, inputs: str) -> FileOptions:
 @contextlib.contextmanager
 def opened(place: str, overrides: Sequence[str], which: str, devices: Devices) -> Iterator[TrainedRun]:
     if any(override.startswith("warm_start") for override in overrides):
-        problem = "warm_start applies where training begins, and this command uses the run's checkpoint."
+        problem = (
+            "warm_start only applies at the start of training, and this command loads the run's checkpoint."
+        )
         raise UsageError(f"{problem} To evaluate other weights, use Trainer.warm_start and evaluate.")
     with run_at(place, which) as (run, checkpoint):
         job = dataclasses.replace(job_from_run(run, overrides, exact_code=True), devices=devices)

@@ -23,7 +23,8 @@ def _read_range(value: object) -> tuple[int, int]:
     last = int(match[2] or match[1])
     if not 1 <= first <= last < first + MAX_PROFILED_STEPS:
         raise UsageError(
-            f"{text} must count upward from 1 or more, over {MAX_PROFILED_STEPS:,} steps at most."
+            f"{text} isn't a valid range of steps. It must start at 1 or later, count upward, and cover at "
+            f"most {MAX_PROFILED_STEPS:,} steps."
         )
     return first, last
 

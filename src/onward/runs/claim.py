@@ -122,9 +122,9 @@ class Claim:
         notices = [f"Changed from step {step:,} on: {change}" for change in self._changes]
         if self.record.total_steps > old.total_steps and self.record.schedule:
             notices.append(
-                f"The run is longer ({old.total_steps:,} -> {self.record.total_steps:,} steps), and its rate "
-                "follows a schedule. If that depends on the duration, the result will differ from a run that "
-                "was this long all along."
+                f"The run was extended ({old.total_steps:,} -> {self.record.total_steps:,} steps), and its "
+                "learning rate follows a schedule. If the schedule depends on the duration, the result will "
+                "differ from a run that had this duration from the start."
             )
         return [*notices, *environment_notices(old.environment, self.record.environment)]
 
@@ -169,8 +169,11 @@ class Claim:
         accept = "--accept-changes" if self.project else "accept_changes=True"
         if is_mirrored:
             out += " and checkpoint.mirror"
-        accepting = f" To go on with the change, and record it, use {accept}." if can_accept else ""
-        return f"To delete the run and start over, use {fresh}. To keep it, give another {out}.{accepting}"
+        accepting = f" To resume with the change, and record it, use {accept}." if can_accept else ""
+        return (
+            f"To delete the run and start over, use {fresh}. To keep it and start a new run, give another "
+            f"{out}.{accepting}"
+        )
 
     def _is_retired(self, run_id: str | None) -> bool:
         """A restart repeats `--fresh`, which must spare what the first start began."""
@@ -183,15 +186,17 @@ class Claim:
         precious = [path for path in [Path.cwd(), *inputs] if path.resolve().is_relative_to(folder)]
         precious += [record.parent for record in folder.glob("*/**/run.json") if Record.read(record.parent)]
         if precious:
-            problem = f"Starting {self.destination.path} afresh would also delete {precious[0]}."
-            raise UsageError(f"{problem} Move that out of the run, or choose another folder.")
+            problem = f"Deleting {self.destination.path} to start over would also delete {precious[0]}."
+            raise UsageError(f"{problem} Move that out of the run folder, or choose another folder.")
 
     def _compare(self, old: Record, subject: str, is_mirrored: bool) -> list[Change]:
         """The changed settings. Those that affect the weights are refused, unless the user accepts them."""
         changes = compare(old, self.record, self._declared)
         harmful = "".join(f"\n  {change}" for change in changes if not change.harmless)
         if harmful and not self._accept_changes:
-            problem = f"{subject} was trained with other settings, and the change would affect its weights:"
+            problem = (
+                f"{subject} was trained with different settings, and the change would affect its weights:"
+            )
             raise UsageError(f"{problem}{harmful}\n{self.ways_out(True, is_mirrored)}")
         return changes
 
@@ -211,7 +216,10 @@ class Claim:
         self._old = self.source.record()
         step = int(self.source.find(fork.checkpoint).name)
         if step > self.record.total_steps:
-            problem = f"it is the run's total, so it must reach the fork's start at step {step}."
+            problem = (
+                f"the fork starts at step {step}, which is after the end of this duration. The duration is "
+                "the total length of the run, so increase it."
+            )
             raise UsageError(problem, "duration")
         # A fork is made to try something else, so it takes any change.
         self._changes = compare(self._old, self.record, self._declared)

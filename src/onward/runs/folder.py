@@ -34,12 +34,14 @@ class RunFolder:
         record = Record.read(self.path)
         if record:
             return record
-        problem = "isn't an Onward run: it has no run.json of Onward's"
+        problem = "isn't an Onward run: it has no run.json that Onward wrote"
         if not self.path.exists():
             problem = "doesn't exist"
         home = self.path if self.path.is_dir() else self.path.parent
         runs = sorted(file.parent for file in [*home.glob("*/run.json"), *home.glob("runs/*/run.json")])
-        repair = f"Runs near it: {listing(runs)}." if runs else "Give the folder that the run was written to."
+        repair = (
+            f"Runs found nearby: {listing(runs)}." if runs else "Give the folder that the run was written to."
+        )
         raise UsageError(f"{self.path} {problem}. {repair}")
 
     def is_vacant(self) -> bool:
@@ -54,9 +56,9 @@ class RunFolder:
         if is_locked(self.path):
             raise in_use(self.path)
         if re.match(r"[a-z][a-z0-9]+:/", str(self.path)) or (self.path / "mirror.json").is_file():
-            repair = "Train in a local folder, with checkpoint.mirror set to that place."
+            repair = "Train in a local folder, and set checkpoint.mirror to this location."
             shown = str(self.path).replace(":/", "://", 1)  # Path has merged a URL's two slashes.
-            raise UsageError(f"{shown} isn't a folder that a run can train in. {repair}")
+            raise UsageError(f"{shown} is a URL or a mirror, so it can't be used as a run folder. {repair}")
         if Record.read(self.path) is None and not self.is_vacant():
             problem = f"{self.path} isn't an Onward run, and isn't an empty folder."
             raise UsageError(f"{problem} Onward won't write to it or delete it. Choose another folder.")
@@ -138,7 +140,7 @@ def choose_step(run: object, which: str | int, steps: list[int], best: Callable[
         best: Returns the best step, if any. It is called only when needed, since it may read every manifest.
     """
     if not steps:
-        raise UsageError(f"{run} has no checkpoint. Train it until its first save.")
+        raise UsageError(f"{run} has no checkpoint yet. Train it until it has saved one.")
     name = str(which).lower()
     if name == "latest":
         return steps[-1]
@@ -146,7 +148,7 @@ def choose_step(run: object, which: str | int, steps: list[int], best: Callable[
         step = best()
         if step is None:
             repair = "Train with checkpoint.best set to a metric, or use latest."
-            raise UsageError(f"{run} has no best checkpoint that is whole. {repair}")
+            raise UsageError(f"{run} has no intact best checkpoint. {repair}")
         return step
     if not name.isdecimal() or int(name) not in steps:
         choices = f"Choose latest, best, or one of these steps: {listing(steps, 20)}."
@@ -164,7 +166,10 @@ def find_checkpoint(path: str | os.PathLike[str], which: str | int = "latest") -
     run = RunFolder(path)
     if is_checkpoint(run.path):
         if which != "latest":
-            raise UsageError(f"{run.path} is a single checkpoint, so {which!r} can't be chosen from it.")
+            raise UsageError(
+                f"{run.path} is a single checkpoint, so {which!r} can't be chosen from it. Give the run "
+                "folder instead."
+            )
         return run.path
     run.record()  # It refuses a folder that isn't a run.
     return run.find(which)

@@ -58,7 +58,10 @@ class FolderRun(Run):
     def resume(self, current: Checkpoint) -> Checkpoint | None:
         own_step = current.state.step
         if self._claim.fresh and own_step:
-            problem = f"this trainer has made {own_step} steps, and deleting the run won't undo them."
+            problem = (
+                f"this trainer has already trained for {own_step} steps, and deleting the run won't undo "
+                "them."
+            )
             raise UsageError(f"{problem} Build a new Trainer to start over.", "fresh")
         found = self._group.from_leader(self._find_checkpoints)
         if found is None:
@@ -67,7 +70,8 @@ class FolderRun(Run):
         progress = progress or Progress(state.step)
         if own_step > progress.step:
             warning = (
-                f"The trainer was at step {own_step:,}, and goes back to the run's step {progress.step:,}."
+                f"The trainer was at step {own_step:,}, and is reset to the run's checkpoint at step "
+                f"{progress.step:,}."
             )
             self._display.warn(warning)
         self.revision, whole = self._group.from_leader(lambda: self._take_over(progress, found["problems"]))
@@ -107,9 +111,9 @@ class FolderRun(Run):
     def how_to_go_on(self) -> str:
         destination = self._claim.destination
         if self._claim.project is None:
-            return f"It is saved in {destination.path}. Call fit with the same arguments to go on."
+            return f"The run is saved in {destination.path}. To resume, call fit with the same arguments."
         command = shlex.join(["onward", "resume", str(destination.path), *destination.flags])
-        return f"It is saved. To go on: {command}"
+        return f"The run is saved. To resume: {command}"
 
     def close(self) -> None:
         def release() -> None:
@@ -125,7 +129,9 @@ class FolderRun(Run):
     ) -> Checkpoint:
         repair = self._claim.ways_out()
         if self._claim.destination.fork:
-            repair = "A fork keeps its parent's arrays. Train a new run for this change."
+            repair = (
+                "A fork must keep the shapes of the original run's arrays. Train a new run for this change."
+            )
         for step in steps:
             folder = RunFolder(source).checkpoint(step)
             try:
@@ -140,8 +146,8 @@ class FolderRun(Run):
                 self._damaged[step] = str(error)
         listed = "".join(f"\n  {problem}" for problem in [*problems, *self._damaged.values()])
         raise CheckpointError(
-            f"{source} has no whole checkpoint to go on from:{listed}\n"
-            f"Restore one from a copy. {self._claim.ways_out()}"
+            f"{source} has no intact checkpoint to resume from:{listed}\nRestore one from a copy. "
+            f"{self._claim.ways_out()}"
         )
 
     # Only the leader runs the methods below.
@@ -162,8 +168,8 @@ class FolderRun(Run):
         source = self._claim.source
         if problems or self._damaged:
             said = " ".join([*problems, *self._damaged.values()])
-            aside = f" What is damaged moves to {source.damaged}." if self._damaged else ""
-            self._display.warn(f"{said} Going on from step {progress.step:,} instead.{aside}")
+            aside = f" Damaged checkpoints are moved to {source.damaged}." if self._damaged else ""
+            self._display.warn(f"{said} Resuming from step {progress.step:,} instead.{aside}")
         for notice in self._claim.inherit(progress):
             self._display.warn(notice)
         return len(self.record.changes), [step for step in source.steps() if step not in self._damaged]

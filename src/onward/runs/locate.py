@@ -54,7 +54,10 @@ def run_at(place: Place, which: str | int) -> Iterator[tuple[RunFolder, Path]]:
     with mirror.borrowed(index, RECORD_NAME, _ANY_RUN.config.name, _ANY_RUN.source.name) as run:
         mirror.fetch_checkpoint(index, step, run)
         if not is_checkpoint(run.checkpoint(step)):
-            raise CheckpointError(f"The mirror {place} has lost step {step:,}. Choose another checkpoint.")
+            raise CheckpointError(
+                f"The checkpoint at step {step:,} is missing from the mirror {place}. Choose another "
+                "checkpoint."
+            )
         yield run, run.checkpoint(step)
 
 
@@ -84,7 +87,9 @@ def _open_mirror(place: Place) -> tuple[Mirror, Index, dict[str, Any]]:
     mirror = Mirror(str(place))
     index = mirror.index()
     if index is None or index.status is None:
-        raise NoRun(f"{mirror.url} holds no mirrored run. Give the URL that is the run's checkpoint.mirror.")
+        raise NoRun(
+            f"{mirror.url} holds no mirrored run. Give the URL that the run has as its checkpoint.mirror."
+        )
     # No lock reaches here, so a run that has long been silent is taken for killed.
     if index.status and index.status["state"] == "running" and index.is_silent:
         killed = {"state": "interrupted", "reason": "killed, or cut off from its mirror"}
@@ -115,7 +120,7 @@ def find_runs(places: Sequence[str]) -> list[str]:
             found.setdefault(run if "://" in run else os.path.realpath(run), run)
     if len(found) > MAX_RUNS:
         problem = f"There are {len(found):,} runs, and the limit is {MAX_RUNS:,}."
-        raise UsageError(f"{problem} Name a folder with fewer.")
+        raise UsageError(f"{problem} Give a folder with fewer runs.")
     return list(found.values())
 
 

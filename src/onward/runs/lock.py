@@ -78,7 +78,7 @@ def in_use(folder: Path) -> UsageError:
     owner = ""
     with contextlib.suppress(OSError):
         owner = (folder / LOCK_NAME).read_text(errors="replace").strip()
-    repair = "Wait for it, stop it, or choose another folder."
+    repair = "Wait for that run to finish, stop it, or choose another folder."
     return UsageError(f"{folder} is in use: another run is training there ({owner or 'starting'}). {repair}")
 
 

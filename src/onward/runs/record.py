@@ -50,7 +50,7 @@ class Record:
         except ValueError as error:
             if not (folder / "checkpoints").is_dir():
                 return None
-            repair = "Restore it from a copy. Trainer.restore still reads the folders in checkpoints/."
+            repair = "Restore it from a copy. Trainer.restore can still load the folders in checkpoints/."
             raise CheckpointError(f"{path} is damaged: {error}. {repair}") from None
         if not isinstance(values, dict) or not {"format", "onward"} <= values.keys():
             return None

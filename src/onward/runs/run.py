@@ -100,7 +100,10 @@ class MemoryRun(Run):
         return self.logger.history()
 
     def how_to_go_on(self) -> str:
-        return "Without `out`, nothing was saved. Call fit on the same trainer to go on."
+        return (
+            "Nothing was saved, because fit was called without `out`. To continue, call fit on the same "
+            "trainer."
+        )
 
     def close(self) -> None:
         self.logger.close()

@@ -43,7 +43,11 @@ def load_weights(
     with checkpoint_at(run, checkpoint) as folder:
         arrays = read_checkpoint(folder, lambda name: name.startswith(groups))
     if ema and not any(name.startswith(_EMA) for name in arrays):
-        raise UsageError(f"{run} keeps no moving average. Train with ema=0.999, say.", "ema")
+        raise UsageError(
+            f"{run} keeps no EMA (exponential moving average) of the weights. Train with the ema setting, "
+            "for example ema=0.999.",
+            "ema",
+        )
     weights: dict[str, np.ndarray] = {}
     for group in groups:  # The averages come last, so they replace the trained weights.
         weights |= {name.removeprefix(group): arrays[name] for name in arrays if name.startswith(group)}

@@ -22,7 +22,7 @@ from onward.utils.trees import is_floating, is_key, named_leaves
 BATCHES = 3
 _VALUES = 5
 _RATES = 49
-_PICTURES = 32
+_IMAGES = 32
 _LEAST_SIDE = 8
 _BATCHES_FOR_PADDING = 100
 
@@ -95,13 +95,16 @@ def _draw(batches: list[Batch], folder: Path) -> list[Path]:
             rows = rows[..., None] if rows.ndim == 3 else rows
             if rows.ndim == 4 and rows.shape[3] in (1, 3, 4) and min(rows.shape[1:3]) >= _LEAST_SIDE:
                 file = folder / ("-".join(["batch", str(step), *re.findall(r"\w+", name)]) + ".png")
-                sheets[file] = to_png(images(rows, _PICTURES))
+                sheets[file] = to_png(images(rows, _IMAGES))
     if not sheets:
         shapes = ", ".join(
             f"{name} is {list(rows.shape)}" for name, rows in _as_on_the_device(batches[0]).items()
         )
-        needed = f"A picture is {_LEAST_SIDE} x {_LEAST_SIDE} or more, with 1, 3 or 4 channels last, or none"
-        raise UsageError(f"--pictures: no field holds pictures: {shapes}. {needed}.")
+        needed = (
+            f"An image must be at least {_LEAST_SIDE} x {_LEAST_SIDE}, with a last axis of 1, 3 or 4 "
+            "channels or with no channel axis"
+        )
+        raise UsageError(f"--pictures: no field contains images: {shapes}. {needed}.")
     for file, content in sheets.items():
         with writing(file):
             file.write_bytes(content)

@@ -21,7 +21,8 @@ def profile(job: Job, steps: int, out: Path) -> Profile:
     config = job.config
     if (out / "run.json").exists():
         raise UsageError(
-            f"--out {out} is a run. Choose another folder, or give that run log.profile=100-120."
+            f"--out {out} is a run folder. Choose another folder. To profile that run, resume it with a "
+            "setting such as log.profile=100-120."
         )
     with build(job) as experiment:
         preview = experiment.preview()

@@ -63,7 +63,7 @@ def plan_trials(overrides: Sequence[str]) -> list[Trial]:
         swept[key] = values
     if not swept:
         repair = "Give a key several values, as in optimizer.lr=1e-3,3e-3 seed=0,1,2."
-        raise UsageError(f"Nothing is swept. {repair}")
+        raise UsageError(f"There is nothing to sweep. {repair}")
     count = math.prod(map(len, swept.values()))
     if count > MAX_TRIALS:
         problem = f"The grid has {count:,} trials, and the limit is {MAX_TRIALS:,}."
@@ -112,11 +112,14 @@ class Scoring:
         groups = [*config.data.set_names, "train"]
         metric = metric or f"{groups[0]}/loss"
         if not config.callbacks and metric.partition("/")[0] not in [*groups, "perf", "grad_norm"]:
-            raise UsageError(f"--metric: no trial would log {metric!r}. Name it like {groups[0]}/loss.")
+            raise UsageError(
+                f"--metric: no trial would log {metric!r}. Start the name with its dataset, as in "
+                f"{groups[0]}/loss."
+            )
         try:
             return cls(Watched.parse({"metric": metric, "mode": mode}), takes_the_best)
         except UsageError:
-            problem = f"The name {metric!r} doesn't say whether lower is better"
+            problem = f"Onward can't tell from the name {metric!r} whether lower or higher is better"
             if mode:
                 problem = f"--mode is {mode!r}"
             raise UsageError(f"{problem}. Give --mode min or --mode max.") from None
@@ -128,7 +131,7 @@ class Scoring:
         values = [row[metric] for row in rows if metric in row]
         if not values:
             names = dict.fromkeys(itertools.chain.from_iterable(rows))
-            problem = f"{run.path} has logged no {metric!r}. {suggest(metric, names)}"
+            problem = f"{run.path} has logged no metric named {metric!r}. {suggest(metric, names)}"
             raise UsageError(f"--metric: {problem} The trials are kept, and won't be trained again.")
         candidates = values if self.takes_the_best else values[-1:]
         best = min if self.watched.mode == "min" else max

@@ -80,7 +80,9 @@ class Watcher:
                             skipped.add((subject, step))
                         continue
                 elif state == "finished" or (not is_alive and time.monotonic() - last_alive >= patience):
-                    self._warn(f"The run is {state}, at step {status['step']:,}. The log is {self.log}.")
+                    self._warn(
+                        f"The run is {state}, at step {status['step']:,}. Results are logged in {self.log}."
+                    )
                     return
                 time.sleep(_MIRROR_POLL_SECONDS if is_mirror(self._place) else _FOLDER_POLL_SECONDS)
 
@@ -100,7 +102,7 @@ class Watcher:
             if is_mirror(self._place) or Record.read(run.path) is not None or not run.is_vacant():
                 return status_at(self._place)
         except Unreachable as error:
-            notice = f"{error} Waiting for it."
+            notice = f"{error} Waiting until it can be reached."
         except NoRun:
             pass
         if notice != self._last_notice:
@@ -125,9 +127,9 @@ class Watcher:
         except Exception as error:  # Orbax has errors of its own for a file that vanishes.
             if step not in self._status()["checkpoints"]:
                 self._has_missed = True
-                self._warn(f"Step {step:,} was deleted before its turn came.")
+                self._warn(f"The checkpoint at step {step:,} was deleted before it could be evaluated.")
             elif isinstance(error, CheckpointError):
-                self._warn(f"{error} It is left out.")
+                self._warn(f"{error} This checkpoint is skipped.")
             else:
                 raise
             return None
@@ -149,5 +151,5 @@ def _check_log(log: Path) -> None:
     """Appending cuts off what isn't a whole row, so the file must be such a log."""
     has_valid_name = log.suffix == ".jsonl" and log.name != RunFolder("").metrics.name
     if not has_valid_name or (log.is_file() and log.stat().st_size > 0 and not read_rows(log)):
-        problem = f"--log {log} must be a .jsonl file that is new, or that --watch wrote."
-        raise UsageError(f"{problem} Choose another.")
+        problem = f"--log {log} must be a new .jsonl file, or one that --watch wrote earlier."
+        raise UsageError(f"{problem} Choose another file.")

@@ -103,12 +103,15 @@ def call(function: Callable[[RunView], object], view: RunView) -> dict[str, floa
     metrics: dict[str, float | str | Images] = {}
     for key, value in result.items():
         if not isinstance(key, str) or key in ("step", "epoch", "lr", ""):
-            raise UsageError(f"{name} returned a metric named {key!r}. Choose another name.", "callbacks")
+            raise UsageError(
+                f"{name} returned a metric named {key!r}, which is reserved or invalid. Choose another name.",
+                "callbacks",
+            )
         if isinstance(value, str | Images):
             metrics[key] = value
         elif np.size(value) == 1 and np.asarray(value).dtype.kind not in "OSUc":
             metrics[key] = float(np.asarray(value).item())
         else:
-            repair = "Return one number, text, or onward.images(...)."
+            repair = "Return a single number, a string, or onward.images(...)."
             raise UsageError(f"{name} returned {brief(value)} as {key!r}. {repair}", "callbacks")
     return metrics

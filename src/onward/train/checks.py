@@ -27,7 +27,7 @@ def check_plan(core: TrainerCore, plan: Plan, display: Display) -> None:
     if problem and core.placement.is_chosen:
         raise UsageError(problem, "batch_size")
     if problem:  # Nobody asked for these devices, so a program that ran on one of them must still run.
-        display.warn(f"{problem} As it is, each device works through the whole batch.")
+        display.warn(f"{problem} Until then, every device computes the whole batch.")
     for tracker in plan.settings.log.trackers:
         tracker.check_installed()
 
@@ -48,7 +48,9 @@ class DryRun:
     def program_text(self) -> str:
         text = self.lowered.compiler_ir().operation.get_asm(large_elements_limit=16)  # type: ignore[union-attr]
         if len(text) > _LONGEST_TEXT:
-            return f"{text[:_LONGEST_TEXT]}\n... `onward export --what train-step` writes all of it."
+            return (
+                f"{text[:_LONGEST_TEXT]}\n... To get the full program, run `onward export --what train-step`."
+            )
         return str(text)
 
 
@@ -70,7 +72,7 @@ def dry_run(core: TrainerCore, plan: Plan, chunking: Chunking, loader: Loader, d
         _check_watched(plan, [name for names in logged for name in names or ()])
     if trial.report["unreached"]:
         problem = f"These weights get no gradient, so they can't learn: {listing(trial.report['unreached'])}."
-        display.warn(f"{problem} Use them in the loss, or name them in `freeze`.")
+        display.warn(f"{problem} Use them in the loss, or list them in `freeze`.")
     return trial
 
 
@@ -100,9 +102,9 @@ class WeightCheck:
         ]
         if spoilt:
             raise NonFiniteError(
-                f"Training diverged by step {self._core.step}. From finite gradients, the optimizer made "
-                f"weights that are not finite: {listing(spoilt, 5)}.\n"
-                "They were not saved. Lower the rate, raise the optimizer's eps, or keep weights in float32."
+                f"Training diverged by step {self._core.step}. The gradients were finite, but the optimizer "
+                f"made these weights NaN or infinite: {listing(spoilt, 5)}.\nThey were not saved. Lower the "
+                "learning rate, raise the optimizer's eps, or keep the weights in float32."
             )
 
 
@@ -122,18 +124,23 @@ def explain_divergence(core: TrainerCore, loader: Loader, controls: Controls) ->
         tensors.append(f"the new value of {listing(buffers, 5)}")
     skips_allowed = int(controls["skips_allowed"])
     after = f", after {skips_allowed} skipped steps in a row" if skips_allowed else ""
-    lines = [f"Training diverged at step {step + 1}{after}. Not finite: {', and '.join(tensors)}."]
+    lines = [
+        f"Training diverged at step {step + 1}{after}. NaN or infinite values were found in "
+        f"{', and '.join(tensors)}."
+    ]
     for name, rows in jax.device_get(jax.tree.map(whole, named_leaves(batch.fields))).items():
         if is_floating(rows) and not np.isfinite(rows).all():
             spoilt = indices[~np.isfinite(rows).reshape(len(indices), -1).all(1)]
             lines.append(
-                f"The field {name!r} is not finite in these examples: {listing(np.sort(spoilt), 20)}."
+                f"The field {name!r} is NaN or infinite in these examples: {listing(np.sort(spoilt), 20)}."
             )
     if len(lines) == 1 and tensors == ["the loss"]:
-        lines.append("Check the labels: JAX answers an index that is out of range with NaN.")
-    lines.append(f"The batch holds these examples: {listing(np.sort(indices), 256)}.")
+        lines.append("Check the labels: JAX returns NaN for an index that is out of range.")
+    lines.append(f"The batch contains the examples with these indices: {listing(np.sort(indices), 256)}.")
     skipping = "raise nonfinite_limit" if skips_allowed else "set nonfinite to 'skip'"
-    lines.append(f"The weights are those of step {step}. Mend the data, lower the rate, or {skipping}.")
+    lines.append(
+        f"The weights are still those of step {step}. Fix the data, lower the learning rate, or {skipping}."
+    )
     return NonFiniteError("\n".join(lines))
 
 

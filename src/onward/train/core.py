@@ -193,7 +193,11 @@ def _check_trainable(
         return
     if groups["frozen"] and trains:
         key = "freeze" if settings.train_only is None else "train_only"
-        raise UsageError("every weight is frozen. Leave some to train, or give no optimizer.", key)
+        raise UsageError(
+            "every weight is frozen. Leave some weights trainable, or pass no optimizer if you only want to "
+            "evaluate.",
+            key,
+        )
     if not groups["frozen"] and (trains or jax.tree_util.all_leaves([model])):
         problem = f"{brief(model)} has no floating-point arrays to train."
         raise UsageError(f"{problem} Pass a Flax, Equinox or Keras model, or a pytree of arrays.", "model")

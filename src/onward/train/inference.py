@@ -94,7 +94,7 @@ class Inference:
 
         Returns:
             A dict of arrays with one row for each example, in the order of the data. The keys are `index`,
-                `id` if the data has that field, `loss`, and the name of each metric.
+            `id` if the data has that field, `loss`, and the name of each metric.
 
         Raises:
             UsageError: The data can't be read, or the loss returns only scalars.
@@ -159,7 +159,11 @@ def state_to_evaluate(core: TrainerCore, ema: bool) -> TrainState:
     if not ema:
         return core.state
     if core.train_step.objective.settings.ema is None:
-        raise UsageError("the trainer keeps no moving average. Train with ema=0.999, say.", "ema")
+        raise UsageError(
+            "the trainer keeps no EMA (exponential moving average) of the weights. Train with the ema "
+            "setting, for example ema=0.999.",
+            "ema",
+        )
     return core.state.averaged()
 
 
@@ -244,10 +248,14 @@ def example_table(identity: Mapping[str, Any], values: Mapping[str, Any]) -> dic
     clashes = values.keys() & {"step", *identity}
     if clashes:
         raise UsageError(
-            f"a table of examples has its own column {min(clashes)!r}. Rename that metric.", "loss"
+            f"the metric name {min(clashes)!r} is reserved for a column of the per-example results. Rename "
+            "that metric.",
+            "loss",
         )
     if not values:
-        problem = "it returns only scalars, so no example has a value of its own."
-        raise UsageError(f"{problem} Return the array before taking its mean.", "loss")
+        problem = "the loss returns only scalars, so there are no per-example values."
+        raise UsageError(
+            f"{problem} Return an array with one value for each example, without taking its mean.", "loss"
+        )
     names = sorted(values, key=lambda name: (name != "loss", name))
     return {**identity, **{name: values[name] for name in names}}

@@ -298,7 +298,7 @@ class Loop:
         try:
             self._rescue("failed", reason)
             if self.run.path:
-                display.warn(f"The run failed. Its last good state, step {step:,}, is saved.")
+                display.warn(f"The run failed. Its last good state, at step {step:,}, was saved.")
         except Exception as failure:  # The first error is the one to raise.
             if type(failure) is not type(error):
                 display.warn(f"The run failed, and its state could not be saved. {failure}")

@@ -75,7 +75,7 @@ class Plan:
         size = data.source.size
         if size is None and settings.duration.word == "epoch":
             problem = f"{data.source.label} is a stream, which has no length and so no epochs."
-            raise UsageError(f"{problem} Count steps: '10000 steps'.", "duration")
+            raise UsageError(f"{problem} Give the duration in steps, for example '10000 steps'.", "duration")
         self.steps_per_epoch = size // self.batch_size if size else STREAM_EPOCH
         self.total_steps = self._steps(settings.duration)
         if self.total_steps > MAX_STEPS:
@@ -126,16 +126,19 @@ class Plan:
         return Cadence(seconds=span.seconds) if span.seconds else Cadence(steps=self._steps(span))
 
     def _evaluations(self, eval_sets: object) -> list[EvalTask]:
-        repair = "Give each set a name, as in eval={'val': data}."
+        repair = "Give each evaluation dataset a name, as in eval={'val': data}."
         if not isinstance(eval_sets, Mapping):
             raise UsageError(f"expected a dict, but got {brief(eval_sets)}. {repair}", "eval")
         tasks = []
         for name, given in eval_sets.items():
             if not isinstance(name, str) or name in ("train", "perf", "") or "/" in name:
-                problem = f"{name!r} can't name a set. Use text without '/', other than 'train' and 'perf'."
+                problem = (
+                    f"{name!r} isn't a valid name for an evaluation dataset. Use a string without '/', "
+                    "other than 'train' and 'perf'."
+                )
                 raise UsageError(problem, f"eval.{name}")
             if hasattr(given, "__array__") and set(eval_sets) >= {"x", "y"}:
-                raise UsageError(f"{name!r} looks like a field, not a set. {repair}", "eval")
+                raise UsageError(f"{name!r} looks like a field of a dataset, not a dataset. {repair}", "eval")
             options = dict(vars(given if isinstance(given, EvalSet) else EvalSet(given)))
             source = open_source(options.pop("data"), f"eval.{name}")
             settings = EvalSettings.parse(options, key=f"eval.{name}")

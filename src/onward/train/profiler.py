@@ -41,7 +41,8 @@ class Profiler:
         self._range = plan.settings.log.profile if folder else None
         if self._range and self._range[0] > plan.total_steps:
             display.warn(
-                f"log.profile begins after the run's {plan.total_steps:,} steps, so nothing is traced."
+                f"log.profile begins after the run ends at step {plan.total_steps:,}, so nothing is traced. "
+                "Choose earlier steps."
             )
         self._chunking = chunking
         self._compiling = compiling
@@ -116,7 +117,7 @@ class Profiler:
         try:
             yield
         except Exception as error:
-            self._display.warn(f"The profile failed, and training goes on. {type(error).__name__}: {error}")
+            self._display.warn(f"Profiling failed, but training continues. {type(error).__name__}: {error}")
             self._range = None
 
     def _summary(self, first: int, last: int, trace: Path) -> Profile:

@@ -43,7 +43,9 @@ class Chunking:
         self._setting = setting
         self.is_on = core.train_step.tuning.uses_chunks if setting is None else setting > 1
         if self.is_on and core.placement.group.size > 1:
-            raise UsageError("several processes dispatch one update at a time. Remove the setting.", _KEY)
+            raise UsageError(
+                "a multi-process run always dispatches one update at a time. Remove this setting.", _KEY
+            )
         self.capacities: dict[Hashable, int] = {}  # By the form of a batch.
         self.latest_form: Hashable = None
         self.updates_ahead = 1  # So many take about `_SECONDS_AHEAD`.

@@ -198,7 +198,7 @@ class EvalTask(Task):
                     totals.add(measured.tallies)
             return list(totals.numbers(f"{self.set_name}/"))
         except Exception as error:
-            error.add_note(f"Onward was trying out the evaluation set {self.set_name!r} before training.")
+            error.add_note(f"Onward was checking the evaluation dataset {self.set_name!r} before training.")
             raise
 
 

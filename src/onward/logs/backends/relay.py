@@ -67,8 +67,8 @@ class Relay:
             if state == "interrupted":
                 break
         if self._queue:
-            repair = "The run's next start sends the rest of its numbers."
-            self._display.warn(f"{self._settings.name} is behind the run. {repair}")
+            repair = "The remaining metrics are sent the next time the run is started."
+            self._display.warn(f"{self._settings.name} hasn't received all of the run's logs. {repair}")
         self.close()
 
     def close(self) -> None:
@@ -90,7 +90,7 @@ class Relay:
                 if not self._has_failed and not self._is_closed:
                     cause = f"{type(error).__name__}: {brief(str(error), 300)}"
                     self._display.warn(
-                        f"{self._settings.name} failed ({cause}). Training goes on without it."
+                        f"{self._settings.name} failed ({cause}). Training continues without it."
                     )
                 self._has_failed = True
                 if state:

@@ -81,7 +81,7 @@ class Mirror:
             index = Index(**values)
             for name in map(PurePosixPath, [*index.files, *index.checkpoints, *index.checkpoints.values()]):
                 if name.is_absolute() or ".." in name.parts:
-                    raise ValueError(f"{name} leads out of the run")
+                    raise ValueError(f"{name} points outside the run folder")
         except UsageError:
             raise
         except (ValueError, KeyError, TypeError) as error:

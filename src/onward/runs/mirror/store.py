@@ -36,7 +36,7 @@ class Store:
             protocol, _ = self._fsspec.core.split_protocol(url)
             system = self._fsspec.get_filesystem_class(protocol)
         except (ImportError, ValueError) as error:
-            repair = "Do so with pip."  # fsspec's own message names the package to install.
+            repair = "You can install it with pip."  # fsspec's own message names the package to install.
             if isinstance(error, ValueError):
                 repair = "Write it like s3://bucket/run, gs://bucket/run or a folder's path."
             raise UsageError(f"{url} can't be opened. {str(error).rstrip('.')}. {repair}", key) from None
@@ -72,7 +72,7 @@ class Store:
             try:
                 system.get_file(path, str(file))
             except FileNotFoundError:
-                raise Lost(f"The mirror {self.url} has lost {name}. Restore it from a copy.") from None
+                raise Lost(f"{name} is missing from the mirror {self.url}. Restore it from a copy.") from None
 
     def put(self, file: Path, name: str, moved: Callable[[], None] = lambda: None) -> None:
         """Uploads `file`, and calls `moved` whenever bytes have gone.

@@ -29,7 +29,9 @@ def has_checkpoint(url: str) -> bool:
 
 def _no_fresh_start(error: Unreachable) -> CheckpointError:
     repair = "Check the address and your access, or remove checkpoint.mirror."
-    return CheckpointError(f"{error} The run may be there, so Onward won't start it anew. {repair}")
+    return CheckpointError(
+        f"{error} The mirror may hold a checkpoint of this run, so Onward won't start from scratch. {repair}"
+    )
 
 
 def _project_name(record: Record) -> str:
@@ -56,7 +58,7 @@ class MirrorSync:
         there = self.mirror.store.local_path
         here = folder.path.resolve()
         if there and (there.is_relative_to(here) or here.is_relative_to(there)):
-            raise UsageError(f"{url} overlaps the run's own folder. Choose a place that outlives it.", _KEY)
+            raise UsageError(f"{url} overlaps the run's own folder. Choose a location outside it.", _KEY)
         self.held: Index | None = None
         self._was_reached = False
         self._is_needed = False  # It is true if the folder has no checkpoint of its own to go on from.
@@ -94,8 +96,8 @@ class MirrorSync:
             return False
         if own and step >= 0 and own.id != self.held.run:
             raise UsageError(
-                f"{self.mirror.url} holds another run than {self._folder.path}. "
-                "Give this run a mirror of its own, or move its folder away to go on with the mirrored one.",
+                f"{self.mirror.url} holds a different run from the one in {self._folder.path}. Give the "
+                "local run a mirror of its own, or move its folder away to resume the mirrored run.",
                 _KEY,
             )
         return self.held.latest > step
@@ -162,7 +164,9 @@ class MirrorSync:
         if not is_done and seconds_left > 0:
             return False
         if uploader.is_behind:
-            cause = uploader.failure or f"The upload was given {self._wait}, which is checkpoint.mirror_wait."
+            cause = (
+                uploader.failure or f"The upload didn't finish within {self._wait} (checkpoint.mirror_wait)."
+            )
             self._display.warn(
                 f"The mirror {self.mirror.url} is behind {self._folder.path}. {cause} "
                 "Repeat the command on this machine to upload the rest."

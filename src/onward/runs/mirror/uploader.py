@@ -130,10 +130,10 @@ class Uploader:
 
     def _failed(self, error: Exception) -> None:
         if not isinstance(error, Unreachable | OSError):
-            self._display.warn(f"{error} Training goes on without it.")
+            self._display.warn(f"{error} Training continues without the mirror.")
             self.close()
         elif not self.failure:
-            self._display.warn(f"{error} Training goes on, and the upload is tried again.")
+            self._display.warn(f"{error} Training continues, and the upload will be retried.")
         self.failure = error
 
     def _held(self) -> Index:
@@ -148,7 +148,7 @@ class Uploader:
         elif held.checkpoints and held.run != self._own.run:
             raise CheckpointError(f"The mirror {self._mirror.url} holds another run.")
         elif self._has_claimed or held.latest > max(self._folder.steps(), default=-1):
-            raise CheckpointError(f"Another machine has gone on with the run at {self._mirror.url}.")
+            raise CheckpointError(f"Another machine has resumed the run at {self._mirror.url}.")
         self.claim(held)
         return self._mirror.index() or self._own
 

@@ -30,7 +30,10 @@ def write_predictor(
     if size > MAX_BYTES:
         problem = f"The weights take {format_amount(size, 'B')}"
         limit = format_amount(MAX_BYTES, "B")
-        raise UsageError(f"{problem}, and an artifact holds {limit}. Export --what weights.")
+        raise UsageError(
+            f"{problem}, but an exported predict function can hold at most {limit}. Use --what weights "
+            "instead."
+        )
     predictor = jax.jit(core.placement.within(core.evaluator.predictor(experiment.predict_function())))
     state = state_to_evaluate(core, config.eval.ema).replace(optimizer={})
 
@@ -58,10 +61,11 @@ def write_predictor(
     file.write_bytes(exported.serialize())
     (inputs,), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
     shown = listing((f"{name}: {form.str_short()}" for name, form in inputs.items()), 20)
-    notes = [f"It takes {{{shown}}}, and runs on {listing(exported.platforms)}."]
+    notes = [f"The exported function takes {{{shown}}}, and runs on {listing(exported.platforms)}."]
     if config.data.preprocess or (core.schema and core.schema.encoding):
         notes.append(
-            "Reading files and `preprocess` aren't part of it: give it arrays as `onward inspect` shows them."
+            "The export doesn't include file reading or `preprocess`. Pass it arrays like those that "
+            "`onward inspect` shows."
         )
     return notes
 
@@ -97,8 +101,8 @@ def _export_at_one_width(predict: Callable[[Arrays], Any], spec: Spec, platforms
         return _export(predict, spec, platforms, any_length=False)
     except Exception as error:
         error.add_note(
-            f"Onward was exporting for {listing(platforms)}, with a symbol as the batch's size. Use "
-            "x.shape[0] for len(x), leave callbacks to the host out, or name one --platform."
+            f"Onward was exporting for {listing(platforms)}, with a symbolic batch size. Use x.shape[0] "
+            "instead of len(x), remove any host callbacks, or choose a single --platform."
         )
         raise
 

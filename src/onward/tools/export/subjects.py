@@ -33,11 +33,16 @@ class Subject:
         path = Path(self.place).expanduser()
         if not self.is_run and not path.is_file() and not (path / "config.yaml").is_file():
             if is_checkpoint(path):
-                raise UsageError(f"{path} is one checkpoint. Give its run, and --checkpoint {path.name}.")
+                raise UsageError(
+                    f"{path} is a single checkpoint. Give its run folder instead, with --checkpoint "
+                    f"{path.name}."
+                )
             if not path.suffix:
                 RunFolder(path).record()  # It explains what is there instead.
         if not self.is_run and self.checkpoint != "latest":
-            raise UsageError(f"--checkpoint applies to a run, and {self.place} isn't one. Remove it.")
+            raise UsageError(
+                f"--checkpoint only applies to a run, and {self.place} isn't a run. Remove --checkpoint."
+            )
 
     @property
     def is_run(self) -> bool:

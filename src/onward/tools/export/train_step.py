@@ -73,7 +73,10 @@ def write_train_step(preview: Preview, platform: str, folder: Path) -> list[str]
         optimised = core.compiled.update.lower(*core.inputs(batch)).compile().as_text()
         (folder / "step.hlo.txt").write_text(optimised, encoding="utf-8")
     else:
-        notes.append(f"There is no optimised HLO, which takes the {platform} compiler and its hardware.")
+        notes.append(
+            "The optimized HLO (step.hlo.txt) was not written, because that needs a machine with the "
+            f"{platform} compiler and hardware."
+        )
     for name, arrays in inputs.items():
         write_safetensors(folder / f"{name}.safetensors", jax.device_get(arrays))
     outputs = jax.tree.unflatten(exported.out_tree, exported.out_avals)
@@ -92,7 +95,8 @@ def write_train_step(preview: Preview, platform: str, folder: Path) -> list[str]
     (folder / DESCRIPTION_NAME).write_text(to_json(description, indent=2) + "\n")
     if preview.loader.schema.padding:
         notes.append(
-            "It takes the first batch's widths alone. For one width that fits all, add data.buckets=1."
+            "The exported step only accepts the padded lengths of the first batch. To pad all batches to "
+            "the same length, add data.buckets=1."
         )
     return notes
 

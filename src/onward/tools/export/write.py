@@ -18,7 +18,14 @@ from onward.utils.files import appearing, remove_atomically, writing
 def export(subject: Subject, what: str, platforms: Sequence[str], out: Path, overwrite: bool) -> list[str]:
     """Returns what there is to say of it."""
     _check_free(out, what, overwrite)
-    notes = [] if subject.is_run else ["Its weights are untrained. For trained ones, export a run."]
+    notes = (
+        []
+        if subject.is_run
+        else [
+            "The exported weights are untrained. For trained weights, export a run folder instead of a "
+            "config."
+        ]
+    )
     if what == "weights":
         weights = subject.weights()
         with writing(out):
@@ -41,10 +48,13 @@ def _check_free(out: Path, what: str, overwrite: bool) -> None:
     if out.is_dir() and not (what == "train-step" and _is_an_export(out)):
         kind = "a new folder" if what == "train-step" else "a file"
         raise UsageError(
-            f"--out {out} is a folder that holds other things. Name {kind}, such as one inside it."
+            f"--out {out} is a folder that contains other files. Give the path of {kind}, for example "
+            "inside that folder."
         )
     if what == "train-step" and not out.is_dir():
-        raise UsageError(f"--out {out} is a file, and a training step is a folder. Choose another name.")
+        raise UsageError(
+            f"--out {out} is a file, but a training step is exported as a folder. Choose another name."
+        )
     if not overwrite:
         raise UsageError(f"--out {out} already exists. Nothing was written. To replace it, add --overwrite.")
 
