@@ -13,7 +13,19 @@ from onward.utils.files import write_atomically, writing
 
 
 def status(places: Runs, as_json: Json = False) -> None:
-    """Show a run's state, checkpoints and latest metrics, or a table of many runs."""
+    """Show the state, checkpoints and latest metrics of runs.
+
+    For one run, shows whether it is running, finished, interrupted or failed, along with its checkpoints and
+    the metrics at the latest one. The fingerprint is a SHA-256 hash of that checkpoint's weights and buffers,
+    so you can tell whether two runs ended with identical weights.
+
+    For several runs, or a folder that contains runs, prints a table with one row for each run. No code from a
+    run is executed.
+
+    \b
+    Example:
+      onward status runs/first
+    """
     if len(places) == 1 and is_run(places[0]):
         print_result(status_at(places[0]), _format_status, as_json)
     else:
@@ -68,10 +80,25 @@ def _table_row(name: str, status: dict[str, Any]) -> dict[str, object]:
 def report(
     places: Runs,
     out: Annotated[
-        Path, typer.Option(metavar="FILE", help="The page. Only an earlier report is replaced.")
+        Path,
+        typer.Option(
+            metavar="FILE",
+            help="The HTML file to write. An existing file is replaced only if it is an earlier report.",
+        ),
     ] = Path("report.html"),
 ) -> None:
-    """Write one page that compares runs, and works offline."""
+    """Write an HTML report that compares runs.
+
+    The report is a single file that works offline. It shows each run's state, best scores and throughput, the
+    settings that differ between the runs, and a chart of every logged metric.
+
+    Only logs and settings are read, so you can include runs that are still training or were started from
+    Python. This command needs Onward's `report` extra.
+
+    \b
+    Example:
+      onward report runs --out report.html
+    """
     from onward.tools.report import page
     from onward.tools.report.runs import Run
 
@@ -79,7 +106,7 @@ def report(
     found = find_runs(places)
     with writing(out):
         if out.is_dir() or (out.exists() and not page.is_report(out)):
-            raise UsageError(f"--out {out} exists, and is no report of Onward's. Choose another name.")
+            raise UsageError(f"--out {out} already exists and isn't an Onward report. Choose another name.")
     runs = []
     for place, name in zip(found, short_names(found), strict=True):
         try:
@@ -87,9 +114,9 @@ def report(
         except (OnwardError, OSError) as error:
             if place in places and isinstance(error, OnwardError):
                 raise
-            print_note(f"{error} It is left out.")
+            print_note(f"{error} This run is left out of the report.")
     if not runs:
-        raise UsageError("None of the runs can be read, so no page was written.")
+        raise UsageError("None of the runs can be read, so no report was written.")
     content = page.render(runs).encode(errors="replace")
     with writing(out):
         write_atomically(out, content)

@@ -51,14 +51,16 @@ class Launcher(Settings):
     model_config = pydantic.ConfigDict(extra="allow")
 
     name: str
-    setup: str = pydantic.Field("", description="Shell commands to run first.")
+    setup: str = pydantic.Field(
+        "", description="Shell commands that the job runs before training, such as `module load cuda`."
+    )
 
     def scheduler_options(self, reserved: tuple[str, ...]) -> dict[str, Any]:
         """Returns the keys that are passed on, and refuses those in `reserved`, which Onward sets."""
         options = dict(self.model_extra or {})
         for key in options:
             if key.replace("_", "-") in reserved:
-                raise UsageError("Onward sets this itself. Remove it.", f"launcher.{key}")
+                raise UsageError("Onward sets this option itself. Remove it.", f"launcher.{key}")
         return options
 
     def render(self, request: JobRequest) -> str:

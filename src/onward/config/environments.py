@@ -26,16 +26,27 @@ _DeviceCount = Annotated[int, Field(ge=1, le=MAX_DEVICES)]
 class Environment(Settings):
     """The settings in one block of `envs.yaml`."""
 
-    data_dir: str | None = Field(None, description="The same as `--data-dir`.")
-    out_dir: str | None = Field(None, description="Where run folders go, in place of `runs`.")
-    mirror_dir: str | None = Field(
-        None, description="A URL below which each run is mirrored, under its name."
+    data_dir: str | None = Field(
+        None,
+        description="The folder or URL that relative data paths are resolved against, as with `--data-dir`.",
     )
-    platform: Literal["cpu", "gpu", "tpu"] | None = Field(None, description="Any other is an error.")
+    out_dir: str | None = Field(
+        None, description="The folder in which run folders are created, in place of `runs`."
+    )
+    mirror_dir: str | None = Field(
+        None, description="A URL to upload runs to. Each run is mirrored to a subfolder with the run's name."
+    )
+    platform: Literal["cpu", "gpu", "tpu"] | None = Field(
+        None,
+        description="The hardware to train on: `cpu`, `gpu` or `tpu`. It is an error if JAX finds a "
+        "different kind.",
+    )
     devices: _DeviceCount | Annotated[list[_DeviceIndex], Field(min_length=1)] | None = None
     processes: Count | None = None
     restarts: Whole | None = Field(None, ge=0)
-    overrides: dict[str, Any] = Field({}, description="Settings by dotted key, laid over each config.")
+    overrides: dict[str, Any] = Field(
+        {}, description="Settings that override every config, by dotted key, such as `{optimizer.lr: 0.01}`."
+    )
     launcher: dict[str, Any] | None = None
 
     @pydantic.field_validator("launcher", mode="before")
@@ -107,10 +118,10 @@ def choose_environment(name: str, config: Path) -> Chosen:
         if path.is_file():
             break
     else:
-        repair = f"Write one with a block such as `{name}: {{out_dir: /scratch/runs}}`."
+        repair = f"Create that file, with an entry such as `{name}: {{out_dir: /scratch/runs}}`."
         raise UsageError(f"--env: there is no {FILE_NAME} beside {config} or above it. {repair}")
     shown = os.path.relpath(path)
-    document = read_document(path, shown, expected="a block for each environment")
+    document = read_document(path, shown, expected="a mapping from environment names to their settings")
     blocks = {str(key): block for key, block in document.values.items()}
     if name not in blocks:
         repair = suggest(name, blocks) if blocks else "Add it."
@@ -120,5 +131,8 @@ def choose_environment(name: str, config: Path) -> Chosen:
     with file.blaming():
         settings = Environment.parse({} if blocks[name] is None else blocks[name], name)
         if "://" in (settings.out_dir or ""):
-            raise UsageError("runs train in a local folder. Give the URL as mirror_dir.", f"{name}.out_dir")
+            raise UsageError(
+                "this must be a local folder, not a URL. To upload runs to that URL, set mirror_dir.",
+                f"{name}.out_dir",
+            )
     return Chosen(name, settings, file)

@@ -23,7 +23,8 @@ def _read_range(value: object) -> tuple[int, int]:
     last = int(match[2] or match[1])
     if not 1 <= first <= last < first + MAX_PROFILED_STEPS:
         raise UsageError(
-            f"{text} must count upward from 1 or more, over {MAX_PROFILED_STEPS:,} steps at most."
+            f"{text} isn't a valid range of steps. It must start at 1 or later, count upward, and cover at "
+            f"most {MAX_PROFILED_STEPS:,} steps."
         )
     return first, last
 
@@ -38,19 +39,30 @@ StepRange = Annotated[
 class LogSettings(Settings):
     every: Period | None = Field(
         None,
-        description="How often to log the training metrics' means. Defaults to the least of 50 steps, "
-        "an epoch, and a tenth of the run.",
+        description="How often to log the training metrics, which are averaged over the interval. Defaults "
+        "to 50 steps, one epoch or a tenth of the run, whichever is shortest.",
     )
-    tensorboard: bool = Field(True, description="Whether to write TensorBoard events too.")
-    examples: bool = Field(False, description="Whether to write each example's own loss and metrics too.")
+    tensorboard: bool = Field(
+        True, description="Whether to write TensorBoard event files, in addition to `metrics.jsonl`."
+    )
+    examples: bool = Field(
+        False,
+        description="Whether to log the loss and metrics of each individual example, in the run's "
+        "`examples` folder.",
+    )
     histograms: Period | None = Field(
-        None, description="How often to log each layer's weights and gradients. `true` is each epoch."
+        None,
+        description="How often to log histograms and norms of each layer's weights and gradients. `true` "
+        "means every epoch.",
     )
     images: Period | None = Field(
         None,
-        description="How often to log the loss's pictures in training. Defaults to each epoch.",
+        description="How often to log the images that the loss returns during training. Defaults to every "
+        "epoch.",
     )
-    profile: StepRange | None = Field(None, description="Steps to trace, such as `100-120`.")
+    profile: StepRange | None = Field(
+        None, description="A range of steps to trace with the profiler, such as `100-120`."
+    )
     mlflow: MlflowSettings | None = None
     wandb: WandbSettings | None = None
 

@@ -19,15 +19,15 @@ def load_weights(
     No code from the run is imported, and nothing is unpickled. Every file is checked against its checksum.
 
     Args:
-        run: A run's folder, the URL of its mirror, or a folder that `Trainer.save` wrote.
-        checkpoint: Which checkpoint of a run to read: `"latest"`, `"best"` or a step.
-        ema: Whether to give the moving average in place of each trained weight.
+        run: A run folder, the URL of its mirror, or a folder that `Trainer.save` wrote.
+        checkpoint: Which checkpoint of a run to read: `"latest"`, `"best"` or a step number.
+        ema: Whether to return the EMA (exponential moving average) of each trained weight instead.
 
     Returns:
-        The model's parameters and buffers by their `/`-joined paths, such as `encoder/kernel`.
+        A dict of the model's parameters and buffers. Each key is a path such as `encoder/kernel`.
 
     Raises:
-        UsageError: There is no such run or checkpoint, or `ema` is asked of a run that keeps no average.
+        UsageError: There is no such run or checkpoint, or `ema` is set and the run keeps no EMA.
         CheckpointError: The checkpoint is damaged, or the mirror can't be reached.
 
     Example:
@@ -43,7 +43,11 @@ def load_weights(
     with checkpoint_at(run, checkpoint) as folder:
         arrays = read_checkpoint(folder, lambda name: name.startswith(groups))
     if ema and not any(name.startswith(_EMA) for name in arrays):
-        raise UsageError(f"{run} keeps no moving average. Train with ema=0.999, say.", "ema")
+        raise UsageError(
+            f"{run} keeps no EMA (exponential moving average) of the weights. Train with the ema setting, "
+            "for example ema=0.999.",
+            "ema",
+        )
     weights: dict[str, np.ndarray] = {}
     for group in groups:  # The averages come last, so they replace the trained weights.
         weights |= {name.removeprefix(group): arrays[name] for name in arrays if name.startswith(group)}

@@ -21,19 +21,20 @@ STREAM_EPOCH = 1000  # In a period, so many steps stand for an epoch where the d
 
 @dataclass(frozen=True)
 class EvalSet:
-    """Gives an evaluation set settings of its own, for `fit(eval={...})`.
+    """An evaluation dataset with its own settings, for `fit(eval={...})`.
 
-    `fit` raises a `UsageError` if one of them is invalid.
+    If a setting is invalid, `fit` raises a `UsageError`.
 
     >>> test = {"x": [[0.0, 1.0]], "y": [1]}
     >>> sets = {"test": EvalSet(test, every="5 epochs", batch_size=512)}
 
     Args:
-        data: The examples, in any form that `fit` can train on.
-        every: How often to evaluate, such as `"500 steps"`. The end of the run is always evaluated.
-        batch_size: Examples per batch. The default is the training batch size.
-        max_batches: Evaluates only this many batches, from the start of the data.
-        ema: Whether to evaluate the moving average of the weights.
+        data: The dataset, in any form that `fit` accepts.
+        every: How often to evaluate, such as `"500 steps"`. The dataset is always evaluated at the end of the
+            run.
+        batch_size: The number of examples in each batch. The default is the training batch size.
+        max_batches: Limits evaluation to this many batches from the start of the dataset.
+        ema: Whether to evaluate with the EMA (exponential moving average) of the weights.
     """
 
     data: Any
@@ -74,7 +75,7 @@ class Plan:
         size = data.source.size
         if size is None and settings.duration.word == "epoch":
             problem = f"{data.source.label} is a stream, which has no length and so no epochs."
-            raise UsageError(f"{problem} Count steps: '10000 steps'.", "duration")
+            raise UsageError(f"{problem} Give the duration in steps, for example '10000 steps'.", "duration")
         self.steps_per_epoch = size // self.batch_size if size else STREAM_EPOCH
         self.total_steps = self._steps(settings.duration)
         if self.total_steps > MAX_STEPS:
@@ -125,16 +126,19 @@ class Plan:
         return Cadence(seconds=span.seconds) if span.seconds else Cadence(steps=self._steps(span))
 
     def _evaluations(self, eval_sets: object) -> list[EvalTask]:
-        repair = "Give each set a name, as in eval={'val': data}."
+        repair = "Give each evaluation dataset a name, as in eval={'val': data}."
         if not isinstance(eval_sets, Mapping):
             raise UsageError(f"expected a dict, but got {brief(eval_sets)}. {repair}", "eval")
         tasks = []
         for name, given in eval_sets.items():
             if not isinstance(name, str) or name in ("train", "perf", "") or "/" in name:
-                problem = f"{name!r} can't name a set. Use text without '/', other than 'train' and 'perf'."
+                problem = (
+                    f"{name!r} isn't a valid name for an evaluation dataset. Use a string without '/', "
+                    "other than 'train' and 'perf'."
+                )
                 raise UsageError(problem, f"eval.{name}")
             if hasattr(given, "__array__") and set(eval_sets) >= {"x", "y"}:
-                raise UsageError(f"{name!r} looks like a field, not a set. {repair}", "eval")
+                raise UsageError(f"{name!r} looks like a field of a dataset, not a dataset. {repair}", "eval")
             options = dict(vars(given if isinstance(given, EvalSet) else EvalSet(given)))
             source = open_source(options.pop("data"), f"eval.{name}")
             settings = EvalSettings.parse(options, key=f"eval.{name}")
