@@ -223,14 +223,17 @@ def test_a_builder_follows_the_seed():
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: onward.Trainer(START, regress, "adam"), r"optimizer: expected onward.optimizer\('adam'"),
+        (
+            lambda: onward.Trainer(START, regress, "adam"),
+            r"optimizer: expected an optimizer such as onward.optimizer\('adam'",
+        ),
         (lambda: onward.Trainer(START, regress, optax.adam), "optimizer: expected"),
         (lambda: onward.Trainer(START, regress, seed=-1), "seed: expected greater than or equal to 0"),
         (lambda: onward.Trainer(START, regress, seed="1"), "seed: expected a whole number, but got the text"),
         (lambda: onward.Trainer(object(), regress), "no floating-point arrays"),
         (lambda: onward.Trainer(lambda width: START, regress), "needs the argument 'width'"),
         (lambda: onward.Trainer({"a/b": 1.0, "a": {"b": 1.0}}, regress), "both named 'a/b'"),
-        (lambda: line_trainer(optimizer=optax.sgd(1)).step(BATCHES[0], lr=0.1), "hides its rate"),
+        (lambda: line_trainer(optimizer=optax.sgd(1)).step(BATCHES[0], lr=0.1), "hides its learning rate"),
         (lambda: line_trainer().step(BATCHES[0], lr=float("nan")), "lr: expected a number"),
         (lambda: line_trainer().evaluate(blobs(), batch_size=0), "batch_size: expected greater"),
     ],

@@ -113,7 +113,7 @@ def test_it_draws_pictures_or_says_that_there_are_none(inspect, project, onward_
     [
         ("duration=1", "takes one config, but got none"),
         ("project project", "takes one config, but got"),
-        ("project --devices 3", "doesn't divide among 3 devices"),
+        ("project --devices 3", "can't be split evenly across 3 devices"),
         ("project model.widht=3", "Did you mean 'width'?"),
     ],
 )

@@ -162,7 +162,7 @@ def test_short_forms_take_more_keys_tables_replace_and_patterns_are_no_paths(pro
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("optimizer={use: optax:adam, learning_rate: 0.1, groups: {}}", "optimizer.groups: a ready-built"),
+        ("optimizer={use: optax:adam, learning_rate: 0.1, groups: {}}", "optimizer.groups: a prebuilt"),
         ("optimizer.schedule={name: step, at: [5, 2]}", "command line: optimizer.schedule.at: 2 steps"),
         ("loss={use: onward.losses:Regression, metrics: [maee]}", "command line: loss.metrics: .*mae"),
         ("freeze=encoder*", "command line: freeze: .*hidden/kernel"),

@@ -109,7 +109,8 @@ def test_no_process_outlives_a_killed_supervisor(folder):
 
 def test_a_bad_config_and_divergence_are_said_once_and_never_retried(folder):
     err = finish(train(folder, "--processes", 2, "--restarts", 2, "data.batch_size=7", "-q"), 2)[1]
-    assert err.count("A batch of 7 doesn't divide among 2 devices. Use 6 or 8.") == len(err.splitlines()) == 1
+    problem = "A batch of 7 can't be split evenly across 2 devices. Use a batch size of 6 or 8."
+    assert err.count(problem) == len(err.splitlines()) == 1
     supervisor = train(folder, "--processes", 2, "--restarts", 2, "duration=9999")
     members(folder, supervisor)
     (folder / "order-1").write_text("nan")
@@ -209,5 +210,5 @@ def test_a_python_program_that_has_joined_a_group_trains_with_it(tmp_path):
     assert "profile" in tags["tensors"]
     assert first["together"] == pytest.approx(first["alone"], rel=1e-4, abs=1e-5)
     assert "In process 1, the checksum of the model's w is" in first["weights"]
-    assert "In process 1, data.train.(examples) is 41, and 40 in process 0" in first["data"]
-    assert "In process 1, early_stopping.metric is 'set1/loss', and 'set0/loss' in" in first["metric"]
+    assert "In process 1, data.train.(examples) is 41, but it is 40 in process 0" in first["data"]
+    assert "In process 1, early_stopping.metric is 'set1/loss', but it is 'set0/loss' in" in first["metric"]

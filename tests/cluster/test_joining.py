@@ -88,7 +88,11 @@ def test_processes_on_one_host_divide_its_gpus(on_host, devices, visible, own):
         ("--coordinator 127.0.0.1:9", "give all of --coordinator"),
         ("--coordinator 127.0.0.1 --processes 2 --process-id 0", "expected process 0's HOST:PORT"),
         ("--coordinator 127.0.0.1:9 --processes 2 --process-id 2", "from 0 to 1, but got 2"),
-        ("--devices 3", "data.batch_size: A batch of 8 doesn't divide among 3 devices. Use 6 or 9."),
+        (
+            "--devices 3",
+            "data.batch_size: A batch of 8 can't be split evenly across 3 devices. "
+            "Use a batch size of 6 or 9.",
+        ),
     ],
 )
 def test_mistakes_in_the_layout_are_explained(flags, message, project, onward_cli):

@@ -120,7 +120,7 @@ def test_an_argument_that_names_a_file_beside_the_config_becomes_its_path(tmp_pa
         ("{val: val.npz}", "val.npz", "line 6: data.eval: expected datasets by name"),
         ("  train", "\ttrain", "line 5: not valid YAML"),
         ("duration: ", "duration:\xa0", "Line 1 has a no-break space"),
-        ("checkpoint", "log.every: 3\ncheckpoint", "Nest it: log: {every: ...}"),
+        ("checkpoint", "log.every: 3\ncheckpoint", "Nest the keys instead: log: {every: ...}"),
         ("4 epochs", "!!python/object/apply:os.getpid []", "YAML tags aren't supported"),
         ("checkpoint", "eval: 1 epoch\ncheckpoint", "line 9: eval: expected a mapping with keys such as"),
         (

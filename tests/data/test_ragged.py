@@ -92,7 +92,7 @@ def test_each_width_compiles_once_and_the_padding_is_logged(buckets, compilation
     assert sum("_update" in name for name in compilations) == 3
     assert all(row["train/agree"] == 1 and row["padding"] == near(row["train/zeros"]) for row in history)
     assert 0.1 < np.mean([row["padding"] for row in history]) < 0.3
-    assert "Compiling again" not in capsys.readouterr().err
+    assert "Recompiling" not in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -202,7 +202,7 @@ def test_a_shape_that_changes_names_its_field(capsys):
     trainer = onward.Trainer({"w": 0.0}, lambda model, batch: model["w"] * batch["x"], optax.sgd(0.1))
     trainer.fit(data, batch_size=1, duration=6, verbose=0)
     (line,) = capsys.readouterr().err.splitlines()
-    assert "Compiling again at step 2: the field 'x' is float64[1, " in line and "`ragged`" in line
+    assert "Recompiling at step 2: the field 'x' is float64[1, " in line and "`ragged`" in line
 
 
 @pytest.mark.parametrize(

@@ -239,7 +239,7 @@ def test_all_devices_are_used_by_default_and_a_batch_that_does_not_divide_still_
 def test_divergence_is_explained_on_several_devices():
     data = blobs(16)
     data["x"][11, 0] = np.nan
-    with pytest.raises(onward.NonFiniteError, match=r"'x' is not finite in these examples: 11\."):
+    with pytest.raises(onward.NonFiniteError, match=r"'x' is NaN or infinite in these examples: 11\."):
         line_trainer(devices=4, sharding="fsdp").fit(
             data, batch_size=8, duration=4, workers={"count": 1, "kind": "thread"}, verbose=0
         )

@@ -182,7 +182,7 @@ def test_the_average_evaluates_predicts_and_exports(tmp_path):
         (lambda: onward.optimizer(lambda: optax.sgd(1)), r"must take \(learning_rate\) first"),
         (lambda: make(onward.optimizer("sgd", lambda step: 1 if step else 0)).step(None), "jnp.where"),
         (lambda: make(None, l2=0.1, freeze="*/kernel"), "l2: the L2 penalty applies to no trained weight"),
-        (lambda: make(None).evaluate(blobs(), ema=True), "keeps no moving average"),
+        (lambda: make(None).evaluate(blobs(), ema=True), "keeps no EMA"),
         (lambda: make(None, freeze="encoder*"), "'encoder\\*' matches no weight.*body/bias, body/kernel"),
         (lambda: make(optax.sgd(1), freeze="*"), "every weight is frozen"),
         (lambda: make(None, freeze_batchnorm=True), "no BatchNorm"),

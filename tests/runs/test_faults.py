@@ -201,7 +201,9 @@ except onward.CheckpointError as error:
 @pytest.mark.parametrize("duration", [2, 50])
 def test_a_write_that_the_kernel_refuses_is_reported_by_the_next_save_or_the_exit(duration, tmp_path):
     _, err = finish(start(sys.executable, "-c", LIMITED, tmp_path, duration), code=1)
-    assert f"checkpoints/2: {os.strerror(errno.EFBIG)}. Free some space" in err and "Traceback" not in err
+    assert (
+        f"checkpoints/2: {os.strerror(errno.EFBIG)}. Free some disk space" in err and "Traceback" not in err
+    )
     assert err.splitlines()[-1].split()[0] == str(min(duration, 3))
     assert (saved_steps(tmp_path), record_of(tmp_path)["state"]) == ([1], "failed")
     assert onward.load_weights(tmp_path)["w"].shape == (100_000,)
@@ -210,10 +212,10 @@ def test_a_write_that_the_kernel_refuses_is_reported_by_the_next_save_or_the_exi
 def test_a_backslash_in_the_path_is_refused_before_anything_is_written(job, tmp_path):
     folder, before = tmp_path / "runs\\first", set(tmp_path.iterdir())
     for write in (job.fit, line_trainer().save):
-        with pytest.raises(onward.UsageError, match="has a backslash"):
+        with pytest.raises(onward.UsageError, match="contains a backslash"):
             write(folder)
     assert set(tmp_path.iterdir()) == before
-    with pytest.raises(onward.UsageError, match="has a backslash"):
+    with pytest.raises(onward.UsageError, match="contains a backslash"):
         onward.load_weights(shutil.copytree(job.start, folder))
 
 

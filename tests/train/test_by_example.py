@@ -92,7 +92,7 @@ def unsummed(model, batch):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: onward.Trainer({"w": 1.0}, unsummed).evaluate(DATA, 5), "Sum them over the examples"),
+        (lambda: onward.Trainer({"w": 1.0}, unsummed).evaluate(DATA, 5), "Sum over the examples"),
         (lambda: onward.Trainer({"w": 1.0}, unsummed).evaluate_examples(DATA), "only scalars"),
         (lambda: make().fit(DATA, batch_size=4, duration=1, log={"examples": True}), "needs a run folder"),
         (lambda: onward.statistic(1, "mean"), "needs a function"),

@@ -196,7 +196,7 @@ def test_tensorboard_can_be_switched_off_and_nan_is_logged_as_null(tmp_path):
         ({"checkpoint": {"best": "loss"}}, "no metric named 'loss'. Did you mean 'val/loss'"),
         ({"early_stopping": "test/loss"}, "early_stopping: the run logs no metric named 'test/loss'"),
         ({"nonfinite": "ignore"}, "expected 'stop' or 'skip'"),
-        ({"time_limit": 60}, "time_limit: 60 counts steps"),
+        ({"time_limit": 60}, "time_limit: 60 is in steps"),
         ({"eval": blobs()}, "looks like a field of a dataset, not a dataset"),
         ({"eval": [blobs()]}, "Give each evaluation dataset a name"),
         ({"eval": {"train": blobs()}}, "'train' isn't a valid name"),
