@@ -11,7 +11,7 @@ INSTALL = $(BIN)/uv pip install --quiet $(BYTECODE)
 JAX_TESTS := $(addprefix tests/, adapters cpu crash engine losses optim test_metrics.py test_trainer.py \
 	cli/test_export.py cluster/test_joining.py runs/test_formats.py train/test_chunking.py train/test_profiling.py)
 
-.PHONY: demo test test-jax test-all lint soak bench docs
+.PHONY: demo test test-jax test-all lint soak bench docs docs-serve docs-images site
 
 demo: $(VENV)/has-demo
 	$(BIN)/onward train examples/digits/config.yaml --out runs/digits --fresh
@@ -38,8 +38,22 @@ soak: $(VENV)/has-test
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed $(if $(DATA),--data-dir $(DATA))
 
-docs: $(VENV)/has-test
-	$(BIN)/python docs/write_settings.py > docs/settings.md
+docs: $(VENV)/has-docs
+	$(BIN)/python -m docs.scripts.generate
+	$(MAKE) site
+
+# Builds the website from the pages as they are. A broken link is an error.
+site: $(VENV)/has-docs
+	rm -rf build/pages && mkdir -p build/pages
+	tar -cf - --exclude=docs/scripts README.md CONTRIBUTING.md LICENSE docs examples/README.md \
+		examples/*/README.md examples/*/*.png | tar -xf - -C build/pages
+	$(BIN)/zensical build --clean --strict
+
+docs-serve: docs
+	$(BIN)/python -m http.server --bind 127.0.0.1 --directory build/site
+
+docs-images: $(VENV)/has-docs
+	$(BIN)/python -m docs.scripts.make_images
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Onward needs Python 3.11 or newer. Try: make PYTHON=python3.12")'

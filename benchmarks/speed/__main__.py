@@ -32,7 +32,7 @@ def tools_for(job: str, folder: Path) -> dict[str, Callable[[], Timing]]:
     best = (
         min(choices, key=lambda count: script("with_keras", count)()[0] or 0) if choices[1:] else choices[0]
     )
-    peers = {BARE: ("with_jax", "bare"), f"Keras, {best} per execution": ("with_keras", best)}
+    peers = {BARE: ("with_jax", "bare"), f"Keras (`steps_per_execution={best}`)": ("with_keras", best)}
     peers["Lightning"] = ("with_lightning",)
     tools = {name: script(*how) for name, how in peers.items()}
     tools[ONWARD] = functools.partial(time_command, job, folder)

@@ -120,7 +120,7 @@ def compare(layers: Callable[[], Layers], shape: tuple[int, ...], steps: int) ->
 
 
 if __name__ == "__main__":
-    print("| speed over the bare loop's | `fit` | `step` |\n| --- | --- | --- |")
+    print("| Model | Speedup of `fit` | Speedup of `step` |\n| --- | --- | --- |")
     for name, how in SHAPES.items():
         if not sys.argv[1:] or any(word in name for word in sys.argv[1:]):
             print(f"| {name} | {' | '.join(spread(each, '.2f') for each in compare(*how))} |", flush=True)

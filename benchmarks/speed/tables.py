@@ -1,4 +1,4 @@
-"""Lays out the timings as `docs/performance.md` shows them."""
+"""Lays out the timings as `docs/design/performance.md` shows them."""
 
 import math
 import statistics
@@ -10,6 +10,8 @@ from benchmarks.speed.timing import Timing
 
 BARE, ONWARD, START, RESTART = "bare `jax.jit` loop", "`onward train`", "start", "restart"
 
+_START_FORMS = ("{:.1f} s", "({:.1f} s on a restart)")
+
 Rounds = dict[str, list[Timing]]
 
 
@@ -18,7 +20,7 @@ def spread(values: Sequence[float], form: str) -> str:
 
 
 def print_summary(results: dict[str, Rounds]) -> None:
-    _print_head(f"{ONWARD}'s speed over", "the bare loop's", "the faster of Keras and Lightning")
+    _print_head("Model", f"Speedup over a {BARE}", "Speedup over the faster of Keras and Lightning")
     for job, rounds in results.items():
         if job == "padded":
             continue
@@ -30,7 +32,9 @@ def print_summary(results: dict[str, Rounds]) -> None:
 def print_table(job: jobs.Job, rounds: Rounds, rate: float, folder: Path) -> None:
     points = jobs.load(job, folder, "train")["x_mask"].sum(1).mean() if job.widths else 1
     flops = 6 * job.multiply_adds * points  # The backward pass has twice the forward's products.
-    _print_head(job.title, "examples/s", f"{ONWARD} over it", "of the peak", "first update", "MiB", "loss")
+    print(f"\n### {job.title}")
+    speed_titles = ["Examples/s", f"Speedup of {ONWARD}", "Share of peak"]
+    _print_head("Tool", *speed_titles, "Time to first update", "Memory (MiB)", "Loss")
     for name in sorted(_tools(rounds), key=lambda name: name != ONWARD):
         speeds = [job.batch_size / _pace(each) for each in rounds[name]]
         # A callback first reports after a lap, so Onward's starts come from runs of one update.
@@ -41,7 +45,7 @@ def print_table(job: jobs.Job, rounds: Rounds, rate: float, folder: Path) -> Non
             f"{statistics.median(speeds):,.0f}",
             spread(_leads(rounds, name), ".2f") if name != ONWARD else "",
             f"{statistics.median(speeds) * flops / rate:.0%}",
-            ", again ".join(f"{each:.1f} s" for each in seconds),
+            " ".join(form.format(each) for form, each in zip(_START_FORMS, seconds, strict=False)),
             f"{statistics.median(each.mebibytes for each in rounds[name]):.0f}",
             f"{rounds[name][0].loss:.2f}",
         )

@@ -34,7 +34,8 @@ class UsageError(OnwardError, ValueError):
             line.
 
     Examples:
-        >>> error = UsageError("expected a number.", key="optimizer.lr")
+        >>> import onward
+        >>> error = onward.UsageError("expected a number.", key="optimizer.lr")
         >>> print(error)
         optimizer.lr: expected a number.
         >>> error.key, error.problem

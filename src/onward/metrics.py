@@ -144,12 +144,13 @@ def statistic(sums: PyTree, finish: Callable[[PyTree], PyTree]) -> Statistic:
         UsageError: If `finish` isn't callable.
 
     Examples:
+        >>> import onward
         >>> def root_of_mean(sums):
         ...     total, count = sums
         ...     return (total / count) ** 0.5
         >>> def loss(model, batch):
         ...     errors = (model["w"] * batch["x"] - batch["y"]) ** 2
-        ...     return errors, {"rmse": statistic((errors.sum(), errors.size), root_of_mean)}
+        ...     return errors, {"rmse": onward.statistic((errors.sum(), errors.size), root_of_mean)}
     """
     if not callable(finish):
         raise UsageError(
@@ -180,9 +181,10 @@ def mean(values: ArrayLike, where: ArrayLike | None = None) -> Mean:
         UsageError: If an argument isn't an array or a number, or the shapes are incompatible.
 
     Examples:
+        >>> import jax.numpy as jnp, onward
         >>> def loss(model, batch):
         ...     errors = (model["w"] * batch["x"] - batch["y"]) ** 2
-        ...     return mean(errors, where=batch["mask"]) + 0.1 * mean(jnp.abs(errors))
+        ...     return onward.mean(errors, where=batch["mask"]) + 0.1 * onward.mean(jnp.abs(errors))
     """
     values = _as_float(values)
     inner_axes = tuple(range(1, values.ndim))

@@ -64,7 +64,7 @@ class Trainer(Inference):
     >>> def loss(model, batch):
     ...     return (batch["x"] @ model["w"] - batch["y"]) ** 2
     >>> data = {"x": np.eye(2), "y": np.array([3.0, -1.0])}
-    >>> trainer = Trainer({"w": np.zeros(2)}, loss, onward.optimizer("sgd", lr=0.5))
+    >>> trainer = onward.Trainer({"w": np.zeros(2)}, loss, onward.optimizer("sgd", lr=0.5))
     >>> history = trainer.fit(data, batch_size=2, duration="30 epochs", verbose=0)
     >>> [round(w, 3) for w in trainer.model["w"].tolist()]
     [3.0, -1.0]
@@ -224,7 +224,7 @@ class Trainer(Inference):
         If the run folder `out` already has a checkpoint, training resumes from it.
 
         >>> import numpy as np, onward
-        >>> trainer = Trainer(np.zeros(()), lambda w, y: (w - y) ** 2, onward.optimizer("sgd", 0.5))
+        >>> trainer = onward.Trainer(np.zeros(()), lambda w, y: (w - y) ** 2, onward.optimizer("sgd", 0.5))
         >>> history = trainer.fit(np.ones(8), batch_size=4, duration=2, eval={"val": np.ones(2)}, verbose=0)
         >>> history[-1]["step"], history[-1]["val/loss"]
         (2, 0.0)
@@ -325,7 +325,7 @@ class Trainer(Inference):
         or infinite, the weights are not changed, and the returned loss is NaN.
 
         >>> import numpy as np, onward
-        >>> trainer = Trainer(np.zeros(()), lambda w, y: (w - y) ** 2, onward.optimizer("sgd", 0.5))
+        >>> trainer = onward.Trainer(np.zeros(()), lambda w, y: (w - y) ** 2, onward.optimizer("sgd", 0.5))
         >>> [float(trainer.step(np.ones(4))["loss"]) for _ in range(2)]
         [1.0, 0.0]
 
@@ -374,7 +374,7 @@ class Trainer(Inference):
         The weights and `steps_done` are not changed.
 
         >>> import onward
-        >>> trainer = Trainer({"w": 0.0}, lambda model, y: (model["w"] - y) ** 2, onward.optimizer("adam"))
+        >>> trainer = onward.Trainer(0.0, lambda w, y: (w - y) ** 2, onward.optimizer("adam"))
         >>> metrics = trainer.step(1.0)
         >>> trainer.reset_optimizer()
         >>> trainer.steps_done
@@ -400,8 +400,8 @@ class Trainer(Inference):
 
         The optimizer's state and the EMA of the weights are reset.
 
-        >>> import numpy as np
-        >>> trainer = Trainer({"encoder": np.zeros(2), "head": np.zeros(2)}, lambda model, batch: 0.0)
+        >>> import numpy as np, onward
+        >>> trainer = onward.Trainer({"encoder": np.zeros(2), "head": np.zeros(2)}, lambda model, batch: 0.0)
         >>> pretrained = {"body": np.ones(2)}
         >>> report = trainer.warm_start(pretrained, rename={"body": "encoder"}, skip="head", verbose=0)
         >>> trainer.model["encoder"].tolist()
@@ -449,8 +449,8 @@ class Trainer(Inference):
         This is one-shot pruning: further training can make the weights nonzero again. The optimizer's state
         and the EMA of the weights are reset.
 
-        >>> import numpy as np
-        >>> trainer = Trainer({"kernel": np.array([[1.0], [-5.0]])}, lambda model, batch: 0.0)
+        >>> import numpy as np, onward
+        >>> trainer = onward.Trainer({"kernel": np.array([[1.0], [-5.0]])}, lambda model, batch: 0.0)
         >>> trainer.prune(0.5), trainer.model["kernel"].tolist()
         (['kernel'], [[0.0], [-5.0]])
 
@@ -480,7 +480,7 @@ class Trainer(Inference):
 
         >>> import onward, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     Trainer({"w": 1.0}, lambda model, batch: 0.0).save(folder)
+        ...     onward.Trainer({"w": 1.0}, lambda model, batch: 0.0).save(folder)
         ...     list(onward.load_weights(folder))
         ['w']
 
@@ -502,9 +502,9 @@ class Trainer(Inference):
     def restore(self, path: str | os.PathLike[str], checkpoint: str | int = "latest") -> None:
         """Loads the weights, the optimizer's state, the step count and the seed from a checkpoint.
 
-        >>> import tempfile
-        >>> saved = Trainer({"w": 1.0}, lambda model, batch: 0.0)
-        >>> other = Trainer({"w": 0.0}, lambda model, batch: 0.0)
+        >>> import onward, tempfile
+        >>> saved = onward.Trainer({"w": 1.0}, lambda model, batch: 0.0)
+        >>> other = onward.Trainer({"w": 0.0}, lambda model, batch: 0.0)
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     saved.save(folder)
         ...     other.restore(folder)

@@ -73,9 +73,9 @@ def linen(module: nn.Module, init: Callable[..., Any]) -> Unbound:
         UsageError: If `module` isn't an instance of a Linen module, or `init` isn't callable.
 
     Examples:
-        >>> import jax.numpy as jnp
-        >>> model = linen(nn.Dense(3), init=lambda model: model(jnp.zeros((1, 4))))
-        >>> same = linen(nn.Dense(3), init=lambda key: nn.Dense(3).init(key, jnp.zeros((1, 4))))
+        >>> import flax.linen as nn, jax.numpy as jnp, onward
+        >>> model = onward.linen(nn.Dense(3), init=lambda model: model(jnp.zeros((1, 4))))
+        >>> same = onward.linen(nn.Dense(3), init=lambda key: nn.Dense(3).init(key, jnp.zeros((1, 4))))
     """
     if not isinstance(module, nn.Module) or not callable(init):
         problem = f"expected a Linen module and a function, but got {brief(module)} and {brief(init)}."

@@ -270,7 +270,8 @@ def data_spec(data: object, preprocess: Callable[..., Any] | None = None) -> Spe
         UsageError: If the data can't be read, or its examples can't be stacked into a batch.
 
     Examples:
-        >>> spec = data_spec({"x": np.zeros((100, 28, 28), np.float32), "y": np.arange(100)})
+        >>> import numpy as np, onward
+        >>> spec = onward.data_spec({"x": np.zeros((100, 28, 28), np.float32), "y": np.arange(100)})
         >>> spec["x"].shape, spec["x"].ragged
         ((28, 28), False)
     """

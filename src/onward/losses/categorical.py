@@ -140,9 +140,10 @@ class Classification(_CrossEntropy):
             field, the shapes are incompatible, or a Keras model ends in a softmax or sigmoid.
 
     Examples:
-        >>> loss = Classification(label_smoothing=0.1, metrics=["accuracy", "top5_accuracy", "f1"])
+        >>> import onward
+        >>> loss = onward.losses.Classification(label_smoothing=0.1, metrics=["top5_accuracy", "f1"])
         >>> list(loss.metrics)
-        ['accuracy', 'top5_accuracy', 'f1']
+        ['top5_accuracy', 'f1']
     """
 
     metrics: Any = ("accuracy",)
@@ -180,7 +181,8 @@ class Sequence(_CrossEntropy):
             field, the shapes are incompatible, or a Keras model ends in a softmax or sigmoid.
 
     Examples:
-        >>> loss = Sequence(ignore_label=-100)
+        >>> import onward
+        >>> loss = onward.losses.Sequence(ignore_label=-100)
         >>> list(loss.metrics)
         ['accuracy', 'perplexity']
     """
@@ -229,7 +231,8 @@ class Segmentation(_CrossEntropy):
             field, the shapes are incompatible, or a Keras model ends in a softmax or sigmoid.
 
     Examples:
-        >>> loss = Segmentation(ignore_label=255, hardest=0.25)
+        >>> import onward
+        >>> loss = onward.losses.Segmentation(ignore_label=255, hardest=0.25)
         >>> list(loss.metrics)
         ['iou', 'pooled_iou']
     """

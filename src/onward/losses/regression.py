@@ -59,7 +59,8 @@ class Regression(ReadyLoss):
             the loss is called, if the batch lacks a field or the shapes are incompatible.
 
     Examples:
-        >>> loss = Regression(error="huber", delta=0.5, metrics=["mae", "rmse"])
+        >>> import onward
+        >>> loss = onward.losses.Regression(error="huber", delta=0.5, metrics=["mae", "rmse"])
         >>> list(loss.metrics)
         ['mae', 'rmse']
     """

@@ -150,9 +150,10 @@ def optimizer(
             optimizer.
 
     Examples:
-        >>> adamw = optimizer("adamw", lr=3e-4, weight_decay=0.01, b2=0.95, clip={"global_norm": 1.0})
-        >>> annealed = optimizer("sgd", lr=0.1, schedule={"name": "cosine", "warmup": "1 epoch"})
-        >>> fine_tuning = optimizer("adam", lr={1: 2e-3, 9: 2e-4}, groups={"encoder": {"lr_factor": 0.1}})
+        >>> import onward
+        >>> adamw = onward.optimizer("adamw", lr=3e-4, weight_decay=0.01, b2=0.95, clip={"global_norm": 1.0})
+        >>> annealed = onward.optimizer("sgd", lr=0.1, schedule={"name": "cosine", "warmup": "1 epoch"})
+        >>> tuning = onward.optimizer("adam", lr={1: 2e-3, 9: 2e-4}, groups={"encoder": {"lr_factor": 0.1}})
     """
     if _is_ready_built(name):
         raise UsageError(

@@ -30,7 +30,7 @@ def load_weights(
         UsageError: There is no such run or checkpoint, or `ema` is set and the run keeps no EMA.
         CheckpointError: The checkpoint is damaged, or the mirror can't be reached.
 
-    Example:
+    Examples:
         >>> import numpy as np, onward, optax, tempfile
         >>> model = {"w": np.ones(2, np.float32)}
         >>> trainer = onward.Trainer(model, lambda model, batch: batch["x"] @ model["w"], optax.sgd(0.1))

@@ -75,10 +75,11 @@ class Callback:
     A plain function in `callbacks` is called after every epoch. Wrap it in `Callback` to call it more or less
     often.
 
+    >>> import onward
     >>> def good_enough(run):
     ...     if run.metrics["val/accuracy"] > 0.99:
     ...         run.stop("good enough")
-    >>> callback = Callback(good_enough, every="2 epochs")
+    >>> callback = onward.Callback(good_enough, every="2 epochs")
 
     Args:
         function: The function to call with a `RunView`, at each interval and at the end of the run. It

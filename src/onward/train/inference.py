@@ -52,7 +52,7 @@ class Inference:
     ) -> dict[str, Any]:
         """Computes the loss and its metrics over every example of a dataset, in evaluation mode.
 
-        >>> import onward
+        >>> import numpy as np, onward
         >>> trainer = onward.Trainer({"w": 2.0}, lambda model, batch: (model["w"] - batch["y"]) ** 2)
         >>> trainer.evaluate({"y": np.array([1.0, 5.0])})
         {'loss': 5.0}
@@ -81,7 +81,7 @@ class Inference:
 
         Use it to find the examples that the model does worst on.
 
-        >>> import onward
+        >>> import numpy as np, onward
         >>> trainer = onward.Trainer({"w": 2.0}, lambda model, batch: (model["w"] - batch["y"]) ** 2)
         >>> trainer.evaluate_examples({"y": np.array([1.0, 5.0])})["loss"].tolist()
         [1.0, 9.0]
@@ -113,7 +113,7 @@ class Inference:
     ) -> PyTree:
         """Runs the model on every example of a dataset, in evaluation mode.
 
-        >>> import onward
+        >>> import numpy as np, onward
         >>> trainer = onward.Trainer({"w": 2.0}, lambda model, batch: 0.0)
         >>> trainer.predict(np.array([1.0, 5.0]), lambda model, x: model["w"] * x).tolist()
         [2.0, 10.0]

@@ -25,8 +25,9 @@ class EvalSet:
 
     If a setting is invalid, `fit` raises a `UsageError`.
 
+    >>> import onward
     >>> test = {"x": [[0.0, 1.0]], "y": [1]}
-    >>> sets = {"test": EvalSet(test, every="5 epochs", batch_size=512)}
+    >>> sets = {"test": onward.EvalSet(test, every="5 epochs", batch_size=512)}
 
     Args:
         data: The dataset, in any form that `fit` accepts.

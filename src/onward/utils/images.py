@@ -55,10 +55,11 @@ def images(pixels: ArrayLike, limit: int = 8) -> Images:
         UsageError: If `pixels` is not a numeric array in the shape of images, or `limit` is below 1.
 
     Examples:
+        >>> import numpy as np, onward
         >>> def loss(model, batch):
         ...     logits = model(batch["x"])
-        ...     return (logits - batch["y"]) ** 2, {"masks": images(logits > 0)}
-        >>> images(np.zeros((32, 28, 28)), limit=4).pixels.shape
+        ...     return (logits - batch["y"]) ** 2, {"masks": onward.images(logits > 0)}
+        >>> onward.images(np.zeros((32, 28, 28)), limit=4).pixels.shape
         (4, 28, 28, 1)
     """
     if isinstance(pixels, jax.Array):

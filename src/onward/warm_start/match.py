@@ -33,9 +33,11 @@ class LoadReport:
         unused: The names of the source's arrays that were not loaded, as they are spelled in the source.
 
     Examples:
-        >>> print(LoadReport(loaded=["body/kernel"], missing=["head/kernel"], skipped=[], unused=[]))
+        >>> import numpy as np, onward
+        >>> trainer = onward.Trainer({"body": np.zeros(2), "head": np.zeros(2)}, lambda model, batch: 0.0)
+        >>> print(trainer.warm_start({"body": np.ones(2)}, verbose=0))
         Warm start: loaded 1 of the model's 2 arrays.
-          1 missing from the source: head/kernel
+          1 missing from the source: head
     """
 
     loaded: list[str]

@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 import wandb
 from PIL import Image
@@ -16,7 +17,13 @@ from onward.logs.details import Detail, Details
 class WandbTracker:
     """A `Tracker` for Weights & Biases. Each start of a run resumes the same run there."""
 
-    def __init__(self, run: TrackedRun, project: str | None, entity: str | None, mode: str | None) -> None:
+    def __init__(
+        self,
+        run: TrackedRun,
+        project: str | None,
+        entity: str | None,
+        mode: Literal["online", "offline"] | None,
+    ) -> None:
         project = project or os.environ.get("WANDB_PROJECT") or "onward"
         self._run = wandb.init(
             project=project,
