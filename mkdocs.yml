@@ -44,6 +44,7 @@ nav:
       - Data:
           - docs/guides/data.md
           - docs/guides/files.md
+          - docs/guides/tables.md
       - Models, losses and optimizers:
           - docs/guides/models.md
           - docs/guides/metrics.md

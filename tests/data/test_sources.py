@@ -93,9 +93,11 @@ def test_files_and_their_checksums(tmp_path):
     )
     assert_close(batches(packed), {"x": X, "y": Y})
     assert_close(batches(tmp_path / "x.npy"), {"x": X})
-    assert plain.checksum == packed.checksum != other.checksum
+    assert plain.checksum() == packed.checksum() != other.checksum()
     np.save(tmp_path / "other.npy", X + 1)
-    assert onward.load_data(tmp_path / "x.npy").checksum != onward.load_data(tmp_path / "other.npy").checksum
+    assert (
+        onward.load_data(tmp_path / "x.npy").checksum() != onward.load_data(tmp_path / "other.npy").checksum()
+    )
 
 
 def test_bad_files_are_explained(tmp_path):

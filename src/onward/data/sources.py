@@ -3,13 +3,20 @@
 import contextlib
 import copy
 import functools
-import zlib
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
+from onward.data.checksums import (
+    checksum_array,
+    checksum_examples,
+    checksum_files,
+    combine,
+    format_2_checksum_of,
+)
 from onward.data.fields import Ragged, by_field
 from onward.data.sampler import Indices
 from onward.errors import UsageError, brief, listing, suggest
@@ -46,7 +53,6 @@ class Source:
         size: The number of examples, or `None` for a stream.
         key: The argument or config key that the data was passed as. Error messages start with it.
         label: The name that messages use for the data.
-        checksum: A checksum of the data's files, if one is cheap to compute.
         notes: Notices for the user about anything that was skipped or filled in while reading.
         measured: A cache of the example lengths that were found by reading every example.
         runs_user_code: Whether reading an example calls the user's code.
@@ -62,7 +68,6 @@ class Source:
         self.size = size
         self.key = key
         self.label = label
-        self.checksum: str | None = None
         self.notes: list[str] = []
         self.measured: dict[tuple[object, ...], tuple[Lengths, dict[str, Any]]] = {}
         if size == 0:
@@ -142,6 +147,17 @@ class Source:
         """Returns the indices that these examples have in the data as the user gave it, before any split."""
         return indices
 
+    def checksum(self) -> str | None:
+        """Returns a checksum of the content, made with `checksums.py`, or None if there can't be one.
+
+        A run records it, and refuses to resume if it has changed. It must not depend on where the files are.
+        """
+        return None
+
+    def format_2_checksum(self) -> str | None:
+        """Returns the weaker checksum that a run of format 2 recorded, so that such a run can resume."""
+        return None
+
     def fit(self, rows: Callable[[], Indices]) -> Encoding | None:
         """Learns from the training data how all later data must be read.
 
@@ -219,15 +235,12 @@ class ArraySource(Source):
             raise self.error(f"{problem} Remove it, or give it one row per example.")
         return array
 
-    def with_sample_checksum(self) -> Self:
-        """Sets `checksum` from each field's first and last rows. A memory map must not be read whole."""
-        sample = b""
-        for rows in self._columns:
-            values = rows.values if isinstance(rows, Ragged) else rows
-            for end in (values[:_ROWS_IN_CHECKSUM], values[-_ROWS_IN_CHECKSUM:]):
-                sample += end.flat[:_VALUES_IN_CHECKSUM].tobytes()
-        self.checksum = checksum_of(sample)
-        return self
+    def checksum(self) -> str | None:
+        parts = []
+        for name, rows in self.whole().items():
+            arrays = [rows.values, rows.lengths] if isinstance(rows, Ragged) else [rows]
+            parts += [name, *map(checksum_array, arrays)]
+        return combine(parts)
 
     def whole(self) -> dict[str, Any]:
         """Returns every field in full, by name."""
@@ -251,6 +264,43 @@ class ArraySource(Source):
         return np.asarray(self._pick(self.whole(), name))
 
 
+class FileArrays(ArraySource):
+    """Arrays that were read from files.
+
+    Args:
+        fields: The arrays.
+        key: The argument or config key that the data was passed as.
+        label: The name that messages use for the data.
+        mapped: The files by field, if the arrays are memory maps of them.
+        recorded: What format 2 took the checksum of, if that wasn't the arrays' first and last rows.
+    """
+
+    def __init__(
+        self,
+        fields: Any,
+        key: str,
+        label: str,
+        mapped: Mapping[str, Path] | None = None,
+        recorded: object = None,
+    ) -> None:
+        super().__init__(fields, key, label)
+        self._mapped = mapped
+        self._recorded = recorded
+
+    def checksum(self) -> str | None:
+        return checksum_files(self._mapped) if self._mapped else super().checksum()
+
+    def format_2_checksum(self) -> str | None:
+        if self._recorded is not None:
+            return format_2_checksum_of(repr(self._recorded).encode())
+        sample = b""
+        for rows in self._columns:
+            values = rows.values if isinstance(rows, Ragged) else rows
+            for end in (values[:_ROWS_IN_CHECKSUM], values[-_ROWS_IN_CHECKSUM:]):
+                sample += end.flat[:_VALUES_IN_CHECKSUM].tobytes()
+        return format_2_checksum_of(sample)
+
+
 class IndexedSource(Source):
     """Anything with `len(data)` and `data[i]`: a list, or a dataset of PyTorch, Hugging Face or Grain."""
 
@@ -266,6 +316,11 @@ class IndexedSource(Source):
             with contextlib.suppress(Exception):  # Reading them one by one then finds out which it was.
                 return self._examples.__getitems__(indices.tolist())
         return [self._read(index) for index in indices.tolist()]
+
+    def checksum(self) -> str | None:
+        if self.runs_user_code:  # It may be slow, or augment at random.
+            return None
+        return checksum_examples(self._examples)
 
     def _read(self, index: int) -> Any:
         try:
@@ -286,7 +341,6 @@ class Subset(Source):
         super().__init__(len(indices), whole.key, label)
         self._whole = whole
         self._indices = indices
-        self.checksum = whole.checksum
         self.notes = whole.notes
         self.is_ready = whole.is_ready
         self.runs_user_code = whole.runs_user_code
@@ -310,6 +364,12 @@ class Subset(Source):
     def origin(self, indices: Indices) -> Indices:
         return self._whole.origin(self._indices[indices])
 
+    def checksum(self) -> str | None:
+        return self._whole.checksum()
+
+    def format_2_checksum(self) -> str | None:
+        return self._whole.format_2_checksum()
+
     def fit(self, rows: Callable[[], Indices]) -> Encoding | None:
         return self._whole.fit(lambda: self._indices[rows()])
 
@@ -318,11 +378,6 @@ class Subset(Source):
         if whole.size != self._whole.size:
             raise self.error("has rows with no label. Pass `target` to load_data before you split the data.")
         return self if whole is self._whole else Subset(whole, self._indices, self.label).named(self.key)
-
-
-def checksum_of(content: bytes) -> str:
-    """Returns a short checksum, in the form that `Source.checksum` has."""
-    return f"{zlib.crc32(content):08x}"
 
 
 def _rows_of(column: np.ndarray | Ragged) -> np.ndarray | list[np.ndarray]:

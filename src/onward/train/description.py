@@ -61,7 +61,7 @@ def describe_run(
 
 
 def _identity(source: Source) -> dict[str, object]:
-    return {"(examples)": source.size, "(checksum)": source.checksum}
+    return {"(examples)": source.size, "(checksum)": source.checksum()}
 
 
 def _describe_evaluation(task: EvalTask) -> dict[str, object]:

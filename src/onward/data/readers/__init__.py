@@ -15,8 +15,9 @@ from pydantic import BeforeValidator, Field
 
 from onward.data.readers import remote
 from onward.data.readers.files import visible_files
+from onward.data.readers.table_options import TABLE_FORMATS, CsvOptions
 from onward.errors import UsageError, listing, suggest
-from onward.settings import Count, Settings, as_list
+from onward.settings import Count, as_list
 
 if TYPE_CHECKING:
     from onward.data.sources import Source
@@ -43,14 +44,11 @@ class Format(NamedTuple):
         return bool(re.search(self.pattern, file.name, re.IGNORECASE))
 
 
-_TABLE_OPTIONS = ("target", "id", "drop", "categories")
-
 # If a folder has equally many files of two formats, the earlier one wins.
 FORMATS = {
     "npz": Format(r"\.npz$", "numpy_files:read_file"),
     "npy": Format(r"\.npy$", "numpy_files:read_npy"),
-    "csv": Format(r"\.(csv|tsv)(\.gz)?$", "csv_files:read", (*_TABLE_OPTIONS, "delimiter", "decimal")),
-    "parquet": Format(r"\.(parquet|pq)$", "parquet:read", _TABLE_OPTIONS),
+    **{name: Format(*entry) for name, entry in TABLE_FORMATS.items()},
     "tfrecord": Format(r"\.tfrec(ords?)?([-.].*)?$", "tfrecords:Records", ("rename", "size", "channels")),
     "idx": Format(r"(idx\d|ubyte|\.idx)(\.gz)?$", "idx:read", ("labels",)),
     "images": Format(
@@ -66,19 +64,10 @@ def _as_pair(value: object) -> object:
     return [value, value] if isinstance(value, int) else as_list(value)
 
 
-def _as_names(value: object) -> object:
-    names = as_list(value)
-    if not isinstance(names, list):
-        return names
-    # YAML reads a column named 2024 as a number.
-    return [str(name) if type(name) is int else name for name in names]
-
-
 _Size = Annotated[list[Count], Field(min_length=2, max_length=2), BeforeValidator(_as_pair)]
-_Names = Annotated[list[str], BeforeValidator(_as_names)]
 
 
-class FileOptions(Settings):
+class FileOptions(CsvOptions):
     """The options of `load_data`, which describes them. Each reader takes some, and refuses the rest."""
 
     format: Literal[*FORMATS] | None = None  # type: ignore[valid-type]
@@ -88,12 +77,6 @@ class FileOptions(Settings):
     size: _Size | None = None
     channels: Literal[1, 3] | None = None
     rename: dict[str, str] | None = None
-    target: _Names | None = None
-    id: str | None = None
-    drop: _Names | None = None
-    categories: _Names | None = None
-    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    decimal: Literal[".", ","] | None = None
 
 
 def read(place: object, options: FileOptions, key: str) -> "Source":

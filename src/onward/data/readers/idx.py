@@ -11,7 +11,7 @@ import numpy as np
 
 from onward.data.readers import FileOptions
 from onward.data.readers.files import is_gzipped, only_file, read_whole
-from onward.data.sources import ArraySource, Source
+from onward.data.sources import FileArrays, Source
 from onward.errors import UsageError
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -27,7 +27,7 @@ def read(path: Path, files: list[Path], options: FileOptions, key: str) -> Sourc
         labels = _read_array(options.labels or sibling, key)
         are_classes = labels.ndim == 1 and labels.dtype.kind in "iu"
         fields["y"] = labels.astype(np.int32) if are_classes else labels
-    return ArraySource(fields, key, file.name).with_sample_checksum()
+    return FileArrays(fields, key, file.name)
 
 
 def _read_array(path: Path, key: str) -> np.ndarray:

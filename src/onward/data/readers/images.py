@@ -9,10 +9,11 @@ from typing import IO, Any
 
 import numpy as np
 
+from onward.data.checksums import checksum_files, format_2_checksum_of
 from onward.data.readers import FORMATS, FileOptions
 from onward.data.readers.files import normal_name, visible_files
 from onward.data.sampler import Indices
-from onward.data.sources import ID, Encoding, FileSource, Source, checksum_of
+from onward.data.sources import ID, Encoding, FileSource, Source
 from onward.errors import UsageError, listing, suggest
 from onward.utils.extras import require
 
@@ -103,8 +104,13 @@ class ImageFolder(FileSource):
         self._folders = [name.partition("/")[0] if "/" in name else None for name in self._names]
         self._encoding: Encoding = {}
         self._labels: dict[str | None, int] = {}
-        sizes = [(name, file.stat().st_size) for name, file in zip(self._names, files, strict=True)]
-        self.checksum = checksum_of(repr(sizes).encode())
+
+    def checksum(self) -> str | None:
+        return checksum_files(dict(zip(self._names, self._files, strict=True)))
+
+    def format_2_checksum(self) -> str | None:
+        sizes = [(name, file.stat().st_size) for name, file in zip(self._names, self._files, strict=True)]
+        return format_2_checksum_of(repr(sizes).encode())
 
     def field(self, name: str) -> np.ndarray:
         folders = [path.rpartition("/")[0] for path in self._names]

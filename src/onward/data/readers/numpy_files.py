@@ -15,7 +15,7 @@ from onward.data.fields import Ragged
 from onward.data.outputs import write_outputs
 from onward.data.readers import FileOptions
 from onward.data.readers.files import only_file
-from onward.data.sources import ArraySource, Source, checksum_of, is_text
+from onward.data.sources import ArraySource, FileArrays, Source, is_text
 from onward.errors import UsageError
 from onward.utils.files import appearing
 
@@ -80,11 +80,8 @@ def read_file(path: Path, files: list[Path], options: FileOptions, key: str) -> 
             arrays = {}
             for entry in members:
                 arrays[entry.filename.removesuffix(".npy")] = np.lib.format.read_array(archive.open(entry))
-    source = ArraySource(_join_ragged(arrays, path, key), key, path.name)
-    # The archive's own checksums don't depend on when or how tightly it was packed.
     checksums = sorted((entry.filename, entry.CRC) for entry in members)
-    source.checksum = checksum_of(repr(checksums).encode())
-    return source
+    return FileArrays(_join_ragged(arrays, path, key), key, path.name, recorded=checksums)
 
 
 def read_npy(path: Path, files: list[Path], options: FileOptions, key: str) -> Source:
@@ -108,7 +105,7 @@ def _memory_map(files: Mapping[str, Path], path: Path, key: str) -> Source:
     for name, file in files.items():
         with _explaining_errors(file, key):
             arrays[name] = np.lib.format.open_memmap(file, "r")
-    return ArraySource(_join_ragged(arrays, path, key), key, path.name).with_sample_checksum()
+    return FileArrays(_join_ragged(arrays, path, key), key, path.name, mapped=files)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 from onward.data.readers import FileOptions
 from onward.data.readers.cells import Column
 from onward.data.readers.tables import Table
-from onward.data.sources import ArraySource, Source, checksum_of
+from onward.data.sources import FileArrays, Source
 from onward.errors import UsageError
 from onward.utils.extras import require
 
@@ -27,10 +27,8 @@ def read(path: Path, files: list[Path], options: FileOptions, key: str) -> Sourc
     names = [name for name in table.column_names if not name.startswith("__index_level_")]
 
     if options.target is None and any(arrow.types.is_nested(table[name].type) for name in names):
-        source = ArraySource({name: _as_field(table[name], arrow) for name in names}, key, path.name)
-        sizes = [file.stat().st_size for file in files]
-        source.checksum = checksum_of(repr(sizes).encode())
-        return source
+        fields = {name: _as_field(table[name], arrow) for name in names}
+        return FileArrays(fields, key, path.name, recorded=[file.stat().st_size for file in files])
     columns = {}
     for name in names:
         is_numeric = arrow.types.is_integer(table[name].type) or arrow.types.is_floating(table[name].type)

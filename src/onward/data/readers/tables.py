@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from onward.data.checksums import format_2_checksum_of
 from onward.data.readers import FORMATS, FileOptions, check_options
 from onward.data.readers.cells import Column
 from onward.data.sampler import Indices
-from onward.data.sources import ID, ArraySource, Encoding, Source, checksum_of
+from onward.data.sources import ID, ArraySource, Encoding, Source
 from onward.errors import listing, suggest
 
 MAX_CATEGORIES = 10_000
@@ -47,8 +48,13 @@ class Table(Source):
         self._options = options
         if options.target:
             self._keep_labelled(options.target)
-        cells = [(name, self._columns[name].names(numeric=True).tolist()) for name in sorted(columns)]
-        self.checksum = checksum_of(repr(cells).encode())
+
+    def checksum(self) -> str | None:
+        return self.format_2_checksum()
+
+    def format_2_checksum(self) -> str | None:
+        cells = [(name, self._columns[name].names(numeric=True).tolist()) for name in sorted(self._columns)]
+        return format_2_checksum_of(repr(cells).encode())
 
     def _keep_labelled(self, targets: list[str]) -> None:
         unlabelled = np.any([self._column(name).missing for name in targets], axis=0)

@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from onward.data.checksums import checksum_files, format_2_checksum_of
 from onward.data.readers import FileOptions
 from onward.data.readers.files import is_gzipped
 from onward.data.readers.images import read_image
 from onward.data.sampler import Indices
-from onward.data.sources import Encoding, FileSource, Source, checksum_of
+from onward.data.sources import Encoding, FileSource, Source
 from onward.errors import UsageError, suggest
 from onward.utils.extras import require
 
@@ -43,7 +44,12 @@ class Records(FileSource):
         self._first_indices = np.cumsum([0, *map(len, self._offsets)])
         super().__init__(int(self._first_indices[-1]), key, path.name)
         self._encoding: Encoding = {}
-        self.checksum = checksum_of(b"".join(offsets.tobytes() for offsets in self._offsets))
+
+    def checksum(self) -> str | None:
+        return checksum_files({str(number): file for number, file in enumerate(self._files)})
+
+    def format_2_checksum(self) -> str | None:
+        return format_2_checksum_of(b"".join(offsets.tobytes() for offsets in self._offsets))
 
     def _masked_crc(self, content: bytes) -> int:
         crc: int = require("google_crc32c", "files", "reading TFRecords", self.key).value(content)
