@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -41,12 +42,13 @@ from onward.train import loop
 from onward.train.callbacks import Callback, RunView
 from onward.train.checks import check_plan
 from onward.train.core import TrainerCore
-from onward.train.description import describe_run, describe_settings
+from onward.train.description import describe_run, describe_settings, format_2_checksums
 from onward.train.inference import Inference, example_table, place_context
 from onward.train.plan import Plan
 from onward.train.settings import FitSettings, RunSettings
 from onward.train.signals import make_signals
 from onward.utils.trees import Arrays, PyTree
+from onward.utils.user_code import find_definitions
 from onward.warm_start.match import LoadReport, match_weights
 from onward.warm_start.settings import WarmStart
 from onward.warm_start.sources import reading_of
@@ -149,6 +151,7 @@ class Trainer(Inference):
         super().__init__(TrainerCore(model, loss, optimizer, settings, state, context, devices, preprocess))
         self._group = self._core.placement.group
         self._project: Project | None = None  # The config that it was built from, which its run then keeps.
+        self._model_code = find_definitions([model])
         self._memory_run = MemoryRun(self._core.make_checkpointer())
         self._stream: Stream | None = None
         self._is_fitting = False
@@ -554,6 +557,8 @@ class Trainer(Inference):
     ) -> Run:
         train_step = self._core.train_step
         project = self._project
+        if out is None and self._group.size == 1:  # Describing the settings reads the data, for its checksum.
+            return self._memory_run
         declared = project.declared if project else RunSettings
         settings = describe_settings(train_step, plan, project)
         if self._group.size > 1:
@@ -566,8 +571,9 @@ class Trainer(Inference):
             return self._memory_run
         path = Path(out).expanduser()
         destination = dataclasses.replace(project.destination, path=path) if project else Destination(path)
-        record = describe_run(train_step, plan, settings, project)
-        claim = Claim(destination, record, project, declared, fresh, accept_changes)
+        record = describe_run(train_step, plan, settings, project, self._model_code)
+        old_checksums = functools.partial(format_2_checksums, plan)
+        claim = Claim(destination, record, project, declared, fresh, accept_changes, old_checksums)
         checkpointer = self._core.make_checkpointer()
         return FolderRun(
             claim, checkpointer, plan.settings.checkpoint, plan.settings.log, self._group, display

@@ -7,7 +7,7 @@ from ruamel.yaml import YAML
 
 from onward import UsageError
 from onward.config.document import MAX_BYTES, dump_yaml, parse_yaml
-from onward.config.loader import read_config
+from onward.config.loader import read_config, read_stored_config
 from tests.support import CONFIG
 
 
@@ -199,3 +199,27 @@ def test_any_text_comes_back_from_what_is_dumped():
     texts = ["".join(rng.choices(pieces, k=rng.randrange(8))) + "\n" for _ in range(500)]
     dumped = dump_yaml({"texts": texts})
     assert parse_yaml(dumped, "dumped").values == {"texts": texts} and "- |\n" in dumped
+
+
+@pytest.mark.parametrize(
+    "text", ["${seed}", "run-${oc.env:USER}", '"${data.dir}/train.npz"', "[1, '${seed}']"]
+)
+def test_an_interpolation_is_refused_with_its_place(text):
+    config = CONFIG.replace(
+        "model: {use: model.py:Net, width: 8}", f"model:\n  use: model.py:Net\n  tag: {text}"
+    )
+    assert "config.yaml, line 4: model.tag" in refusal(config)
+    assert "doesn't fill in ${...}" in refusal(config)
+    assert "command line: model.tag" in refusal(CONFIG, f"model.tag={text}")
+
+
+def test_an_interpolation_that_breaks_the_yaml_is_named_too():
+    assert "doesn't fill in ${...}" in refusal(CONFIG.replace("width: 8", "width: ${seed}"))
+
+
+def test_an_escaped_interpolation_and_a_real_file_name_are_text():
+    resolved = load(CONFIG, r"model.tag=Dear \${name}")
+    assert resolved["model"]["tag"] == "Dear ${name}"
+    assert read_stored_config(write("stored.yaml", dump_yaml(resolved))).check().resolved() == resolved
+    file = write("${odd}/train.npz", "")
+    assert load(CONFIG, "data.train=${odd}/train.npz")["data"]["train"]["path"] == str(file.absolute())

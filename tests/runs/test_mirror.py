@@ -11,7 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 import onward
 from onward.runs.locate import status_at
 from onward.runs.mirror import index as mirror_module
-from onward.runs.mirror import uploader
+from onward.runs.mirror import mounts, uploader
 from tests.support import (
     blobs,
     contents,
@@ -180,9 +180,11 @@ def test_an_unreachable_mirror_stops_an_empty_disk_and_not_one_with_a_checkpoint
             ):
                 fit(tmp_path / out, url, fresh=fresh)
         assert contents(tmp_path) == before
-        assert fit(tmp_path / "run", url, wait="0.2 seconds").steps_done == 12
-    assert "is behind" in capsys.readouterr().err and status_at(url)["step"] == 6
-    fit(tmp_path / "run", url)  # As the warning says.
+        with pytest.raises(onward.CheckpointError, match="is behind"):
+            fit(tmp_path / "run", url, wait="0.2 seconds")
+    assert status_at(tmp_path / "run")["state"] == "finished"
+    assert (status_at(tmp_path / "run")["step"], status_at(url)["step"]) == (12, 6)
+    fit(tmp_path / "run", url)  # As the error says.
     assert status_at(url) == status_at(tmp_path / "run")
 
 
@@ -252,7 +254,8 @@ def test_a_machine_that_was_replaced_stops_writing(tmp_path, url, capsys):
     def replace_nothing(run):
         pass
 
-    fit(tmp_path / "old", url, 12, callbacks=[replace])
+    with pytest.raises(onward.CheckpointError, match="is behind"):
+        fit(tmp_path / "old", url, 12, callbacks=[replace])
     assert "Another machine has resumed the run" in capsys.readouterr().err
     assert status_at(url) == status_at(tmp_path / "new")
 
@@ -330,3 +333,36 @@ def test_the_commands_take_a_mirror_and_a_fork_leaves_it_alone(project, onward_c
     shutil.copy(project / "config.yaml", project / "other.yaml")
     both = onward_cli("train", project, project / "other.yaml", f"checkpoint.mirror={url}", code=2)
     assert "would both be mirrored" in both.err
+
+
+def test_a_mirror_on_a_drive_that_is_not_mounted_is_not_taken_for_a_new_one(tmp_path, monkeypatch):
+    drive = tmp_path / "shared drive"
+    drive.mkdir()
+    table = tmp_path / "fstab"
+    table.write_text(f"# Drives\nUUID=1 / ext4 defaults\nhost:/runs {tmp_path}/shared\\040drive nfs nofail\n")
+    monkeypatch.setattr(mounts, "FSTAB", table)
+    with pytest.raises(onward.CheckpointError, match=r"shared drive isn't mounted.*won't start from scratch"):
+        fit(tmp_path / "run", str(drive / "runs/first"))
+    assert not contents(drive)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("place", ["empty/first", "empty/runs/first"])
+def test_a_new_mirror_in_a_place_that_may_be_unmounted_is_pointed_out(place, tmp_path, capsys):
+    (tmp_path / "empty").mkdir()
+    fit(tmp_path / "run", str(tmp_path / place), duration=1)
+    assert "isn't mounted" in capsys.readouterr().err
+    fit(tmp_path / "next", str(tmp_path / place) + "-2", duration=1)
+    assert "mounted" not in capsys.readouterr().err
+
+
+def test_a_mirror_that_has_disappeared_is_not_made_again_unasked(tmp_path, url):
+    fit(tmp_path / "run", url, duration=3)
+    (tmp_path / "mirror").rename(tmp_path / "elsewhere")
+    with pytest.raises(onward.CheckpointError, match=r"has disappeared\. Mount its drive"):
+        fit(tmp_path / "run", url, duration=6, wait="0.1 seconds")
+    assert saved_steps(tmp_path / "run")[-1] == 6
+    assert not (tmp_path / "mirror").exists()
+    (tmp_path / "mirror").mkdir()
+    fit(tmp_path / "run", url, duration=6)
+    assert status_at(url)["step"] == 6

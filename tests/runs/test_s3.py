@@ -118,3 +118,20 @@ def test_an_empty_disk_never_starts_anew_without_its_server_or_its_bucket(s3, tm
         err = finish(train(folder, f"checkpoint.mirror={url}", env=variables), 1)[1]
         assert "can't be reached" in err and "won't start from scratch" in err and "Traceback" not in err
         assert not (folder / "run").exists()
+
+
+def test_a_url_with_wildcards_deletes_its_own_files_and_no_others(s3, tmp_path):
+    script = """
+import pathlib
+from onward.runs.mirror.store import Store
+
+stores = [Store(f"s3://bucket/{name}") for name in ("run[12]", "run*", "run1")]
+for store in stores:
+    store.put(pathlib.Path("/dev/null"), "checkpoints/1/file")
+for store in stores[:2]:
+    assert store.files("checkpoints") == ["1/file"]
+    store.remove("checkpoints/1")
+print([store.files("checkpoints") for store in stores])
+"""
+    out, _ = finish(start(sys.executable, "-c", script, env=s3[1]))
+    assert out.strip() == "[[], [], ['1/file']]"

@@ -14,7 +14,7 @@ from onward.errors import CheckpointError, UsageError
 from onward.utils.files import write_atomically
 from onward.version import __version__
 
-FORMAT = 2  # The run format, which a run's record, its checkpoints and its mirror all state.
+FORMAT = 3  # The run format, which a run's record, its checkpoints and its mirror all state.
 MANIFEST_NAME = "manifest.json"
 
 

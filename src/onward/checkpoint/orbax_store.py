@@ -1,8 +1,10 @@
 """Named arrays to and from a folder, through Orbax."""
 
 import contextlib
+import glob
 import logging
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,16 +14,53 @@ from typing import Any
 import numpy as np
 
 _SECONDS_TO_DIE_DOWN = 0.3
+_UNMERGED = "ocdbt.process_0"
+_MERGED = "manifest.ocdbt"
 
 
 def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Writes arrays into a new folder, without waiting for any other process."""
-    _in_own_thread(_write, folder.absolute(), dict(arrays))
+    with _without_wildcards(folder.absolute()) as path:
+        _in_own_thread(_write, path, dict(arrays))
 
 
 def read_arrays(folder: Path, templates: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Reads the arrays that `templates` names, each with the shape and type of its template."""
-    return dict(_in_own_thread(_read, folder.absolute(), dict(templates))) if templates else {}
+    if not templates:
+        return {}
+    with _as_merged(folder.absolute()) as merged, _without_wildcards(merged) as path:
+        return dict(_in_own_thread(_read, path, dict(templates)))
+
+
+@contextlib.contextmanager
+def _without_wildcards(folder: Path) -> Iterator[Path]:
+    """Yields another path to `folder` if its own has `[`, `*` or `?`, which Orbax reads as a pattern."""
+    if glob.escape(str(folder)) == str(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="onward-") as temporary:
+        link = Path(temporary, "checkpoint")
+        link.symlink_to(folder.parent)
+        yield link / folder.name
+
+
+@contextlib.contextmanager
+def _as_merged(folder: Path) -> Iterator[Path]:
+    """Yields a view of a store that lacks its index, as run format 2 wrote them under a path with brackets.
+
+    Orbax builds the index by merging those of its processes. There is only one, so that one can stand in.
+    """
+    own_indices = folder.glob(f"**/{_UNMERGED}/{_MERGED}")
+    if all((index.parent.parent / _MERGED).exists() for index in own_indices):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="onward-") as temporary:
+        view = Path(temporary, folder.name)
+        for file in filter(Path.is_file, folder.rglob("*")):
+            link = view.joinpath(*(part for part in file.relative_to(folder).parts if part != _UNMERGED))
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file)
+        yield view
 
 
 def _write(folder: Path, arrays: dict[str, np.ndarray]) -> None:

@@ -34,6 +34,8 @@ class Progress:
     lr_scale: float = 1.0
     loss_weight: float = 1.0
     stop_reason: str | None = None
+    # By evaluation dataset, a digest of what its scores were measured on. See `evaluation_bases`.
+    bases: dict[str, str] = field(default_factory=dict)
 
     # These checkpoints are never deleted.
     best: Score | None = None
@@ -56,13 +58,10 @@ class Progress:
         return steps
 
     def to_json(self) -> dict[str, Any]:
-        """In run format 2, which has keys of its own for early stopping's memory."""
+        """Early stopping's memory has keys of its own, as in the first run format."""
         saved = dataclasses.asdict(self)
         saved["settled"] = saved.pop("tasks_done")
         saved |= saved["memory"].pop(EARLY_STOPPING, {"plateau": None, "stale": 0})
-        for name, unused in {"memory": {}, "lr_scale": 1.0, "loss_weight": 1.0}.items():
-            if saved[name] == unused:
-                del saved[name]
         return saved
 
     @classmethod

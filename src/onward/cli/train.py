@@ -217,7 +217,7 @@ def resume(
         repair = "Repeat the original `onward train` command, which downloads the run and resumes it."
         raise UsageError(f"{run} is a mirror, and `onward resume` needs a local run folder. {repair}")
     overrides = common.with_data_dir(overrides, data_dir)
-    job = job_from_run(folder, overrides, exact_code=False)
+    job = job_from_run(folder, overrides)
     if start is not None and out is None:
         raise UsageError(
             f"--from forks a new run, and leaves {run} unchanged. Give the new run's folder with --out."
@@ -230,7 +230,7 @@ def resume(
         # The stored mirror is the parent's, so the fork must not write to it.
         mirror = job.config.checkpoint.mirror
         if mirror and mirror == folder.record().settings.get("checkpoint.mirror"):
-            job = job_from_run(folder, _with_mirror(overrides, None), exact_code=False)
+            job = job_from_run(folder, _with_mirror(overrides, None))
 
     command = ["resume", common.as_argument(Path(run)), *overrides]
     command += switches(accept_changes=accept_changes, quiet=quiet, verbose=verbose)

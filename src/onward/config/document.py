@@ -13,6 +13,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.representer import SafeRepresenter
 
+from onward.config import interpolation
 from onward.errors import UsageError, suggest
 from onward.settings import describe
 from onward.utils.files import decode
@@ -96,6 +97,8 @@ def _not_yaml(error: Exception, text: str, shown: str) -> UsageError:
         repair = "Indent with spaces, not tabs."
     elif "constructor for the tag" in problem:
         repair = "YAML tags aren't supported. To refer to code, write {use: file.py:name}."
+    elif "${" in text:
+        repair = f"{repair} {interpolation.REPAIR}"
     elif "\xa0" in text:
         line = text.count("\n", 0, text.index("\xa0")) + 1
         repair = f"Line {line} has a no-break space, as pasted text often does. Retype it as a space."

@@ -11,6 +11,7 @@ import pydantic
 from pydantic import Field
 
 from onward.config.document import read_document
+from onward.config.interpolation import without_interpolation
 from onward.config.loader import Draft
 from onward.config.paths import absolute
 from onward.config.runtime import MAX_DEVICES
@@ -130,6 +131,7 @@ def choose_environment(name: str, config: Path) -> Chosen:
     file = Draft(shown, origins=origins, files=[path])
     with file.blaming():
         settings = Environment.parse({} if blocks[name] is None else blocks[name], name)
+        without_interpolation(settings.out_dir, f"{name}.out_dir", path.parent, origins.__getitem__)
         if "://" in (settings.out_dir or ""):
             raise UsageError(
                 "this must be a local folder, not a URL. To upload runs to that URL, set mirror_dir.",

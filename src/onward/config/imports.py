@@ -6,7 +6,6 @@ import importlib
 import importlib.util
 import inspect
 import sys
-import sysconfig
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,8 +15,7 @@ from typing import Any
 
 from onward.config.paths import split_reference
 from onward.errors import UsageError, suggest
-
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/", "<")
+from onward.utils.user_code import is_users
 
 
 @contextlib.contextmanager
@@ -47,12 +45,6 @@ def _comes_from(module: ModuleType, folders: Sequence[Path]) -> bool:
     places = spec.submodule_search_locations or [spec.origin]
     own_places = [Path(place) for place in places if place and is_users(place)]
     return any(set(place.parents) & set(folders) for place in own_places)
-
-
-def is_users(filename: str) -> bool:
-    """Whether a source file is neither Python's, nor Onward's, nor an installed package's."""
-    installed = {"site-packages", "dist-packages"} & set(Path(filename).parts)
-    return not installed and not filename.startswith(_LIBRARY_FOLDERS)
 
 
 def user_frames(stack: Sequence[FrameSummary]) -> list[FrameSummary]:

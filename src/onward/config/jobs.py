@@ -11,18 +11,24 @@ from typing import Any
 from onward.config.compile_cache import keep_own_names
 from onward.config.environments import Chosen
 from onward.config.imports import importing_from, resolve
-from onward.config.loader import Draft, read_config, split_arguments
+from onward.config.loader import Draft, read_config, read_stored_config, split_arguments
 from onward.config.paths import DataPath, split_reference
 from onward.config.runtime import Devices, prepare
 from onward.config.schema import Config
 from onward.config.sources import Sources, find_sources
 from onward.config.values import map_texts, references
 from onward.data.settings import Loading
+from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError, listing
 from onward.logs.display import Display
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
+from onward.runs.record import Record
+from onward.runs.sources import version_for
 from onward.utils.seeding import seed_globals
+
+# These decide what a checkpoint's weights compute, along with `data.preprocess`.
+_MODEL_KEYS = ("model", "loss", "state", "context", *TrainerSettings.model_fields)
 
 
 @dataclass(frozen=True)
@@ -92,10 +98,10 @@ def one_config(arguments: Sequence[str]) -> tuple[Path, list[str]]:
     return configs[0], overrides
 
 
-def job_from_run(run: RunFolder, overrides: Sequence[str], exact_code: bool) -> Job:
+def job_from_run(run: RunFolder, overrides: Sequence[str], step: int | None = None) -> Job:
     """The project's own source files are used while they are there, and the run's copy otherwise.
 
-    With `exact_code`, the copy is also used if they have been edited since the run last trained.
+    With the `step` of a checkpoint, the job has the code and the model's settings that made that checkpoint.
     """
     record = run.record()
     if record.project is None:
@@ -125,27 +131,65 @@ def job_from_run(run: RunFolder, overrides: Sequence[str], exact_code: bool) -> 
         warn(f"Using the project in {root}, where the run was trained, and not the project in {twin}.")
     if not all((root / name).is_file() for name in digests):
         root = here / run.source.name
-    elif exact_code:
-        edited = [name for name, known in digests.items() if digest((root / name).read_bytes()) != known]
+    latest_root = root
+    draft = read_stored_config(run.config)
+    trained_values = draft.values
+    if step is not None:
+        version = version_for(run, step)
+        if version is not run:
+            trained_values = read_stored_config(version.config).values
+            _take_model_settings(draft.values, trained_values)
+        copy = version.source.resolve()
+        names = list(digests) if version is run else _files_below(copy)
+        edited = [name for name in names if _content(copy / name) not in (None, _content(root / name))]
         if edited:
             warn(
-                f"{root / edited[0]} has changed since the run was trained. Using the run's own copy in "
-                f"{run.source}."
+                f"{root / edited[0]} has changed since step {step:,} was trained. Using the run's own copy "
+                f"in {version.source}."
             )
-            root = here / run.source.name
+            root = copy
+        lost = _lost_files(record, step, copy)
+        if lost:
+            warn(
+                f"The run's copy of {listing(lost)} isn't the one that step {step:,} was trained with, so "
+                "the results may be wrong. Restore that file, or train the run again."
+            )
+    trained_references = {reference for _, reference in references(trained_values)}
 
     def relocate(key: object, text: str) -> str:
         home, name = split_reference(text)
         if key == "use" and isinstance(home, Path) and home.is_relative_to(old_root):
-            return f"{root / home.relative_to(old_root)}:{name}"
+            # Code that the config gained later, such as a new evaluation dataset, isn't in an earlier copy.
+            folder = root if text in trained_references else latest_root
+            return f"{folder / home.relative_to(old_root)}:{name}"
         return follow(text) if text.startswith("/") else text
 
-    draft = read_config(run.config)
     draft.values = map_texts(relocate, draft.values)
     _open_to_a_new_data_dir(draft.values["data"], follow(notes["folder"]))
     draft.override(overrides)
     search = [root / folder for folder in notes["imports"]] or [root]
     return Job(draft, draft.check(), Path(follow(notes["folder"])), find_sources(draft.values, search))
+
+
+def _take_model_settings(values: dict[str, Any], earlier: dict[str, Any]) -> None:
+    values |= {key: earlier[key] for key in _MODEL_KEYS if key in earlier}
+    values["data"]["preprocess"] = earlier["data"].get("preprocess")
+
+
+def _files_below(folder: Path) -> list[str]:
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*.py"))
+
+
+def _content(file: Path) -> bytes | None:
+    return file.read_bytes() if file.is_file() else None
+
+
+def _lost_files(record: Record, step: int, copy: Path) -> list[str]:
+    """The files that differ from those that trained `step`. Runs of format 2 kept only their latest code."""
+    starts = [start for start in record.starts if start["from_step"] < step]
+    trained_with = starts[-1]["code"] if starts else {}
+    contents = {name: _content(copy / name) for name in trained_with}
+    return [name for name, content in contents.items() if content and digest(content) != trained_with[name]]
 
 
 def _open_to_a_new_data_dir(data: dict[str, Any], project: str) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.config.document import MAX_DEPTH, parse_yaml, read_document
+from onward.config.interpolation import without_interpolation
 from onward.config.paths import FILE_KEYS, RateTable, ShortForm, absolute, anchor, data_path, under_data_dir
 from onward.config.schema import Config
 from onward.config.values import children, map_texts
@@ -105,6 +106,7 @@ class Draft:
         """
         path = tuple(key.split("."))
         folder = base or Path.cwd()
+        value = without_interpolation(value, key, folder, lambda _: origin)
         is_file = path[0] == "data" and path[-1] in FILE_KEYS and "use" not in _get(self.values, path[:-1])
         if is_file and isinstance(value, str):
             value = data_path(value, folder)
@@ -147,6 +149,14 @@ def read_config(path: Path) -> Draft:
     return draft
 
 
+def read_stored_config(path: Path) -> Draft:
+    """Reads a run's own config. It extends no other, and any `${` in it is text."""
+    document = read_document(path, str(path), expected="`key: value` lines")
+    origins = {key: f"{path}, line {line}" for key, line in document.lines.items()}
+    values = anchor(document.values, path.absolute().parent)
+    return Draft(str(path), values, origins, [Path(os.path.realpath(path))])
+
+
 def _include(draft: Draft, path: Path, shown: str, chain: dict[Path, str]) -> None:
     """Lays the files that `path` extends, and then `path` itself, over the draft."""
     resolved = Path(os.path.realpath(path))
@@ -162,8 +172,10 @@ def _include(draft: Draft, path: Path, shown: str, chain: dict[Path, str]) -> No
         )
     document = read_document(path, shown, expected="`key: value` lines")
     base = path.absolute().parent
+    origins = {key: f"{shown}, line {line}" for key, line in document.lines.items()}
+    values = without_interpolation(document.values, "", base, lambda key: origins.get(key, shown))
 
-    parents = document.values.pop("extends", None) or []
+    parents = values.pop("extends", None) or []
     if not isinstance(parents, list):
         parents = [parents]
     for parent in parents:
@@ -177,8 +189,8 @@ def _include(draft: Draft, path: Path, shown: str, chain: dict[Path, str]) -> No
         _include(draft, parent_path, os.path.relpath(parent_path), chain | {resolved: shown})
 
     draft.files.append(resolved)
-    draft.values = _merge(draft.values, anchor(document.values, base))
-    draft.origins |= {key: f"{shown}, line {line}" for key, line in document.lines.items()}
+    draft.values = _merge(draft.values, anchor(values, base))
+    draft.origins |= origins
 
 
 def _merge(old: object, new: object, path: tuple[str, ...] = ()) -> Any:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-from onward.config.imports import is_users
 from onward.config.paths import split_reference
 from onward.config.values import references
+from onward.utils.user_code import is_users
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from onward.errors import UsageError, listing
 from onward.logs.display import Display
 from onward.runs.folder import RunFolder
 from onward.runs.locate import run_at
+from onward.runs.sources import version_for
 from onward.train import inference
 from onward.train.core import TrainerCore
 from onward.train.monitor import say_notes
@@ -48,6 +49,10 @@ class TrainedRun:
     def checkpoint(self) -> Path:
         """A live run may have retired its latest while the data and the model were being made."""
         return self._found if self._found.exists() else self._run.find(self._which)
+
+    def has_code_for(self, step: int) -> bool:
+        """Tells whether the checkpoint of `step` was made by the same code and settings as this one."""
+        return version_for(self._run, step).path == version_for(self._run, int(self._found.name)).path
 
     @functools.cached_property
     def trainer(self) -> Trainer:
@@ -170,7 +175,7 @@ def opened(place: str, overrides: Sequence[str], which: str, devices: Devices) -
         )
         raise UsageError(f"{problem} To evaluate other weights, use Trainer.warm_start and evaluate.")
     with run_at(place, which) as (run, checkpoint):
-        job = dataclasses.replace(job_from_run(run, overrides, exact_code=True), devices=devices)
+        job = dataclasses.replace(job_from_run(run, overrides, int(checkpoint.name)), devices=devices)
         yield TrainedRun(job, run, which, checkpoint)
 
 

@@ -64,7 +64,7 @@ def checksum_examples(examples: Sequence[object]) -> str:
     """Returns a checksum of a list of examples, each an array or a pytree of them."""
     first_bytes = sum(array.nbytes for array in _arrays_in(examples[0]))
     most = min(_MOST_ITEMS, max(2, _MOST_BYTES // max(1, first_bytes)))
-    parts = []
+    parts: list[str] = []
     for index in spread(len(examples), most).tolist():
         parts += map(checksum_array, _arrays_in(examples[index]))
     return combine(parts)

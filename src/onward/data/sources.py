@@ -16,6 +16,7 @@ from onward.data.checksums import (
     checksum_files,
     combine,
     format_2_checksum_of,
+    spread,
 )
 from onward.data.fields import Ragged, by_field
 from onward.data.sampler import Indices
@@ -365,7 +366,9 @@ class Subset(Source):
         return self._whole.origin(self._indices[indices])
 
     def checksum(self) -> str | None:
-        return self._whole.checksum()
+        whole = self._whole.checksum()
+        some_rows = self.origin(spread(len(self), _ROWS_IN_CHECKSUM))  # They differ with the split's seed.
+        return whole and combine([whole, *some_rows.tolist()])
 
     def format_2_checksum(self) -> str | None:
         return self._whole.format_2_checksum()

@@ -25,7 +25,6 @@ class ModelDef:
     hand_state: TreeLayout | None  # The buffers that the loss takes as `state`, and returns.
     mode: Mode  # How the model runs in an update.
     buffers: frozenset[str]  # Frozen or not.
-    model_class: type = field(compare=False)
     trained: tuple[str, ...] = field(compare=False)
     decaying: frozenset[str] = field(compare=False)  # Unless the optimizer says otherwise.
     penalised: tuple[str, ...] = field(compare=False)  # The weights under the L2 penalty.
@@ -81,7 +80,6 @@ def split_model(
         adapter=adapter,
         hand_state=layout,
         buffers=frozenset(buffers),
-        model_class=type(model),
         trained=trained,
         decaying=anatomy.matrices,
         penalised=_find_penalised(settings, anatomy, params, trained),

@@ -3,13 +3,17 @@
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from onward.errors import brief
+from onward.runs.environment import digest
 from onward.runs.record import Record
 from onward.settings import Settings, Trait
+
+CHECKSUM = "(checksum)"
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,10 @@ class Change:
     harmless: bool
 
     def __str__(self) -> str:
-        return f"{self.key}: {_shown(self.old)} -> {_shown(self.new)}"
+        text = f"{self.key}: {_shown(self.old)} -> {_shown(self.new)}"
+        if self.key.endswith(CHECKSUM) and self.old and self.new:
+            text += " (the dataset's content has changed)"
+        return text
 
 
 def _shown(value: object) -> str:
@@ -64,16 +71,61 @@ def _names_places(value: object) -> bool:
     return isinstance(value, str) and (os.path.isabs(value) or "://" in value)
 
 
+def with_current_checksums(
+    old: Record, new: Record, recorded_then: Mapping[str, str | None]
+) -> dict[str, Any]:
+    """Returns the settings of a run from before format 3, with today's checksum for each unchanged dataset.
+
+    Args:
+        old: The run's record.
+        new: The record of the run that is about to start.
+        recorded_then: By key, the checksum that the earlier format would record for today's data.
+    """
+    settings = dict(old.settings)
+    for key, checksum in recorded_then.items():
+        path = key.removesuffix(CHECKSUM) + "path"
+        if key in old.settings:
+            is_unchanged = old.settings[key] == checksum
+        else:  # It kept none for this kind of data, so only the path can tell.
+            is_unchanged = _same(old.settings.get(path), new.settings.get(path), old, new)
+        if is_unchanged and key in new.settings:
+            settings[key] = new.settings[key]
+    return settings
+
+
+def evaluation_bases(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Returns a digest for each evaluation dataset, of the settings that its scores depend on."""
+    names = [key[len("eval.") : -len(".every")] for key in settings if re.fullmatch(r"eval\..+\.every", key)]
+    shared = {key: value for key, value in settings.items() if key.startswith(("loss.", "data.preprocess"))}
+    shared = {key: value for key, value in shared.items() if not key.startswith("loss.metrics")}
+    bases = {}
+    for name in names:
+        prefix = f"data.eval.{name}."
+        basis = shared | {key: value for key, value in settings.items() if key.startswith(prefix)}
+        if prefix + CHECKSUM in basis:
+            basis.pop(prefix + "path", None)
+        # Files may have moved along with the run.
+        basis = {
+            key: os.path.basename(value) if isinstance(value, str) else value for key, value in basis.items()
+        }
+        examples = settings.get(f"{prefix}(examples)", math.inf)
+        batches = settings.get(f"eval.{name}.batches", math.inf)
+        basis["evaluated"] = min(examples, batches * settings.get(f"eval.{name}.batch_size", 1))
+        basis["ema"] = settings.get(f"eval.{name}.ema")
+        bases[name] = digest(json.dumps(basis, sort_keys=True).encode())[:16]
+    return bases
+
+
 def compare(old: Record, new: Record, declared: type[Settings]) -> list[Change]:
     """Each setting that differs between two records, and whether it leaves the weights alone."""
     watched = new.settings.get("early_stopping.metric", "").partition("/")[0]
 
     def harmless(key: str) -> bool:
-        checksum = key.removesuffix("path") + "(checksum)"
+        checksum = key.removesuffix("path") + CHECKSUM
         if checksum in old.settings and checksum in new.settings:
             return True  # A file is judged by its checksum, wherever it lies.
-        if key.endswith(".(checksum)") and key not in old.settings and old.format == 1:
-            return True  # It kept none for an .npy. Any other change of file shows in the path.
+        if key.endswith(CHECKSUM) and (key not in old.settings or key not in new.settings):
+            return True  # A dataset object has none, so there is nothing to compare.
         if key.startswith("data.eval."):
             return not key.startswith(f"data.eval.{watched}.")  # Early stopping's data decides the end.
         if key == "duration":

@@ -1,15 +1,19 @@
 """Takes hold of a run folder, decides how its run starts, and then makes the folder ready for that."""
 
+import functools
 import shutil
 import uuid
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from onward.checkpoint.progress import Progress
 from onward.checkpoint.retention import CheckpointSettings
-from onward.errors import UsageError
+from onward.errors import UsageError, listing
 from onward.logs.display import Display
-from onward.runs.changes import Change, compare
-from onward.runs.environment import environment_notices
+from onward.runs import sources
+from onward.runs.changes import Change, compare, with_current_checksums
+from onward.runs.environment import edited_code, environment_notices
 from onward.runs.folder import RunFolder
 from onward.runs.lock import LOCK_NAME, Lock, in_use
 from onward.runs.mirror.sync import MirrorSync
@@ -40,6 +44,7 @@ class Claim:
         declared: The declarations of the record's settings.
         fresh: Whether to delete the run that is there.
         accept_changes: Whether to go on with settings that affect the weights.
+        format_2_checksums: Returns the datasets' checksums as format 2 recorded them.
     """
 
     def __init__(
@@ -50,6 +55,7 @@ class Claim:
         declared: type[Settings],
         fresh: bool,
         accept_changes: bool,
+        format_2_checksums: Callable[[], Mapping[str, str | None]],
     ) -> None:
         self.destination = destination
         self.record = record
@@ -62,6 +68,8 @@ class Claim:
         self.mirror: MirrorSync | None = None
         self._declared = declared
         self._accept_changes = accept_changes
+        self._format_2_checksums = functools.cache(format_2_checksums)
+        self._is_finished = False
         self._lock: Lock | None = None
         self._must_empty = False
         self._old: Record | None = None
@@ -105,6 +113,11 @@ class Claim:
         self._changes = self._compare(old, str(self.source.path), is_mirrored=bool(settings.mirror))
         return steps[::-1]
 
+    @property
+    def earlier_settings(self) -> dict[str, Any]:
+        """The settings of the run's last start."""
+        return self._old.settings if self._old else {}
+
     def inherit(self, progress: Progress) -> list[str]:
         """Carries the earlier record's history into the new one. Returns what the user should be told."""
         old = self._old
@@ -126,7 +139,23 @@ class Claim:
                 "learning rate follows a schedule. If the schedule depends on the duration, the result will "
                 "differ from a run that had this duration from the start."
             )
-        return [*notices, *environment_notices(old.environment, self.record.environment)]
+        stays_stopped = progress.stop_reason is not None and len(self.record.changes) <= progress.revision
+        self._is_finished = not self.is_new_fork and (step >= self.record.total_steps or stays_stopped)
+        notices += environment_notices(old.environment, self.record.environment)
+        return notices + self._notice_edited_code(old)
+
+    def _notice_edited_code(self, old: Record) -> list[str]:
+        names = edited_code(old.environment, self.record.environment)
+        if old.format < 3 and not self.project:  # It recorded only the loss and the model's class.
+            names = [name for name in names if name in old.environment["code"] and name != "<lambda>"]
+        if not names:
+            return []
+        changed = f"Your code has changed since this run was last trained ({listing(names)})."
+        if not self._is_finished:
+            return [f"{changed} The new code is used from here on."]
+        if old.format >= 3 or self.project:
+            self.record.environment["code"] = old.environment["code"]
+        return [f"{changed} The run has finished, so nothing is trained with the new code. {self.ways_out()}"]
 
     def prepare(self, progress: Progress, damaged: list[int]) -> None:
         """Creates or tidies the folder, and records this start in it."""
@@ -142,19 +171,26 @@ class Claim:
             folder.checkpoint(step).rename(folder.damaged / f"{step}-{earlier + 1}")
         for litter in filter(is_scratch, [*folder.path.iterdir(), *folder.checkpoints.glob("*")]):
             discard(litter)
+        if self.project and self._old:
+            self._keep_earlier_code(self.project, progress.step)
         self.record.starts.append(
             {"started": timestamp(), "from_step": progress.step, **self.record.environment}
         )
         self.record.write(folder.path)
         if self.project:
-            for name, content in self.project.sources.items():
-                (folder.source / name).parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(folder.source / name, content)
+            if not (self._is_finished and sources.is_edited(folder, self.project.sources)):
+                sources.write_sources(folder, self.project.sources)
             write_atomically(folder.config, self.project.config.encode())
         folder.checkpoints.mkdir(exist_ok=True)
         probe = scratch_path(folder.checkpoints / "probe")  # It fails now, and not at the first save.
         probe.mkdir()
         probe.rmdir()
+
+    def _keep_earlier_code(self, project: Project, step: int) -> None:
+        sources.rewind(self.folder, step)
+        has_other_settings = not all(change.harmless for change in self._changes)
+        if has_other_settings or sources.is_edited(self.folder, project.sources):
+            sources.set_aside(self.folder, step, self.folder)
 
     def release(self) -> None:
         if self.mirror:
@@ -191,7 +227,7 @@ class Claim:
 
     def _compare(self, old: Record, subject: str, is_mirrored: bool) -> list[Change]:
         """The changed settings. Those that affect the weights are refused, unless the user accepts them."""
-        changes = compare(old, self.record, self._declared)
+        changes = self._changes_since(old)
         harmful = "".join(f"\n  {change}" for change in changes if not change.harmless)
         if harmful and not self._accept_changes:
             problem = (
@@ -199,6 +235,11 @@ class Claim:
             )
             raise UsageError(f"{problem}{harmful}\n{self.ways_out(True, is_mirrored)}")
         return changes
+
+    def _changes_since(self, old: Record) -> list[Change]:
+        if old.format < 3:
+            old.settings = with_current_checksums(old, self.record, self._format_2_checksums())
+        return compare(old, self.record, self._declared)
 
     def _fetch(self, mirror: MirrorSync) -> Record:
         if not self._accept_changes:  # The refusal comes before anything in the folder is replaced.
@@ -222,7 +263,7 @@ class Claim:
             )
             raise UsageError(problem, "duration")
         # A fork is made to try something else, so it takes any change.
-        self._changes = compare(self._old, self.record, self._declared)
+        self._changes = self._changes_since(self._old)
         return step
 
     def _create(self, progress: Progress) -> Lock:
@@ -243,6 +284,7 @@ class Claim:
         parent = self.source
         for step in {progress.step, (progress.best or progress).step}:
             shutil.copytree(parent.checkpoint(step), fork.checkpoint(step))
+            sources.set_aside(parent, step, fork)
         for log in filter(Path.exists, (parent.metrics, parent.texts)):
             shutil.copyfile(log, fork.path / log.name)
         for logs in filter(Path.exists, (parent.tensorboard, parent.examples)):

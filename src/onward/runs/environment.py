@@ -53,9 +53,11 @@ def environment_notices(old: Mapping[str, Any], new: Mapping[str, Any]) -> Itera
         if names:
             changes = listing(f"{name} {before[name]!r} -> {after.get(name)!r}" for name in names)
             yield f"{subject} changed ({changes}). Results will agree up to rounding, not bit for bit."
-    names = sorted(name for name, checksum in new["code"].items() if old["code"].get(name) != checksum)
-    if names:
-        yield f"Your code has changed since this run last started ({listing(names)}). The new code is used."
+
+
+def edited_code(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The names of the user's files or definitions that are new or differ since an earlier start."""
+    return sorted(name for name, checksum in new["code"].items() if old["code"].get(name) != checksum)
 
 
 def _processor() -> str:

@@ -28,6 +28,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.damaged = self.path / "damaged"
         self.source = self.path / "source"
+        self.earlier = self.path / "earlier"
 
     def record(self) -> Record:
         """Reads the run's `run.json`, or raises a `UsageError` that lists any runs nearby."""

@@ -18,6 +18,7 @@ from onward.logs.formatting import format_facts
 from onward.logs.jsonl import Row
 from onward.logs.logger import FolderLogger
 from onward.logs.settings import LogSettings
+from onward.runs.changes import evaluation_bases
 from onward.runs.claim import Claim
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
@@ -74,7 +75,9 @@ class FolderRun(Run):
                 f"{progress.step:,}."
             )
             self._display.warn(warning)
-        self.revision, whole = self._group.from_leader(lambda: self._take_over(progress, found["problems"]))
+        taken_over = self._group.from_leader(lambda: self._take_over(progress, found["problems"]))
+        self.revision, whole, earlier_bases = taken_over
+        progress.bases = progress.bases or earlier_bases  # Checkpoints of format 2 have none.
         if progress.best and progress.best.step not in whole:
             progress.best = None  # A score is only worth defending with its weights.
         self._saved = (progress.step, progress.tasks_done)
@@ -104,6 +107,10 @@ class FolderRun(Run):
     def wait_for_mirror(self, hurry: bool) -> bool:
         mirror = self._claim.mirror
         return bool(self._group.from_leader(lambda: mirror is None or mirror.wait_a_moment(hurry)))
+
+    def check_mirror(self) -> None:
+        mirror = self._claim.mirror
+        self._group.from_leader(mirror.check_uploaded if mirror else lambda: None)
 
     def history(self) -> list[Row]:
         return list(self._group.from_leader(self.logger.history))
@@ -163,8 +170,8 @@ class FolderRun(Run):
         source = str(claim.source.path)
         return {"source": source, "steps": steps, "is_new_fork": claim.is_new_fork, "problems": problems}
 
-    def _take_over(self, progress: Progress, problems: list[str]) -> tuple[int, list[int]]:
-        """Returns the run's revision, and the steps whose checkpoints aren't known to be damaged."""
+    def _take_over(self, progress: Progress, problems: list[str]) -> tuple[int, list[int], dict[str, str]]:
+        """Returns the run's revision, the steps whose checkpoints seem intact, and the last start's bases."""
         source = self._claim.source
         if problems or self._damaged:
             said = " ".join([*problems, *self._damaged.values()])
@@ -172,7 +179,8 @@ class FolderRun(Run):
             self._display.warn(f"{said} Resuming from step {progress.step:,} instead.{aside}")
         for notice in self._claim.inherit(progress):
             self._display.warn(notice)
-        return len(self.record.changes), [step for step in source.steps() if step not in self._damaged]
+        whole = [step for step in source.steps() if step not in self._damaged]
+        return len(self.record.changes), whole, evaluation_bases(self._claim.earlier_settings)
 
     def _start(self, progress: Progress) -> None:
         mirror = self._claim.mirror

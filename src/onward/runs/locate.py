@@ -51,7 +51,8 @@ def run_at(place: Place, which: str | int) -> Iterator[tuple[RunFolder, Path]]:
         return
     mirror, index, status = _open_mirror(place)
     step = choose_step(place, which, status["checkpoints"], lambda: status["best"])
-    with mirror.borrowed(index, RECORD_NAME, _ANY_RUN.config.name, _ANY_RUN.source.name) as run:
+    needed = [_ANY_RUN.config.name, _ANY_RUN.source.name, _ANY_RUN.earlier.name]
+    with mirror.borrowed(index, RECORD_NAME, *needed) as run:
         mirror.fetch_checkpoint(index, step, run)
         if not is_checkpoint(run.checkpoint(step)):
             raise CheckpointError(

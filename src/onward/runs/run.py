@@ -54,6 +54,10 @@ class Run(ABC):
         """Waits a moment for the last upload. Returns True once there is no more to wait for."""
 
     @abstractmethod
+    def check_mirror(self) -> None:
+        """Raises a `CheckpointError` if the last upload didn't succeed."""
+
+    @abstractmethod
     def history(self) -> list[Row]:
         """One row for each step at which anything was logged, from the start of the run."""
 
@@ -95,6 +99,9 @@ class MemoryRun(Run):
 
     def wait_for_mirror(self, hurry: bool) -> bool:
         return True
+
+    def check_mirror(self) -> None:
+        pass
 
     def history(self) -> list[Row]:
         return self.logger.history()

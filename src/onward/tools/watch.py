@@ -110,18 +110,27 @@ class Watcher:
         self._last_notice = notice
         return {"state": "unknown", "checkpoints": []}
 
+    def _restored(self, step: int) -> trained.Evaluator:
+        """Returns an evaluator with the weights and the code of `step`. It builds one only if it has to."""
+        if self._evaluator is None and self._has_missed:  # The latest is the last to be deleted meanwhile.
+            self._evaluator = self._open("latest")
+        if self._evaluator and self._evaluator.run.has_code_for(step):
+            self._evaluator.run.trainer.restore(self._place, step)
+        else:
+            self._evaluator = None  # In case opening fails.
+            self._evaluator = self._open(str(step))
+        return self._evaluator
+
+    def _open(self, which: str) -> trained.Evaluator:
+        self._exit_stack.close()
+        opening = trained.evaluating(self._place, self._overrides, which, self._devices)
+        return self._exit_stack.enter_context(opening)
+
     def _evaluate(self, step: int, subject: str) -> Row | None:
         """Evaluates and logs one checkpoint. Returns None if it is gone or damaged."""
         try:
             with stdout_to_stderr():
-                if self._evaluator is None:
-                    which = "latest" if self._has_missed else str(step)
-                    opening = trained.evaluating(self._place, self._overrides, which, self._devices)
-                    self._evaluator = self._exit_stack.enter_context(opening)
-                    if self._has_missed:
-                        self._evaluator.run.trainer.restore(self._place, step)
-                else:
-                    self._evaluator.run.trainer.restore(self._place, step)
+                evaluator = self._restored(step)
         except Unreachable:
             raise
         except Exception as error:  # Orbax has errors of its own for a file that vanishes.
@@ -134,7 +143,7 @@ class Watcher:
                 raise
             return None
         with stdout_to_stderr():
-            row = {"step": step} | only_numbers(self._evaluator.metrics())
+            row = {"step": step} | only_numbers(evaluator.metrics())
         with writing(self.log), contextlib.closing(MetricsFile(self.log, first_step=sys.maxsize)) as file:
             file.write({**row, "of": subject})
         return row

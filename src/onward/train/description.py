@@ -1,14 +1,13 @@
 """Describes a run that is about to start. A resumed run, and each process of a group, is compared by this."""
 
-import contextlib
-import inspect
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from onward.data.eval_loader import count_batches
 from onward.data.sources import Source
 from onward.engine.step import TrainStep
-from onward.runs.changes import flatten
+from onward.runs.changes import CHECKSUM, flatten
 from onward.runs.environment import describe_environment
 from onward.runs.project import Project
 from onward.runs.record import Record
@@ -16,6 +15,7 @@ from onward.settings import Settings
 from onward.train.plan import Plan
 from onward.train.tasks import EvalTask
 from onward.utils.signatures import function_name
+from onward.utils.user_code import Definition, find_definitions, texts_of
 
 
 def describe_settings(train_step: TrainStep, plan: Plan, project: Project | None) -> dict[str, Any]:
@@ -41,7 +41,11 @@ def describe_settings(train_step: TrainStep, plan: Plan, project: Project | None
 
 
 def describe_run(
-    train_step: TrainStep, plan: Plan, settings: dict[str, Any], project: Project | None
+    train_step: TrainStep,
+    plan: Plan,
+    settings: dict[str, Any],
+    project: Project | None,
+    model_code: Sequence[Definition],
 ) -> Record:
     """The record that goes into `run.json`."""
     devices = train_step.placement.describe()
@@ -56,12 +60,21 @@ def describe_run(
         record.environment = describe_environment(devices, project.sources, project.folder)
         record.project = {"folder": str(project.folder), **project.notes}
     else:
-        record.environment = describe_environment(devices, _code_in_sight(train_step), Path())
+        record.environment = describe_environment(
+            devices, _code_in_sight(train_step, plan, model_code), Path()
+        )
     return record
 
 
+def format_2_checksums(plan: Plan) -> dict[str, str | None]:
+    """What format 2 would have recorded of the plan's datasets, by the keys of the settings."""
+    sources = {"data.train": plan.data.source}
+    sources |= {f"data.eval.{task.set_name}": task.source for task in plan.evaluations}
+    return {f"{key}.{CHECKSUM}": source.format_2_checksum() for key, source in sources.items()}
+
+
 def _identity(source: Source) -> dict[str, object]:
-    return {"(examples)": source.size, "(checksum)": source.checksum()}
+    return {"(examples)": source.size, CHECKSUM: source.checksum()}
 
 
 def _describe_evaluation(task: EvalTask) -> dict[str, object]:
@@ -96,11 +109,9 @@ def _settings_in_sight(train_step: TrainStep, plan: Plan) -> dict[str, Any]:
     }
 
 
-def _code_in_sight(train_step: TrainStep) -> dict[str, bytes]:
-    """The text of the loss and of the model's class, where Python still has it."""
-    code = {}
-    for definition in (train_step.objective.loss.function, train_step.objective.model.model_class):
-        with contextlib.suppress(OSError, TypeError, SyntaxError):
-            source = inspect.getsource(getattr(definition, "func", definition))
-            code[function_name(definition)] = source.encode()
-    return code
+def _code_in_sight(train_step: TrainStep, plan: Plan, model_code: Sequence[Definition]) -> dict[str, bytes]:
+    """Without a config: the text of the user's code that training can reach."""
+    stages = [stage.function for stage in plan.data.stages]
+    callbacks = [task.function for task in plan.callbacks]
+    roots = [train_step.objective.loss.function, *model_code, *stages, *callbacks, plan.data.source]
+    return texts_of(find_definitions(roots))

@@ -7,12 +7,13 @@ import json
 import time
 
 from onward.checkpoint.checkpointer import Checkpoint
-from onward.checkpoint.progress import Progress
+from onward.checkpoint.progress import EARLY_STOPPING, Progress
 from onward.data.loader import Delivery, Loader
 from onward.errors import CheckpointError, Interrupted, NonFiniteError
 from onward.logs.details import Detail
 from onward.logs.display import Display, in_notebook
 from onward.logs.jsonl import Row
+from onward.runs.changes import evaluation_bases
 from onward.runs.record import RunState
 from onward.runs.run import Run
 from onward.train import summaries
@@ -37,7 +38,7 @@ def fit(core: TrainerCore, plan: Plan, run: Run, signals: Signals, display: Disp
         chunking = Chunking(core, plan.settings.updates_per_dispatch)
 
         # Nothing is written before `run.start`, so a start that is refused changes nothing.
-        progress, is_resumed = restore(core, plan, run)
+        progress, is_resumed = restore(core, plan, run, display)
         loader = tried = None  # A run that has made all its updates reads no training data.
         if not plan.has_ended(progress):
             delivery = Delivery(core.placement, plan.total_steps, plan.settings.log.examples, chunking.is_on)
@@ -69,15 +70,18 @@ def fit(core: TrainerCore, plan: Plan, run: Run, signals: Signals, display: Disp
             while not run.wait_for_mirror(hurry=signals.is_signalled()):
                 pass
             loop.monitor.closing(loop.progress)
-            signals.check_signals()  # One that came during the last save still ends the program.
+            if signals.is_signalled():  # One that came during the last save still ends the program.
+                loop.warn_of_mirror()
+                signals.check_signals()
+            run.check_mirror()
         return run.history()
 
 
-def restore(core: TrainerCore, plan: Plan, run: Run) -> tuple[Progress, bool]:
+def restore(core: TrainerCore, plan: Plan, run: Run, display: Display) -> tuple[Progress, bool]:
     """Puts the run's latest checkpoint in the trainer. Returns its progress, and whether there was one."""
     saved = run.resume(Checkpoint(core.state, core.schema))
     if saved is None or saved.progress is None:
-        return Progress(core.step), False
+        return Progress(core.step, bases=evaluation_bases(run.record.settings)), False
     core.state = saved.state
     core.schema = saved.schema
     progress = saved.progress
@@ -85,6 +89,7 @@ def restore(core: TrainerCore, plan: Plan, run: Run) -> tuple[Progress, bool]:
     # A resumed run forgets whatever its settings no longer support.
     if plan.settings.best is None or not plan.settings.best.owns(progress.best):
         progress.best = None
+    _forget_incomparable_scores(progress, plan, evaluation_bases(run.record.settings), display)
     # Accepting a change raises the run's revision, which lets a run that stopped early go on.
     is_reopened = progress.stop_reason is not None and run.revision > progress.revision
     if is_reopened:
@@ -94,6 +99,26 @@ def restore(core: TrainerCore, plan: Plan, run: Run) -> tuple[Progress, bool]:
     memories = {task.name: task.recall(progress.memory[task.name], is_reopened) for task in remembering}
     progress.memory = {name: memory for name, memory in memories.items() if memory}
     return progress, True
+
+
+def _forget_incomparable_scores(
+    progress: Progress, plan: Plan, bases: dict[str, str], display: Display
+) -> None:
+    """A score can't be compared with those on a dataset that has changed since."""
+    changed = tuple(f"{name}/" for name, basis in bases.items() if progress.bases.get(name, basis) != basis)
+    progress.bases = progress.bases | bases
+    best = progress.best
+    if best and best.metric.startswith(changed):
+        progress.best = None
+        progress.kept = sorted({*progress.kept, best.step})
+        display.warn(
+            f"The data or the settings that {best.metric} is measured with have changed, so its best value "
+            f"of {best.value:.4g} no longer counts. That checkpoint, at step {best.step:,}, is kept. The "
+            "best checkpoint is chosen again from the next evaluation on."
+        )
+    rule = plan.settings.early_stopping
+    if rule and rule.metric.startswith(changed):
+        progress.memory.pop(EARLY_STOPPING, None)
 
 
 class Loop:
@@ -303,12 +328,20 @@ class Loop:
             if type(failure) is not type(error):
                 display.warn(f"The run failed, and its state could not be saved. {failure}")
 
+    def warn_of_mirror(self) -> None:
+        """Mentions a failed last upload, where the run already ends with another exit code."""
+        try:
+            self.run.check_mirror()
+        except CheckpointError as error:
+            self.monitor.display.warn(str(error))
+
     def _rescue(self, state: RunState, reason: str) -> None:
         try:
             self.save()
             self.run.stop(state, reason, self.progress.step)
             while not self.run.wait_for_mirror(hurry=True):
                 pass
+            self.warn_of_mirror()
         except Exception as failure:
             with contextlib.suppress(CheckpointError):
                 self.run.stop("failed", reason if state == "failed" else str(failure), self.progress.step)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import CheckpointError, OnwardError, UsageError
+from onward.runs.mirror.mounts import unmounted_drive
 from onward.utils.extras import require
 
 # An object appears whole or not at all, and has no folder. Making one might even create a bucket.
@@ -27,6 +28,7 @@ class Store:
     Attributes:
         url: The URL, or a folder's path.
         local_path: The folder that it names, if that is on this machine.
+        was_used: Whether the run has been mirrored here, so that `local_path` should exist.
     """
 
     def __init__(self, url: str, key: str | None = None) -> None:
@@ -45,6 +47,7 @@ class Store:
         self.local_path: Path | None = None
         if "file" in protocols:
             self.local_path = Path(self._fsspec.core.strip_protocol(url)).resolve()
+        self.was_used = False
         self._opened: tuple[Any, str] | None = None
 
     def read(self, name: str) -> bytes | None:
@@ -92,12 +95,30 @@ class Store:
     def remove(self, name: str) -> None:
         """Deletes a file or a folder, if it is there."""
         with self._at(name) as (system, path), contextlib.suppress(FileNotFoundError):
-            system.rm(path, recursive=True)
+            if self._has_folders:
+                system.rm(path, recursive=True)
+                return
+            for file in system.find(path):  # An object store's `rm` would read the path as a pattern.
+                system.rm_file(file)
+
+    def _check_mounted(self) -> None:
+        """Writing to a drive that isn't mounted would succeed, on the disk beneath it."""
+        if self.local_path is None:
+            return
+        drive = unmounted_drive(self.local_path)
+        if drive:
+            raise Unreachable(f"The mirror {self.url} can't be reached, because {drive} isn't mounted.")
+        if self.was_used and not self.local_path.is_dir():
+            raise Unreachable(
+                f"The mirror {self.url} has disappeared. Mount its drive, or create that folder to upload "
+                "the run again."
+            )
 
     @contextlib.contextmanager
     def _at(self, name: str) -> Iterator[tuple[Any, str]]:
         """Yields the file system and the path of `name` in it, and turns their errors into `Unreachable`."""
         try:
+            self._check_mounted()
             if self._opened is None:  # Caches are off, since another machine may write at any time.
                 self._opened = self._fsspec.core.url_to_fs(
                     self.url, skip_instance_cache=True, use_listings_cache=False

@@ -9,6 +9,7 @@ from onward.errors import CheckpointError, UsageError
 from onward.logs.display import Display
 from onward.runs.folder import RunFolder
 from onward.runs.mirror.index import Index, Mirror
+from onward.runs.mirror.mounts import looks_unmounted
 from onward.runs.mirror.store import Unreachable
 from onward.runs.mirror.uploader import Uploader
 from onward.runs.record import RECORD_NAME, Record
@@ -43,7 +44,8 @@ class MirrorSync:
     """Keeps a run's folder and its mirror in step for one start of training.
 
     A run calls `look`, then `fetch` if the mirror is ahead, and then `claim` and `start`. It calls
-    `changed` after each save. At its end it calls `wait_a_moment` until that returns true, and then `close`.
+    `changed` after each save. At its end it calls `wait_a_moment` until that returns true, and then
+    `check_uploaded` and `close`.
 
     Attributes:
         mirror: The mirror.
@@ -80,10 +82,13 @@ class MirrorSync:
         """
         step = max(self._folder.status()["checkpoints"], default=-1) if own else -1
         self._is_needed = step < 0
+        was_mirrored_here = own is not None and own.settings.get(_KEY) == self.mirror.url
+        self.mirror.store.was_used = was_mirrored_here and step >= 0
         try:
             self.held = self.mirror.index()
             if self.held is None:
                 self.mirror.check_vacant()
+                self._warn_if_unmounted()
         except Unreachable as error:
             if self._is_needed:
                 raise _no_fresh_start(error) from None
@@ -101,6 +106,14 @@ class MirrorSync:
                 _KEY,
             )
         return self.held.latest > step
+
+    def _warn_if_unmounted(self) -> None:
+        store = self.mirror.store
+        if store.local_path and (store.was_used or looks_unmounted(store.local_path)):
+            self._display.warn(
+                f"Found no run at {self.mirror.url}, so a new mirror is started there. If that folder "
+                "belongs on a drive that isn't mounted, stop now, mount the drive, and repeat the command."
+            )
 
     def held_record(self) -> Record:
         """Fetches the record of the run that `look` found."""
@@ -148,7 +161,7 @@ class MirrorSync:
         """Waits briefly for the last upload, and tells whether to stop waiting.
 
         The wait ends when the upload does, or after `mirror_wait` without a byte sent. In a `hurry`, it ends
-        after `mirror_wait` in any case. It warns if the mirror is then still behind.
+        after `mirror_wait` in any case.
         """
         uploader = self._uploader
         assert uploader is not None and self._wait.seconds is not None
@@ -161,17 +174,19 @@ class MirrorSync:
         moved = self._waiting_since if uploader.failure else max(self._waiting_since, uploader.last_moved)
         seconds_left = (self._hurried_since or moved) + self._wait.seconds - now
         is_done = uploader.wait(max(0, min(seconds_left, _SECONDS_PER_LOOK)))
-        if not is_done and seconds_left > 0:
-            return False
-        if uploader.is_behind:
+        return is_done or seconds_left <= 0
+
+    def check_uploaded(self) -> None:
+        """Raises a `CheckpointError` if the mirror lacks some of the run."""
+        uploader = self._uploader
+        if uploader and uploader.is_behind:
             cause = (
                 uploader.failure or f"The upload didn't finish within {self._wait} (checkpoint.mirror_wait)."
             )
-            self._display.warn(
+            raise CheckpointError(
                 f"The mirror {self.mirror.url} is behind {self._folder.path}. {cause} "
                 "Repeat the command on this machine to upload the rest."
             )
-        return True
 
     def close(self) -> None:
         """Stops uploading, without waiting."""

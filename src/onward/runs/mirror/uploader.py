@@ -64,6 +64,7 @@ class Uploader:
             self._mirror.commit(self._own, held)
             self._has_claimed = True
             self._mirror.sweep(keep=())
+        self._mirror.store.was_used = True
 
     def start(self) -> None:
         """Starts the thread. It is a daemon, so that a request that hangs can't keep the process alive."""

@@ -87,7 +87,7 @@ class Subject:
             if run.record().project is None and self.overrides in ([], ["eval.ema=true"]):
                 ema = bool(self.overrides)
             else:
-                ema = job_from_run(run, self.overrides, exact_code=False).config.eval.ema
+                ema = job_from_run(run, self.overrides).config.eval.ema
             return load_weights(checkpoint, ema=ema)
 
     def _job(self, devices: Devices) -> Job:
