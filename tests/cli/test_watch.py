@@ -132,7 +132,7 @@ def test_a_watcher_that_retention_outruns_takes_the_newest_and_keeps_its_patienc
     [
         ("--watch --checkpoint best", "--watch evaluates every checkpoint"),
         ("--log x.jsonl", "only apply with --watch"),
-        ("--watch --patience 5", "--patience: '5' counts steps"),
+        ("--watch --patience 5", "--patience: '5' is in steps"),
         ("--watch --log run/metrics.jsonl", "a new .jsonl file, or one that --watch wrote"),
         ("--watch", "isn't an Onward run"),
     ],
