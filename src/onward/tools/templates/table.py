@@ -1,0 +1,225 @@
+"""The template for a CSV or Parquet table: a multilayer perceptron that predicts one column."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from onward.data.readers.cells import Column
+from onward.data.readers.tables import Table
+from onward.data.sampler import Indices
+from onward.data.sources import ID, ArraySource
+from onward.data.split import split_source
+from onward.errors import UsageError, listing, nearest
+from onward.tools.templates import CLASSIFICATION, REGRESSION, targets
+from onward.tools.templates.dataset import KEY, Dataset
+from onward.tools.templates.project import fill
+from onward.tools.templates.recipe import Budget, Recipe, Setting, validation_split
+
+_BUDGET = Budget(max_batch_size=512, epochs=60, max_epochs=100)
+_LARGE_TABLE = 20_000
+_COLUMNS_LISTED = 100
+_MAX_ONE_HOT_CELLS = 2**28  # As float32, this many take a gigabyte.
+_MIN_ROWS_FOR_IDS = 8  # In fewer rows, any column may lack repeated values by chance.
+_LONG_COUNT = 100  # A shorter run of numbers that doesn't start at 0 or 1 may be years or sizes.
+_ID_NAME = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[dD]$")
+_ROW_NUMBER_NAME = re.compile(r"index|idx|row.?(names?|num(ber)?)?|no\.?|#|unnamed: 0", re.IGNORECASE)
+
+
+def write_sample(folder: Path) -> tuple[Path, str | None]:
+    """Writes a table of fruit, with numbers, categories and a few missing cells."""
+    rng = np.random.default_rng(0)
+    kinds = [
+        ("apple", 170, 7.5, ["red", "green"]),
+        ("lemon", 110, 5.8, ["yellow", "green"]),
+        ("pear", 185, 6.3, ["yellow", "green"]),
+    ]
+    lines = ["id,grams,width_cm,colour,fruit"]
+    for row in range(1, 401):
+        fruit, grams, width, colours = kinds[rng.integers(len(kinds))]
+        weight = f"{rng.normal(grams, 15):.0f}" if row % 50 else ""
+        lines.append(f"{row},{weight},{rng.normal(width, 0.35):.1f},{rng.choice(colours)},{fruit}")
+    path = folder / "fruit.csv"
+    path.write_text("\n".join(lines) + "\n")
+    return path, "fruit"
+
+
+def suits(dataset: Dataset) -> bool:
+    return dataset.format == "csv" or (dataset.format == "parquet" and isinstance(dataset.source, Table))
+
+
+def design(dataset: Dataset) -> Recipe:
+    table, name = _read(dataset)
+    reading = [Setting("target", name, "The column to predict.")]
+    column = table._columns[name]
+    numbers = column.numbers()
+    is_number = np.isfinite(numbers)
+    subject = f"the column {name!r}"
+    if is_number.all() and not targets.are_classes(numbers, dataset.task):
+        if _has_categories(table, name):
+            problem = f"{subject} has true and false, which are classes."
+            raise UsageError(f"{problem} Remove --task regression, or write them as 1 and 0.")
+        target = targets.regression(dataset, subject, numbers, targets.PLAIN_CALL)
+    else:
+        classes = _classes(dataset, table, name)
+        are_numbers = bool(is_number.all()) and not _has_categories(table, name)
+        targets.announce_classes(dataset, subject, classes, are_numbers)
+        target = targets.named_classes()
+        if not _has_categories(table, name):
+            reading.append(Setting("categories", [name], "The values in these columns are labels."))
+    reading += _choose_features(dataset, table, name)
+
+    if len(dataset.parts) > 1:
+        options = {setting.key: setting.value for setting in reading}
+        encoding = dataset.read("train", **options).own_encoding()
+        dataset.keep_usable_parts(lambda part: part.encoded(encoding))
+    is_large = len(table) >= _LARGE_TABLE
+    arguments = [
+        Setting("width", 256 if is_large else 64, "The number of units in each hidden layer."),
+        Setting("dropout", 0.1),
+    ]
+    return Recipe(fill("mlp.py", outputs=target.outputs), arguments, target, len(table), _BUDGET, reading)
+
+
+def _read(dataset: Dataset) -> tuple[Table, str]:
+    """Returns the rows that have a target, and the table's own spelling of the target's name."""
+    if dataset.format not in ("csv", "parquet"):
+        problem = f"the table template takes a CSV, TSV or Parquet file, but {dataset.name} is not one."
+        raise UsageError(f"{problem} Remove --template to have one chosen for this data.", KEY)
+    if not dataset.target:
+        problem = f"name the column of {dataset.name} to predict, for example with --target NAME."
+        raise UsageError(f"{problem} {_list_columns(_column_names(dataset))}", "--target")
+    try:
+        table = dataset.read("train", target=dataset.target)
+    except UsageError:
+        names = _column_names(dataset)
+        if dataset.target.lower().strip() in map(str.lower, names):
+            raise
+        match = nearest(dataset.target, names)
+        hint = f" Did you mean {match!r}?" if match else ""
+        problem = f"{dataset.name} has no column {dataset.target!r}.{hint}"
+        raise UsageError(f"{problem} {_list_columns(names)}", "--target") from None
+    assert isinstance(table, Table)
+    return table, table._own_name(dataset.target)
+
+
+def _column_names(dataset: Dataset) -> list[str]:
+    source = dataset.source
+    if isinstance(source, ArraySource):  # This is a Parquet file with lists in it.
+        return list(source.whole())
+    assert isinstance(source, Table)
+    return list(source._columns)
+
+
+def _list_columns(names: list[str]) -> str:
+    return f"The columns are {listing(map(repr, names), _COLUMNS_LISTED)}."
+
+
+def _has_categories(table: Table, name: str) -> bool:
+    """Tells whether the reader takes a column for categories without being told to."""
+    try:
+        return "categories" in table._fit_column(name, np.arange(len(table)), is_category=False)
+    except UsageError:
+        return False
+
+
+def _classes(dataset: Dataset, table: Table, name: str) -> list[str]:
+    """Returns the target's classes, or raises a `UsageError` if its texts don't look like classes."""
+    column = table._columns[name]
+    is_text = ~np.isfinite(column.numbers())
+    classes = np.unique(column.names(numeric=not is_text.any())).tolist()
+    if is_text.any() and dataset.task != CLASSIFICATION:
+        problem = f"the column {name!r} has {column.shown(int(is_text.argmax()))}, which is not a number"
+        repair = "To predict a number, write plain numbers in that column."
+        if dataset.task == REGRESSION:
+            raise UsageError(f"{problem}. {repair} To predict a class, remove --task.", "--target")
+        if len(classes) > targets.FEW_CLASSES and not _has_categories(table, name):
+            problem += f", and its {len(classes):,} different values don't look like classes."
+            raise UsageError(
+                f"{problem} {repair} If they are classes, add --task classification.", "--target"
+            )
+    if len(classes) > targets.MAX_CLASSES:
+        return list(classes)
+    return list(table._fit_column(name, np.arange(len(table)), is_category=True)["categories"])
+
+
+def _choose_features(dataset: Dataset, table: Table, target: str) -> list[Setting]:
+    """Returns the reader's `id` and `drop`, so that every column that is left is a usable feature."""
+    training = split_source(table, validation_split(len(table)), seed=0)["train"]
+    training_rows = training.origin(np.arange(len(training)))
+    columns = {name: column for name, column in table._columns.items() if name != target}
+    ids = [name for name, column in columns.items() if _is_named_like_an_id(name, column)]
+    reasons = {name: _why_unusable(table, name, training_rows) for name in columns if name not in ids}
+    usable = [name for name, reason in reasons.items() if not reason]
+    counters = [name for name in usable if _counts_rows(columns[name])]
+    if len(counters) < len(usable):  # Otherwise the count is all there is to learn from, as in x = 0, 1, 2.
+        ids += counters
+    if not usable:
+        problem = f"{dataset.name} has no column to predict {target!r} from."
+        if columns:
+            problem += f" Ids, dates and free text can't be features: {listing(map(repr, columns))}."
+        raise UsageError(f"{problem} Add columns of numbers or categories.", KEY)
+
+    settings = []
+    # The reader takes a column called `id` for the id, so that one comes first.
+    unique_ids = [name for name in ids if name.lower() == ID or _is_unique(columns[name])]
+    carried = min(unique_ids, key=lambda name: name.lower() != ID, default=None)
+    if carried:
+        settings.append(
+            Setting("id", carried, "This column is not a feature. It is copied to the predictions.")
+        )
+        dataset.notes.append(
+            f"The column {carried!r} identifies the rows, so it is the `id` and not a feature."
+        )
+    reasons |= {name: "it looks like an id or a row number" for name in ids if name != carried}
+    dropped = [name for name in columns if reasons.get(name)]
+    if dropped:
+        settings.append(Setting("drop", dropped, "These columns are not used."))
+    for name in dropped:
+        dataset.notes.append(f"The column {name!r} is listed under `drop`, because {reasons[name]}.")
+    if dropped:
+        dataset.notes.append("To use a dropped column as a categorical feature, move it to `categories`.")
+    return settings
+
+
+def _why_unusable(table: Table, name: str, training_rows: Indices) -> str | None:
+    """Returns the reason why a column can't be a feature, or None if it can."""
+    column = table._columns[name]
+    is_text = ~np.isfinite(column.numbers()) & ~column.missing
+    if not is_text.any():
+        return None
+    example = column.shown(int(is_text.argmax()))
+    reason = f"it looks like ids, names, dates or other free text, such as {example}"
+    try:
+        # The reader judges by the training rows, which are all rows if the split is removed.
+        table._fit_column(name, training_rows, is_category=False)
+        rule = table._fit_column(name, np.arange(len(table)), is_category=False)
+    except UsageError:
+        has_numbers = np.isfinite(column.numbers()).any()
+        return f"it mixes numbers with text, such as {example}" if has_numbers else reason
+    if len(rule["categories"]) * len(table) > _MAX_ONE_HOT_CELLS:
+        return f"its {len(rule['categories']):,} categories would take too much memory"
+    return reason if len(table) >= _MIN_ROWS_FOR_IDS and _is_unique(column) else None
+
+
+def _is_unique(column: Column) -> bool:
+    return len(np.unique(column.codes)) == len(column.codes)
+
+
+def _is_named_like_an_id(name: str, column: Column) -> bool:
+    if name.lower() == ID:
+        return True
+    is_whole = bool((column.numbers()[~column.missing] % 1 == 0).all())
+    if _ROW_NUMBER_NAME.fullmatch(name):
+        return is_whole and _is_unique(column)
+    is_text = bool(np.isnan(column.numbers()).all())
+    return bool(_ID_NAME.search(name)) and (is_whole or (is_text and _is_unique(column)))
+
+
+def _counts_rows(column: Column) -> bool:
+    """Tells whether a column numbers the rows, in any order and with only a few numbers missing."""
+    numbers = column.numbers()
+    if len(numbers) < _MIN_ROWS_FOR_IDS or not (numbers % 1 == 0).all() or not _is_unique(column):
+        return False
+    is_dense = np.ptp(numbers) < 1.1 * len(numbers)
+    return bool(is_dense and (numbers.min() in (0, 1) or len(numbers) >= _LONG_COUNT))
