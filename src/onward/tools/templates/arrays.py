@@ -1,6 +1,4 @@
-"""Finds the inputs and the labels among a file's arrays, and writes the code that makes them `x` and `y`."""
-
-from typing import Any
+"""Finds the inputs and the labels among the arrays of an .npz, .npy, IDX or Parquet dataset."""
 
 import numpy as np
 
@@ -9,7 +7,7 @@ from onward.data.sources import ID, ArraySource, Source, is_text
 from onward.errors import UsageError, listing
 from onward.tools.templates import CLASSIFICATION, REGRESSION, targets
 from onward.tools.templates.dataset import KEY, Dataset
-from onward.tools.templates.literals import quoted
+from onward.tools.templates.preparation import Preparation
 from onward.tools.templates.targets import Target
 
 Field = np.ndarray | Ragged
@@ -17,8 +15,6 @@ Field = np.ndarray | Ragged
 _INPUT_NAMES = ("x", "inputs", "input_ids", "tokens", "images", "image", "sequences", "features", "data")
 _TARGET_NAMES = ("y", "label", "labels", "target", "targets", "class", "tags", "masks")
 _SAVING = "Save the data with onward.save_data('data.npz', {'x': inputs, 'y': labels})."
-_MAX_DENSE_CLASSES = 200
-_IGNORED_LABELS = (-100, 255)  # Hugging Face and Pascal VOC mark what has no label with these.
 
 
 def values_of(field: Field) -> np.ndarray:
@@ -57,70 +53,6 @@ def _first_named(names: list[str], usual: tuple[str, ...]) -> str | None:
 
 def _only(names: list[str]) -> str | None:
     return names[0] if len(names) == 1 else None
-
-
-class Preparation:
-    """The generated function `prepare`, which gives a batch the fields that the model and the loss expect.
-
-    Attributes:
-        inputs: Python code for `x`, and for any mask, by name.
-        labels: Python code for the labels.
-        classes: The labels' values, if the task is classification.
-        is_needed: Whether the function must be written even if it changes no field.
-    """
-
-    def __init__(self, inputs_field: str = "x", target_field: str = "y") -> None:
-        self.inputs = {"x": f"batch[{quoted(inputs_field)}]"}
-        self.labels = f"batch[{quoted(target_field)}]"
-        self.classes: list[Any] = []
-        self.is_needed = False
-        self._target_field = target_field
-        self._ignores_others = False
-
-    def code(self) -> str:
-        """Returns the function, or no text if batches are right as they are."""
-        changed = {name: code for name, code in self.inputs.items() if code != f'batch["{name}"]'}
-        renumbers = self._ignores_others or self.classes != list(range(len(self.classes)))
-        changes_labels = renumbers or self.labels != 'batch["y"]'
-        if not changed and not changes_labels and not self.is_needed:
-            return ""
-        fields = ", ".join(f'"{name}": {code}' for name, code in self.inputs.items())
-        lines = [
-            "def prepare(batch):",
-            '    """Gives each batch the fields that the model and the loss expect. It runs in NumPy."""',
-            f"    prepared = {{{fields}}}",
-            '    if "id" in batch:',
-            '        prepared["id"] = batch["id"]',
-            f"    if {quoted(self._target_field)} in batch:  # Inputs to predict need no labels.",
-        ]
-        if renumbers:
-            lines += [
-                "        # The loss takes a class's index in CLASSES. Any other label becomes -1.",
-                f"        matches = {self.labels}[..., None] == np.array(CLASSES)",
-                '        prepared["y"] = np.where(matches.any(-1), matches.argmax(-1), -1)',
-            ]
-        else:
-            lines.append(f'        prepared["y"] = {self.labels}')
-        return "\n".join([*lines, "    return prepared"])
-
-    def dense_target(self, dataset: Dataset, subject: str, labels: np.ndarray, call: str) -> Target:
-        """Returns the target for a class at each position or pixel."""
-        values = np.unique(labels)
-        are_whole = values.dtype.kind in "biu" or (values.dtype.kind == "f" and (values % 1 == 0).all())
-        if dataset.task == REGRESSION or not are_whole or len(values) > _MAX_DENSE_CLASSES:
-            problem = f"{subject} has {len(values):,} different values, such as {listing(values, 3)}."
-            repair = f"This template predicts one of at most {_MAX_DENSE_CLASSES} classes at each place."
-            raise UsageError(f"{problem} {repair} Save the labels as whole numbers, one for each class.", KEY)
-        self.classes = values.astype(int).tolist()
-        ignored = [label for label in _IGNORED_LABELS if label in self.classes]
-        rest = [label for label in self.classes if label not in ignored]
-        ignores = bool(ignored) and len(rest) > 1 and rest[:2] == [0, 1]
-        if ignores:
-            self.classes = rest
-            self._ignores_others = True
-            dataset.notes.append(f"The label {listing(ignored)} is taken to mean unlabelled, and is ignored.")
-        targets.announce_classes(dataset, subject, self.classes)
-        return targets.dense_classes(self.classes, call, ignores)
 
 
 class Arrays:
@@ -214,7 +146,7 @@ class Arrays:
             labels = labels.astype(int)
         self.preparation.classes = np.unique(labels).tolist()
         targets.announce_classes(self._dataset, self.subject, self.preparation.classes, not are_texts)
-        return targets.listed_classes(self.preparation.classes, call)
+        return targets.listed_classes(self._dataset, self.preparation.classes, call)
 
     def _counts_classes(self, labels: np.ndarray) -> bool:
         """Tells whether the labels are the integers from 0 up, as they are for CIFAR-100's many classes."""

@@ -9,10 +9,11 @@ import numpy as np
 from onward.data.sources import ArraySource, Encoding, Source
 from onward.errors import UsageError, listing
 from onward.tools.templates import REGRESSION, targets
-from onward.tools.templates.arrays import Arrays, Preparation, inputs_name, shape_of
+from onward.tools.templates.arrays import Arrays, inputs_name, shape_of
 from onward.tools.templates.dataset import KEY, Dataset
 from onward.tools.templates.layout import part_named
 from onward.tools.templates.literals import scale_of
+from onward.tools.templates.preparation import Preparation
 from onward.tools.templates.project import fill
 from onward.tools.templates.recipe import Budget, Recipe, Setting
 from onward.tools.templates.targets import PLAIN_CALL, Target
@@ -85,10 +86,8 @@ def _design_for_files(dataset: Dataset) -> Recipe:
     source = dataset.source.encoded(encoding)
     preparation = Preparation()
     if has_masks:
-        # A rare class may be in any mask.
-        indices = [] if encoding["binary"] else range(len(source))
-        labels = [np.unique(_example(source, index)["y"]) for index in indices] or [np.arange(2)]
-        target = preparation.dense_target(dataset, "the set of masks", np.concatenate(labels), PLAIN_CALL)
+        labels = np.arange(2) if encoding["binary"] else _mask_values(source)
+        target = preparation.dense_target(dataset, "the set of masks", labels, PLAIN_CALL)
     else:
         targets.announce_classes(dataset, f"the folder {dataset.name!r}", classes)
         target = targets.named_classes()
@@ -108,6 +107,11 @@ def _example(source: Source, index: int) -> Any:
     return source.examples(np.array([index]))[0]
 
 
+def _mask_values(source: Source) -> np.ndarray:
+    """Reads every mask, because a rare class may be in any of them."""
+    return np.concatenate([np.unique(_example(source, index)["y"]) for index in range(len(source))])
+
+
 def _spread(size: int) -> list[int]:
     """Returns the indices of a sample that reaches from the first example to the last."""
     return list(range(0, size, math.ceil(size / _IMAGES_SAMPLED)))
@@ -119,9 +123,7 @@ def _reading(dataset: Dataset, sample: list[np.ndarray], longest_side: int) -> l
     factor = min(1, longest_side / usual.max())
     height, width = (max(1, round(side * factor)) for side in usual.tolist())
     is_grey = all((image == image[..., :1]).all() for image in sample)
-    note = (
-        f"The images are read {'in grey' if is_grey else 'in colour'}, {height} pixels high and {width} wide."
-    )
+    note = f"The images are read in {'grey' if is_grey else 'colour'}, at {height} by {width} pixels."
     if factor < 1:
         note += " For more detail and slower training, raise `size` in config.yaml."
     dataset.notes.append(note)
@@ -157,9 +159,7 @@ def _design_for_arrays(dataset: Dataset) -> Recipe:
         pixels = pixels.transpose(0, 2, 3, 1)
         preparation.inputs["x"] += ".transpose(0, 2, 3, 1)"
     height, width = pixels.shape[1:3]
-    dataset.notes.append(
-        f"The field {arrays.inputs_name!r} has images, {height} pixels high and {width} wide."
-    )
+    dataset.notes.append(f"The field {arrays.inputs_name!r} has images of {height} by {width} pixels.")
 
     if shape_of(arrays.labels) in ((height, width), (height, width, 1)):
         target = preparation.dense_target(dataset, arrays.subject, np.asarray(arrays.labels), PLAIN_CALL)

@@ -23,7 +23,10 @@ _MAX_ONE_HOT_CELLS = 2**28  # As float32, this many take a gigabyte.
 _MIN_ROWS_FOR_IDS = 8  # In fewer rows, any column may lack repeated values by chance.
 _LONG_COUNT = 100  # A shorter run of numbers that doesn't start at 0 or 1 may be years or sizes.
 _ID_NAME = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[dD]$")
-_ROW_NUMBER_NAME = re.compile(r"index|idx|row.?(names?|num(ber)?)?|no\.?|#|unnamed: 0", re.IGNORECASE)
+# These names are ids only if no value repeats. `userid` is one, and `paid`, `bid` and `acid` are not.
+_LIKELY_ID_NAME = re.compile(
+    r"(?i)index|idx|row(.?names?)?|#|unnamed: 0|(.*[\W_])?no\.?|.*number|.{3,}[^abc]id"
+)
 
 
 def write_sample(folder: Path) -> tuple[Path, str | None]:
@@ -54,18 +57,19 @@ def design(dataset: Dataset) -> Recipe:
     column = table._columns[name]
     numbers = column.numbers()
     is_number = np.isfinite(numbers)
+    has_categories = _has_categories(table, name)
     subject = f"the column {name!r}"
     if is_number.all() and not targets.are_classes(numbers, dataset.task):
-        if _has_categories(table, name):
+        if has_categories:
             problem = f"{subject} has true and false, which are classes."
             raise UsageError(f"{problem} Remove --task regression, or write them as 1 and 0.")
         target = targets.regression(dataset, subject, numbers, targets.PLAIN_CALL)
     else:
         classes = _classes(dataset, table, name)
-        are_numbers = bool(is_number.all()) and not _has_categories(table, name)
+        are_numbers = bool(is_number.all()) and not has_categories
         targets.announce_classes(dataset, subject, classes, are_numbers)
         target = targets.named_classes()
-        if not _has_categories(table, name):
+        if not has_categories:
             reading.append(Setting("categories", [name], "The values in these columns are labels."))
     reading += _choose_features(dataset, table, name)
 
@@ -133,11 +137,10 @@ def _classes(dataset: Dataset, table: Table, name: str) -> list[str]:
         repair = "To predict a number, write plain numbers in that column."
         if dataset.task == REGRESSION:
             raise UsageError(f"{problem}. {repair} To predict a class, remove --task.", "--target")
-        if len(classes) > targets.FEW_CLASSES and not _has_categories(table, name):
+        if not targets.are_few(len(classes), len(table)) and not _has_categories(table, name):
             problem += f", and its {len(classes):,} different values don't look like classes."
-            raise UsageError(
-                f"{problem} {repair} If they are classes, add --task classification.", "--target"
-            )
+            repair += " If the values are classes, add --task classification."
+            raise UsageError(f"{problem} {repair}", "--target")
     if len(classes) > targets.MAX_CLASSES:
         return list(classes)
     return list(table._fit_column(name, np.arange(len(table)), is_category=True)["categories"])
@@ -165,19 +168,14 @@ def _choose_features(dataset: Dataset, table: Table, target: str) -> list[Settin
     unique_ids = [name for name in ids if name.lower() == ID or _is_unique(columns[name])]
     carried = min(unique_ids, key=lambda name: name.lower() != ID, default=None)
     if carried:
-        settings.append(
-            Setting("id", carried, "This column is not a feature. It is copied to the predictions.")
-        )
-        dataset.notes.append(
-            f"The column {carried!r} identifies the rows, so it is the `id` and not a feature."
-        )
+        settings.append(Setting("id", carried, "This column is copied to the predictions."))
+        dataset.notes.append(f"The column {carried!r} identifies the rows, so it is not a feature.")
     reasons |= {name: "it looks like an id or a row number" for name in ids if name != carried}
     dropped = [name for name in columns if reasons.get(name)]
-    if dropped:
-        settings.append(Setting("drop", dropped, "These columns are not used."))
     for name in dropped:
         dataset.notes.append(f"The column {name!r} is listed under `drop`, because {reasons[name]}.")
     if dropped:
+        settings.append(Setting("drop", dropped, "These columns are not used."))
         dataset.notes.append("To use a dropped column as a categorical feature, move it to `categories`.")
     return settings
 
@@ -210,10 +208,10 @@ def _is_named_like_an_id(name: str, column: Column) -> bool:
     if name.lower() == ID:
         return True
     is_whole = bool((column.numbers()[~column.missing] % 1 == 0).all())
-    if _ROW_NUMBER_NAME.fullmatch(name):
-        return is_whole and _is_unique(column)
-    is_text = bool(np.isnan(column.numbers()).all())
-    return bool(_ID_NAME.search(name)) and (is_whole or (is_text and _is_unique(column)))
+    if _ID_NAME.search(name):
+        is_text = bool(np.isnan(column.numbers()).all())
+        return is_whole or (is_text and _is_unique(column))
+    return bool(_LIKELY_ID_NAME.fullmatch(name)) and is_whole and _is_unique(column)
 
 
 def _counts_rows(column: Column) -> bool:

@@ -10,12 +10,13 @@ from onward.tools.templates.dataset import Dataset
 from onward.tools.templates.literals import as_python, scale_of
 from onward.tools.templates.project import fill
 
-FEW_CLASSES = 20
 MAX_CLASSES = 10_000
 MIN_EXAMPLES_PER_CLASS = 3  # This is an average. Rarer values are more likely to be amounts than labels.
 PLAIN_CALL = 'model(batch["x"])'
 MASKED_CALL = 'model(batch["x"], batch["x_mask"])'
 
+_FEW_CLASSES = 20
+_WIDEST_LABELS = 1000  # Whole numbers that span more than this are surely amounts.
 _CLASSIFICATION_LOSS = "onward.losses:Classification"
 
 
@@ -40,8 +41,12 @@ def are_classes(numbers: np.ndarray, task: str | None) -> bool:
     if task:
         return task == CLASSIFICATION
     values = np.unique(numbers)
-    most = min(FEW_CLASSES, max(2, len(numbers) // MIN_EXAMPLES_PER_CLASS))
-    return len(values) <= most and bool((values % 1 == 0).all())
+    return are_few(len(values), len(numbers)) and bool((values % 1 == 0).all())
+
+
+def are_few(values: int, examples: int) -> bool:
+    """Tells whether this many different values, in this many examples, look like classes."""
+    return values <= min(_FEW_CLASSES, max(2, examples // MIN_EXAMPLES_PER_CLASS))
 
 
 def announce_classes(dataset: Dataset, subject: str, classes: list[Any], are_numbers: bool = False) -> None:
@@ -65,11 +70,12 @@ def named_classes() -> Target:
     return Target('len(spec["y"].classes)', _CLASSIFICATION_LOSS, fill("named_classes.py"))
 
 
-def listed_classes(classes: list[Any], call: str) -> Target:
+def listed_classes(dataset: Dataset, classes: list[Any], call: str) -> Target:
     """Returns the target for arrays, whose classes are listed in `model.py`. `call` runs the model."""
     likeliest = '"class": jnp.array(CLASSES)[probabilities.argmax(-1)]'
     if not all(type(each) is int and abs(each) < 2**31 for each in classes):  # JAX can't return these.
         likeliest = '"class_index": probabilities.argmax(-1)'
+        dataset.notes.append("In the predictions, `class_index` is an index into CLASSES in model.py.")
     code = fill("listed_classes.py", classes=as_python(classes), call=call, likeliest=likeliest)
     return Target("len(CLASSES)", _CLASSIFICATION_LOSS, code)
 
@@ -98,7 +104,10 @@ def regression(dataset: Dataset, subject: str, numbers: np.ndarray, call: str) -
         problem = f"{subject} has only the value {low:g}, so there is nothing to learn."
         raise UsageError(f"{problem} Add examples with other values, or choose another target.")
     note = f"The task is regression: {subject} has numbers from {low:g} to {high:g}."
-    if not dataset.task and numbers.ndim == 1 and (numbers % 1 == 0).all():
+    could_be_classes = (
+        numbers.ndim == 1 and (numbers % 1 == 0).all() and float(high) - float(low) < _WIDEST_LABELS
+    )
+    if could_be_classes and not dataset.task:
         note += " If these numbers are class labels, make a new project with --task classification."
     dataset.notes.append(note)
     call += "[:, 0]" if numbers.ndim == 1 else ""
