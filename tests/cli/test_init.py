@@ -240,6 +240,11 @@ def test_a_count_that_is_the_only_feature_is_kept(init):
     assert init("--data", "t.csv", "--target", "y")[0]["data"]["train"].keys() == {"path", "target"}
 
 
+def test_a_table_without_a_header_is_refused(refusal):
+    Path("iris.data").write_text("5.1,3.5,setosa\n6.3,3.3,virginica\n")
+    assert "header" in refusal("--data", "iris.data", "--target", "kind")
+
+
 def test_a_table_without_features_is_refused(refusal):
     write_table("t.csv", review=[f"text {n}" for n in range(80)], y=[0, 1] * 40)
     assert "'review'" in refusal("--data", "t.csv", "--target", "y")
@@ -332,10 +337,11 @@ def test_images_get_their_usual_size(init, shape, size, channels):
     assert onward.load_data(**train)[:]["x"].shape == (5, *size, channels)
 
 
-def test_masks_under_another_name_are_no_class(init):
-    write_images("scans", ["images", "labels"])
+@pytest.mark.parametrize(("images", "masks"), [("images", "labels"), ("JPEGImages", "Annotations")])
+def test_masks_under_another_name_are_no_class(init, images, masks):
+    write_images("scans", [images, masks])
     for number in range(3):
-        Image.fromarray(np.array([[0, 1, 2, 255, 0, 0]] * 6, np.uint8)).save(f"scans/labels/{number}.png")
+        Image.fromarray(np.array([[0, 1, 2, 255, 0, 0]] * 6, np.uint8)).save(f"scans/{masks}/{number}.png")
     config, _ = init("--data", "scans")
     assert config["loss"] == {"use": "onward.losses:Segmentation", "ignore_label": -1}
     batch = generated()["prepare"](onward.load_data(**config["data"]["train"])[:])

@@ -16,7 +16,7 @@ from onward.tools.templates.layout import find_parts, format_of
 KEY = "--data"
 
 _TEXT_TABLES = (".txt", ".data", ".dat", ".tab", ".psv")
-_IMAGE_FOLDERS = ("images", "image", "imgs", "img")
+_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 _MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "gt")
 
 
@@ -47,7 +47,7 @@ class Dataset:
         readers.check_path(self._root, KEY)
 
         files = visible_files(self._root) if self._root.is_dir() else [self._root]
-        self._is_unnamed_table = self._root.suffix.lower() in _TEXT_TABLES and self._root.is_file()
+        self._is_unnamed_table = bool(target) and self._root.suffix.lower() in _TEXT_TABLES
         found = "csv" if self._is_unnamed_table else format_of(files)
         if found is None:
             raise UsageError(

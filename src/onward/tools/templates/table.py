@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onward.data.readers.cells import Column
+from onward.data.readers.cells import Column, is_number
 from onward.data.readers.tables import Table
 from onward.data.sampler import Indices
 from onward.data.sources import ID, ArraySource
@@ -56,17 +56,17 @@ def design(dataset: Dataset) -> Recipe:
     reading = [Setting("target", name, "The column to predict.")]
     column = table._columns[name]
     numbers = column.numbers()
-    is_number = np.isfinite(numbers)
+    are_finite = np.isfinite(numbers)
     has_categories = _has_categories(table, name)
     subject = f"the column {name!r}"
-    if is_number.all() and not targets.are_classes(numbers, dataset.task):
+    if are_finite.all() and not targets.are_classes(numbers, dataset.task):
         if has_categories:
             problem = f"{subject} has true and false, which are classes."
             raise UsageError(f"{problem} Remove --task regression, or write them as 1 and 0.")
         target = targets.regression(dataset, subject, numbers, targets.PLAIN_CALL)
     else:
         classes = _classes(dataset, table, name)
-        are_numbers = bool(is_number.all()) and not has_categories
+        are_numbers = bool(are_finite.all()) and not has_categories
         targets.announce_classes(dataset, subject, classes, are_numbers)
         target = targets.named_classes()
         if not has_categories:
@@ -116,7 +116,10 @@ def _column_names(dataset: Dataset) -> list[str]:
 
 
 def _list_columns(names: list[str]) -> str:
-    return f"The columns are {listing(map(repr, names), _COLUMNS_LISTED)}."
+    text = f"The columns are {listing(map(repr, names), _COLUMNS_LISTED)}."
+    if any(is_number(name, ".") for name in names):
+        text += " If the file has no header, add a first line that names the columns."
+    return text
 
 
 def _has_categories(table: Table, name: str) -> bool:
@@ -176,7 +179,7 @@ def _choose_features(dataset: Dataset, table: Table, target: str) -> list[Settin
         dataset.notes.append(f"The column {name!r} is listed under `drop`, because {reasons[name]}.")
     if dropped:
         settings.append(Setting("drop", dropped, "These columns are not used."))
-        dataset.notes.append("To use a dropped column as a categorical feature, move it to `categories`.")
+        dataset.notes.append("To use a dropped column, convert it to numbers or move it to `categories`.")
     return settings
 
 
