@@ -72,6 +72,16 @@ class Table(Source):
     def _column(self, name: str) -> Column:
         return self._columns[self._own_name(name)]
 
+    @property
+    def cells(self) -> dict[str, Column]:
+        """The columns by name, in the order of the file."""
+        return self._columns
+
+    def rule_for(self, name: str, rows: Indices | None = None, is_category: bool = False) -> dict[str, Any]:
+        """Returns the rule that `fit` learns for one column, or raises the error with which it is refused."""
+        rows = np.arange(len(self)) if rows is None else rows
+        return self._fit_column(self._own_name(name), rows, is_category)
+
     def field(self, name: str) -> np.ndarray:
         return self._column(name).names(numeric=False)
 

@@ -54,7 +54,7 @@ def suits(dataset: Dataset) -> bool:
 def design(dataset: Dataset) -> Recipe:
     table, name = _read(dataset)
     reading = [Setting("target", name, "The column to predict.")]
-    column = table._columns[name]
+    column = table.cells[name]
     numbers = column.numbers()
     are_finite = np.isfinite(numbers)
     has_categories = _has_categories(table, name)
@@ -104,7 +104,9 @@ def _read(dataset: Dataset) -> tuple[Table, str]:
         problem = f"{dataset.name} has no column {dataset.target!r}.{hint}"
         raise UsageError(f"{problem} {_list_columns(names)}", "--target") from None
     assert isinstance(table, Table)
-    return table, table._own_name(dataset.target)
+    if dataset.target in table.cells:
+        return table, dataset.target
+    return table, next(name for name in table.cells if name.lower() == dataset.target.lower().strip())
 
 
 def _column_names(dataset: Dataset) -> list[str]:
@@ -112,7 +114,7 @@ def _column_names(dataset: Dataset) -> list[str]:
     if isinstance(source, ArraySource):  # This is a Parquet file with lists in it.
         return list(source.whole())
     assert isinstance(source, Table)
-    return list(source._columns)
+    return list(source.cells)
 
 
 def _list_columns(names: list[str]) -> str:
@@ -125,14 +127,14 @@ def _list_columns(names: list[str]) -> str:
 def _has_categories(table: Table, name: str) -> bool:
     """Tells whether the reader takes a column for categories without being told to."""
     try:
-        return "categories" in table._fit_column(name, np.arange(len(table)), is_category=False)
+        return "categories" in table.rule_for(name)
     except UsageError:
         return False
 
 
 def _classes(dataset: Dataset, table: Table, name: str) -> list[str]:
     """Returns the target's classes, or raises a `UsageError` if its texts don't look like classes."""
-    column = table._columns[name]
+    column = table.cells[name]
     is_text = ~np.isfinite(column.numbers())
     classes = np.unique(column.names(numeric=not is_text.any())).tolist()
     if is_text.any() and dataset.task != CLASSIFICATION:
@@ -146,14 +148,14 @@ def _classes(dataset: Dataset, table: Table, name: str) -> list[str]:
             raise UsageError(f"{problem} {repair}", "--target")
     if len(classes) > targets.MAX_CLASSES:
         return list(classes)
-    return list(table._fit_column(name, np.arange(len(table)), is_category=True)["categories"])
+    return list(table.rule_for(name, is_category=True)["categories"])
 
 
 def _choose_features(dataset: Dataset, table: Table, target: str) -> list[Setting]:
     """Returns the reader's `id` and `drop`, so that every column that is left is a usable feature."""
     training = split_source(table, validation_split(len(table)), seed=0)["train"]
     training_rows = training.origin(np.arange(len(training)))
-    columns = {name: column for name, column in table._columns.items() if name != target}
+    columns = {name: column for name, column in table.cells.items() if name != target}
     ids = [name for name, column in columns.items() if _is_named_like_an_id(name, column)]
     reasons = {name: _why_unusable(table, name, training_rows) for name in columns if name not in ids}
     usable = [name for name, reason in reasons.items() if not reason]
@@ -185,7 +187,7 @@ def _choose_features(dataset: Dataset, table: Table, target: str) -> list[Settin
 
 def _why_unusable(table: Table, name: str, training_rows: Indices) -> str | None:
     """Returns the reason why a column can't be a feature, or None if it can."""
-    column = table._columns[name]
+    column = table.cells[name]
     is_text = ~np.isfinite(column.numbers()) & ~column.missing
     if not is_text.any():
         return None
@@ -193,8 +195,8 @@ def _why_unusable(table: Table, name: str, training_rows: Indices) -> str | None
     reason = f"it looks like ids, names, dates or other free text, such as {example}"
     try:
         # The reader judges by the training rows, which are all rows if the split is removed.
-        table._fit_column(name, training_rows, is_category=False)
-        rule = table._fit_column(name, np.arange(len(table)), is_category=False)
+        table.rule_for(name, training_rows)
+        rule = table.rule_for(name)
     except UsageError:
         has_numbers = np.isfinite(column.numbers()).any()
         return f"it mixes numbers with text, such as {example}" if has_numbers else reason
