@@ -137,7 +137,7 @@ def draw_report() -> None:
     subprocess.run([*TRAIN, "optimizer.lr=1e-4", "--out", "runs/slow", "--quiet"], check=True)
     subprocess.run([*TRAIN, "model.width=8", "--out", "runs/narrow", "--quiet"], check=True)
     subprocess.run(["onward", "report", "runs", "--out", "report.html"], check=True)
-    screenshot(Path("report.html"), "report.png", width=1100, height=900)
+    screenshot(Path("report.html"), "report.png", width=1100, height=836)
 
 
 def main() -> None:

@@ -113,8 +113,8 @@ class _LiveDisplay(Display):
             self._line(reading, row)
 
     def _line(self, reading: Reading, metrics: Mapping[str, float]) -> None:
-        if self.verbose < 2:
-            metrics = {name: value for name, value in metrics.items() if name != "lr"}
+        if self.verbose < 2:  # The bar shows these, and the line should fit a terminal.
+            metrics = {name: value for name, value in metrics.items() if name not in ("lr", "grad_norm")}
         self.say(f"{reading.position()}  {format_metrics(metrics)}")
 
 
