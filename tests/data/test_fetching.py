@@ -76,3 +76,29 @@ def test_bad_arguments_are_refused(server):
         fetch(server, sha256="../elsewhere")
     with pytest.raises(onward.UsageError, match="url: expected an HTTP or HTTPS address"):
         onward.fetch_data("a.txt", None, url="example.org/a.txt", sha256=SHA256)
+
+
+def test_no_message_shows_a_secret_and_each_names_the_argument(server, tmp_path):
+    with pytest.raises(
+        onward.UsageError, match=r"not find \S+/mine/plays/hamlet.txt or .*`data_dir`"
+    ) as error:
+        fetch(server, f"{server.url}/mine?token=secret", file="play.txt?key=secret")
+    assert "secret" not in str(error.value)
+    with pytest.raises(onward.UsageError, match=r"can't be downloaded.*`data_dir`") as error:
+        fetch(server, file="a play.txt?token=secret")
+    assert "secret" not in str(error.value)
+    with pytest.raises(onward.UsageError, match="expected an HTTP") as error:
+        onward.fetch_data("a.txt", None, url="htps://me:secret@127.0.0.1/a.txt?token=secret", sha256=SHA256)
+    assert "secret" not in str(error.value)
+
+
+def test_a_data_dir_keeps_its_query_at_the_end(server, tmp_path):
+    (tmp_path / "site/hamlet.txt").write_text("My own play.")
+    assert fetch(server, f"{server.url}?token=secret").read_text() == "My own play."
+    assert server.asked[-1] == "/hamlet.txt?token=secret"
+
+
+def test_brackets_in_a_web_address_are_a_part_of_its_name(server, tmp_path):
+    (tmp_path / "site/plays[2]").mkdir()
+    (tmp_path / "site/plays[2]/hamlet.txt").write_text("My own play.")
+    assert fetch(server, f"{server.url}/plays[2]").read_text() == "My own play."

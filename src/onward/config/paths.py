@@ -1,11 +1,11 @@
 """Makes a config's paths absolute, and spells out its short forms, while it is known whose they are."""
 
 import os
-import posixpath
 from pathlib import Path
 from typing import Any
 
 from onward.config.values import map_texts
+from onward.data.readers import remote
 
 FILE_KEYS = ("path", "labels", "masks")
 
@@ -159,10 +159,9 @@ def _moved(data_set: object, folder: str) -> object:
 
     def move(key: object, text: str) -> str:
         written = text.written if isinstance(text, DataPath) else text
-        if "://" in folder:
-            moved = posixpath.join(folder, written)
-        else:
-            moved = os.path.normpath(f"{folder}/{written}")
+        moved = remote.join(folder, written)
+        if "://" not in folder:
+            moved = os.path.normpath(moved)
         if not is_code:
             return moved if isinstance(text, DataPath) else text
         is_relative = key != "use" and not os.path.isabs(written)

@@ -4,7 +4,6 @@ import fcntl
 import hashlib
 import http.client
 import os
-import posixpath
 import re
 import shutil
 import sys
@@ -17,6 +16,7 @@ from onward.errors import UsageError, brief
 from onward.utils.files import appearing, cache_folder
 
 _TIMEOUT = 60  # A download is given up after this many seconds of silence from the server.
+_DATA_DIR = "`data_dir` (--data-dir on the command line)"
 
 
 def fetch_data(name: str, data_dir: str | os.PathLike[str] | None, *, url: str, sha256: str) -> Path:
@@ -52,14 +52,15 @@ def fetch_data(name: str, data_dir: str | os.PathLike[str] | None, *, url: str, 
     if not re.fullmatch(r"[0-9a-fA-F]{64}", str(sha256)):
         raise UsageError(f"expected 64 hex digits, as sha256sum prints, but got {brief(sha256)}.", "sha256")
     if not str(url).startswith(("http://", "https://")):
-        raise UsageError(f"expected an HTTP or HTTPS address, but got {brief(url)}.", "url")
+        given = brief(remote.shown(url) if isinstance(url, str) else url)
+        raise UsageError(f"expected an HTTP or HTTPS address, but got {given}.", "url")
     if data_dir is None:
         return _download(PurePosixPath(name).name, url, sha256.lower())
     return _find(name, os.fspath(data_dir), url)
 
 
 def _find(name: str, folder: str, url: str) -> Path:
-    places = [posixpath.join(folder, each) for each in dict.fromkeys([name, PurePosixPath(name).name])]
+    places = [remote.join(folder, each) for each in dict.fromkeys([name, PurePosixPath(name).name])]
     cause = ""
     for place in places:
         try:
@@ -69,14 +70,15 @@ def _find(name: str, folder: str, url: str) -> Path:
         else:
             if path.is_file():
                 return path
-    repair = f"Save {remote.shown(url)} there, or leave out --data-dir to have it downloaded."
-    raise UsageError(f"Could not find {' or '.join(places)}.{cause} {repair}")
+    looked_at = " or ".join(map(remote.shown, places))
+    repair = f"Save {remote.shown(url)} there. To have it downloaded instead, give no {_DATA_DIR}."
+    raise UsageError(f"Could not find {looked_at}.{cause} {repair}")
 
 
 def _download(name: str, url: str, sha256: str) -> Path:
     path = cache_folder() / sha256 / name
     shown = remote.shown(url)
-    repair = f"Download {name} another way, and pass its folder as --data-dir."
+    repair = f"Download {name} another way, and pass its folder as {_DATA_DIR}."
     if path.is_file() and _checksum(path) == sha256:
         return path
     try:
@@ -97,7 +99,8 @@ def _download(name: str, url: str, sha256: str) -> Path:
     except (OSError, http.client.HTTPException) as error:
         if isinstance(error, urllib.error.HTTPError):
             error.close()  # It holds the connection.
-        raise UsageError(f"{shown} can't be downloaded ({error}). {repair}") from None
+        cause = remote.without_secrets(str(error))
+        raise UsageError(f"{shown} can't be downloaded ({cause}). {repair}") from None
     return path
 
 

@@ -1,5 +1,6 @@
-"""What the readers share: listing a folder, and reading files that may be gzipped."""
+"""What the readers share: listing a folder or a glob, and reading files that may be gzipped."""
 
+import glob
 import gzip
 import os
 import unicodedata
@@ -26,6 +27,34 @@ def visible_files(folder: Path) -> list[Path]:
 
 def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in _LITTER
+
+
+def nearest_folder(path: Path) -> Path:
+    """Returns `path` if it is a folder, and otherwise the folder that this file or glob starts in."""
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
+def common_folder(files: list[Path]) -> Path:
+    """Returns the deepest folder that holds all these files."""
+    return Path(os.path.commonpath(list({os.path.dirname(file) for file in files})))
+
+
+def expand_glob(path: Path) -> list[Path]:
+    """Returns `path` itself if it exists, and otherwise whatever it matches as a glob."""
+    if path.exists():
+        return [path]
+    # Only the parts that don't exist are a pattern: a project's folder may have brackets in its name.
+    base = nearest_folder(path)
+    for pattern in readings_of(str(path.relative_to(base))):
+        names = glob.glob(pattern, root_dir=base, recursive=True)
+        if names:
+            return sorted(base / name for name in names)
+    return []
+
+
+def readings_of(pattern: str) -> list[str]:
+    """Returns the globs to try in turn. Brackets are a part of a name, if anything has such a name."""
+    return list(dict.fromkeys([pattern.replace("[", "[[]"), pattern]))
 
 
 def normal_name(name: str) -> str:

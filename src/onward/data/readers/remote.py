@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from onward.data.readers.files import readings_of
 from onward.errors import UsageError
 from onward.utils.extras import require
 from onward.utils.files import appearing, cache_folder, write_atomically
@@ -17,10 +18,32 @@ from onward.utils.files import appearing, cache_folder, write_atomically
 # These of a file's details change with its content. Each file system has its own names for them.
 _VERSION_DETAILS = re.compile(r"size|mtime|created|etag|last[-_]?modified|generation")
 
+_WEB_ADDRESS = re.compile(r"https?://")
+_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+
 
 def shown(url: str) -> str:
-    """Returns a URL for a message: without its query, which may hold a secret."""
-    return url.partition("?")[0] if url.startswith("http") else url
+    """Returns a URL for a message: without its password and its query, which may hold a secret."""
+    return without_secrets(_split_query(url)[0])
+
+
+def without_secrets(message: str) -> str:
+    """Removes the passwords and queries from the URLs that a library's message quotes."""
+    return _SECRETS.sub("", message)
+
+
+def join(folder: str, name: str) -> str:
+    """Returns the path or URL of a file in a folder. A URL's query stays at its end."""
+    address, query = _split_query(folder)
+    return posixpath.join(address, name) + query
+
+
+def _split_query(url: str) -> tuple[str, str]:
+    """Outside of a web address, a question mark belongs to a name or to a glob."""
+    if not _WEB_ADDRESS.search(url):
+        return url, ""
+    address, mark, query = url.partition("?")
+    return address, mark + query
 
 
 def cached(url: str, key: str, notes: list[str]) -> Path:
@@ -40,7 +63,8 @@ def cached(url: str, key: str, notes: list[str]) -> Path:
             system, path = fsspec.core.url_to_fs(url)
             return home / "files" / _synchronise(system, path, home)
     except Exception as error:  # Each file system has errors of its own.
-        cause = f"{type(error).__name__}: {error.__cause__ or error}".replace(url, shown(url))
+        cause = f"{type(error).__name__}: {error.__cause__ or error}"
+        cause = without_secrets(cause.replace(url, shown(url)))
         with contextlib.suppress(OSError, ValueError, KeyError):
             name = json.loads((home / "index.json").read_bytes())["whole"]
             notes.append(f"the URL can't be reached ({cause}), so its cached copy is used")
@@ -51,8 +75,7 @@ def cached(url: str, key: str, notes: list[str]) -> Path:
 
 def _synchronise(system: Any, path: str, home: Path) -> str:
     """Makes `home/files` a copy of what `path` names, and returns the name that `path` has in there."""
-    is_web = path.startswith(("http://", "https://"))
-    without_query = (shown(path) if is_web else path).rstrip("/")
+    without_query = _split_query(path)[0].rstrip("/")
     base = posixpath.dirname(without_query)
     while glob.has_magic(base):
         base = posixpath.dirname(base)
@@ -84,12 +107,25 @@ def _synchronise(system: Any, path: str, home: Path) -> str:
 
 def _list(system: Any, path: str, without_query: str) -> Any:
     """Returns fsspec's details of everything in a glob, a folder or a single file, by path."""
-    if glob.has_magic(without_query):
-        return system.glob(path, detail=True)
+    # A web server may answer whatever it is asked for, so a star always means a glob.
+    if "*" in without_query or (glob.has_magic(without_query) and not system.exists(path)):
+        return _glob(system, path)
     details = system.info(path)
     if details["type"] == "directory":
         return system.find(path, detail=True)
     return {without_query: details | {"address": path}}
+
+
+def _glob(system: Any, path: str) -> Any:
+    # Only the parts that don't exist are a pattern: a folder may have brackets in its name.
+    folder = posixpath.dirname(path.partition("*")[0])
+    while glob.has_magic(folder) and not system.exists(folder):
+        folder = posixpath.dirname(folder)
+    for pattern in readings_of(path.removeprefix(folder)):
+        found = system.glob(glob.escape(folder) + pattern, detail=True)
+        if found:
+            return found
+    return {}
 
 
 def _version(details: dict[str, Any]) -> str:
