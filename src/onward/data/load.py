@@ -37,6 +37,10 @@ def load_data(path: Any, **options: Any) -> Source:
     Keyword Args:
         format: `"npz"`, `"npy"`, `"csv"`, `"parquet"`, `"tfrecord"`, `"idx"` or `"images"`. By default, the
             format is inferred from the file names.
+        split: For a folder or glob that holds several splits, the one to read: `"train"`, `"val"` or
+            `"test"`. Splits are recognized by the names of subfolders and files, such as `Training/` or
+            `validation-00000-of-00001.parquet`. Such a folder needs this option. `"all"` reads every file
+            as one dataset.
         target: For tables, the column to use as `y`, or a list of numeric columns. Text values become
             classes, numbered from 0 in sorted order. Rows without a target are skipped. The other columns
             become `x`, with numbers standardized and text one-hot encoded.
@@ -49,12 +53,19 @@ def load_data(path: Any, **options: Any) -> Source:
         size: For images and TFRecords, the `(height, width)` to resize each image to, or one number for both.
             The aspect ratio is not preserved. By default, images keep their size.
         channels: For images and TFRecords, 3 for RGB (the default) or 1 for grayscale.
+        pixel_range: For images and TFRecords, the two values that become 0 and 255 in a 16-bit or
+            floating-point image, such as `(0, 4095)`. Values outside of the range are clipped. By default,
+            the range of 16-bit images is learned from the training data.
         masks: For images, a folder of segmentation masks that have the same names as their images. The masks
-            become `y`. Without masks, `y` is the class given by each image's top-level subfolder.
-        binary: For masks, whether to read every value above 0 as 1. By default, this is turned on if a sample
-            of the masks contains only 0 and 255, or if an image has a separate mask for each object.
+            become `y`. Without masks, `y` is the class given by each image's subfolder.
+        binary: For masks, `True` reads every value above 0 as 1, and `False` reads the values as class
+            numbers. By default, masks are binary if they are black and white, with or without soft edges, or
+            if an image has a separate mask for each object.
+        threshold: For masks, the value above which a pixel is read as 1. All other pixels are read as 0.
         rename: For TFRecords, a dict that maps feature names to field names, such as
             `{"image/encoded": "x"}`.
+        lists: For TFRecords, the features to read as variable-length lists, even if the records that Onward
+            looks at have one value each.
         labels: For IDX, the labels file. Defaults to the file in the same folder that follows MNIST's naming,
             with `labels` in place of `images` and `idx1` in place of `idx3`.
 
@@ -63,7 +74,8 @@ def load_data(path: Any, **options: Any) -> Source:
         examples, `data[0]` is one example, and `data[:100]` holds the first 100 rows of each field.
 
     Raises:
-        UsageError: If the data is missing, damaged or in an unknown format, or an option is invalid for it.
+        UsageError: If the data is missing, damaged or in an unknown format, if an option is invalid for it,
+            or if it holds several splits and `split` isn't given.
 
     Examples:
         >>> import onward, pathlib, tempfile

@@ -4,17 +4,17 @@ To add a format, write a module in this package with a function `read(path, file
 returns a `Source`, and give it an entry in `FORMATS`.
 """
 
-import glob
 import os
 import pkgutil
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat
 
-from onward.data.readers import remote
-from onward.data.readers.files import visible_files
+from onward.data.readers import remote, splits
+from onward.data.readers.files import expand_glob, nearest_folder, visible_files
+from onward.data.readers.split_names import parse_name
 from onward.data.readers.table_options import TABLE_FORMATS, CsvOptions
 from onward.errors import UsageError, listing, suggest
 from onward.settings import Count, as_list
@@ -49,12 +49,16 @@ FORMATS = {
     "npz": Format(r"\.npz$", "numpy_files:read_file"),
     "npy": Format(r"\.npy$", "numpy_files:read_npy"),
     **{name: Format(*entry) for name, entry in TABLE_FORMATS.items()},
-    "tfrecord": Format(r"\.tfrec(ords?)?([-.].*)?$", "tfrecords:Records", ("rename", "size", "channels")),
+    "tfrecord": Format(
+        r"\.tfrec(ords?)?([-.].*)?$",
+        "tfrecords:Records",
+        ("rename", "lists", "size", "channels", "pixel_range"),
+    ),
     "idx": Format(r"(idx\d|ubyte|\.idx)(\.gz)?$", "idx:read", ("labels",)),
     "images": Format(
         r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgp]m)$",
         "images:read",
-        ("masks", "binary", "size", "channels"),
+        ("masks", "binary", "threshold", "size", "channels", "pixel_range"),
         takes_all_files=True,
     ),
 }
@@ -64,19 +68,35 @@ def _as_pair(value: object) -> object:
     return [value, value] if isinstance(value, int) else as_list(value)
 
 
+def _check_rising(ends: list[float]) -> list[float]:
+    if ends[0] >= ends[1]:
+        raise UsageError(f"expected the value of black and then a greater one for white, but got {ends}.")
+    return ends
+
+
 _Size = Annotated[list[Count], Field(min_length=2, max_length=2), BeforeValidator(_as_pair)]
+_Range = Annotated[
+    list[FiniteFloat],
+    Field(min_length=2, max_length=2),
+    BeforeValidator(as_list),
+    AfterValidator(_check_rising),
+]
 
 
 class FileOptions(CsvOptions):
     """The options of `load_data`, which describes them. Each reader takes some, and refuses the rest."""
 
     format: Literal[*FORMATS] | None = None  # type: ignore[valid-type]
+    split: Annotated[str, Field(min_length=1)] | None = None
     labels: Any = None
     masks: Any = None
     binary: bool | None = None
+    threshold: Annotated[int, Field(ge=0)] | None = None
+    pixel_range: _Range | None = None
     size: _Size | None = None
     channels: Literal[1, 3] | None = None
     rename: dict[str, str] | None = None
+    lists: Annotated[list[str], BeforeValidator(as_list)] | None = None
 
 
 def read(place: object, options: FileOptions, key: str) -> "Source":
@@ -88,7 +108,8 @@ def read(place: object, options: FileOptions, key: str) -> "Source":
         key: The argument or config key that errors are blamed on.
 
     Raises:
-        UsageError: The data is missing, damaged or in no known format, or an option doesn't apply to it.
+        UsageError: The data is missing, damaged or in no known format, an option doesn't apply to it, or
+            it holds several splits and nothing says which is meant.
     """
     if not isinstance(place, str | os.PathLike):
         raise UsageError(f"expected a path or a pandas DataFrame, but got a {type(place).__name__}.", key)
@@ -101,14 +122,19 @@ def read(place: object, options: FileOptions, key: str) -> "Source":
     for each in (path, *partners.values()):
         check_path(each, key)
 
-    files = visible_files(path) if path.is_dir() else _expand_glob(path)
+    files = visible_files(path) if path.is_dir() else expand_glob(path)
+    if not path.exists() and not re.search(r"[*?]", str(path)):  # Its brackets may have been meant as a name.
+        notes.append(f"nothing has this name, so it is read as a glob pattern, which matches {_names(files)}")
+    changes: dict[str, object] = dict(partners)
+    if options.split != splits.ALL:
+        path, files, changes["split"] = _one_split(path, files, options, key, notes)
     file_format = FORMATS[options.format or _detect_format(path, files, key)]
     check_options(file_format, options, path.name, key)
     if path.is_dir() and not options.format and not file_format.takes_all_files:
         files = [file for file in files if file_format.matches(file)]
     reader = pkgutil.resolve_name(f"{__name__}.{file_format.reader}")
     try:
-        source: Source = reader(path, files, options.model_copy(update=partners), key)
+        source: Source = reader(path, files, options.model_copy(update=changes), key)
     except OSError as error:
         problem = f"{error.filename or path} can't be read: {error.strerror or error}."
         raise UsageError(f"{problem} Check its permissions, or copy it again.", key) from None
@@ -123,18 +149,47 @@ def _local_path(place: str | os.PathLike[str], key: str, notes: list[str]) -> Pa
     return Path(os.path.expanduser(text)).absolute()
 
 
-def _expand_glob(path: Path) -> list[Path]:
-    if path.exists():
-        return [path]
-    # Only the parts that don't exist are a pattern: a project's folder may have brackets in its name.
-    base = next(parent for parent in path.parents if parent.exists())
-    names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)
-    return sorted(base / name for name in names)
+def _names(files: list[Path]) -> str:
+    return listing((file.name for file in files), 3)
+
+
+def _one_split(
+    path: Path, files: list[Path], options: FileOptions, key: str, notes: list[str]
+) -> tuple[Path, list[Path], str | None]:
+    """Returns the path, the files and the name of the split to read. Without splits, nothing changes."""
+    root = nearest_folder(path)
+    format_name = options.format or _detect_format(path, files, key)
+    own_files = list(filter(FORMATS[format_name].matches, files)) or files
+    if format_name == "npy" and any(file.parent == path for file in own_files):
+        own_files = [file for file in own_files if file.parent == path]  # Its reader skips the subfolders.
+    found = splits.find_splits(root, own_files, are_images=format_name == "images")
+    if not found and not options.format and format_name != "images":
+        found = _splits_in_several_formats(root, files, own_files)
+    # Beside x.npy, files such as train_mask.npy are fields too.
+    if not found or Path("x.npy") in found.strays:
+        notes += splits.check_undivided(path, root, own_files, options.split, key)
+        return path, files, None
+
+    split = splits.choose_split(found, options.split, path, key, notes)
+    places = found.places[split]
+    if len(places) == 1 and "=" in places[0].name:  # From above, split=train would be read as a column.
+        path = root / places[0]
+    return path, found.files[split], split
+
+
+def _splits_in_several_formats(root: Path, files: list[Path], own_files: list[Path]) -> splits.Splits | None:
+    """Finds splits such as train.parquet beside test.csv. `own_files` are those of the commonest format."""
+    names = {name for file in own_files for name in file.relative_to(root).parts}
+    if not any(parse_name(name).splits for name in names):
+        return None
+    formats = [each for name, each in FORMATS.items() if name != "images"]
+    data_files = [file for file in files if any(each.matches(file) for each in formats)]
+    return splits.find_splits(root, data_files, are_images=False)
 
 
 def check_path(path: Path, key: str) -> None:
     """Raises a `UsageError` unless `path` exists, or is a glob that matches something."""
-    if _expand_glob(path.absolute()):
+    if expand_glob(path.absolute()):
         return
     neighbours = []
     for other in path.parent.glob("*"):
@@ -168,7 +223,7 @@ def check_options(file_format: Format, options: FileOptions, label: str, key: st
     """Raises a `UsageError` for an option that is set, but that this format's reader doesn't take."""
     taken = sorted(file_format.options)
     for option, value in options:
-        if value is not None and option not in ("format", *taken):
+        if value is not None and option not in ("format", "split", *taken):
             repair = f"The options for this format are {listing(taken)}." if taken else "Remove it."
             option_key = f"{key}.{option}".lstrip(".")
             raise UsageError(f"this option doesn't apply to {label}. {repair}", option_key)

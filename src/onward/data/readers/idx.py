@@ -20,14 +20,19 @@ _SHORTEST_HEADER = 8
 
 def read(path: Path, files: list[Path], options: FileOptions, key: str) -> Source:
     """Reads one IDX file as `x`. `y` defaults to the file beside it that is named as MNIST's labels are."""
-    file = only_file(path, files, key)
+    label_files = {_labels_beside(file) for file in files if _labels_beside(file) != file}
+    file = only_file(path, [file for file in files if file not in label_files], key)
     fields = {"x": _read_array(file, key)}
-    sibling = file.with_name(file.name.replace("images", "labels").replace("idx3", "idx1"))
+    sibling = _labels_beside(file)
     if options.labels or (sibling != file and sibling.exists()):
         labels = _read_array(options.labels or sibling, key)
         are_classes = labels.ndim == 1 and labels.dtype.kind in "iu"
         fields["y"] = labels.astype(np.int32) if are_classes else labels
     return FileArrays(fields, key, file.name)
+
+
+def _labels_beside(file: Path) -> Path:
+    return file.with_name(file.name.replace("images", "labels").replace("idx3", "idx1"))
 
 
 def _read_array(path: Path, key: str) -> np.ndarray:

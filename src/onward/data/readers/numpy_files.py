@@ -14,9 +14,11 @@ import numpy as np
 from onward.data.fields import Ragged
 from onward.data.outputs import write_outputs
 from onward.data.readers import FileOptions
-from onward.data.readers.files import only_file
+from onward.data.readers.files import common_folder, only_file
+from onward.data.readers.split_names import without_split
+from onward.data.readers.splits import ALL
 from onward.data.sources import ArraySource, FileArrays, Source, is_text
-from onward.errors import UsageError
+from onward.errors import UsageError, listing
 from onward.utils.files import appearing
 
 _VALUES = ".values"
@@ -86,10 +88,16 @@ def read_file(path: Path, files: list[Path], options: FileOptions, key: str) -> 
 
 def read_npy(path: Path, files: list[Path], options: FileOptions, key: str) -> Source:
     """Memory-maps one `.npy` as `x`, or each `.npy` that is directly in a folder as a field."""
-    if not path.is_dir():
+    is_split = options.split not in (None, ALL)
+    if not path.is_dir() and not is_split:
         return read_file(path, files, options, key)
-    files = [file for file in sorted(path.iterdir()) if file.suffix.lower() == ".npy" and file.name[0] != "."]
-    stems = [re.sub(r"\d+", "", file.stem) for file in files]
+    files = [file for file in files if file.suffix.lower() == ".npy"]
+    folder = common_folder(files) if files else path
+    files = sorted(file for file in files if file.parent == folder)
+    fields = [file.stem for file in files]
+    if is_split:
+        fields = [without_split(field) or "x" for field in fields]
+    stems = [re.sub(r"\d+", "", field) for field in fields]
     are_only_numbered = len(files) > 1 and not any(stems)
     if not files or are_only_numbered or max(map(stems.count, stems)) > _MOST_NUMBERED_FIELDS:
         raise UsageError(
@@ -97,7 +105,11 @@ def read_npy(path: Path, files: list[Path], options: FileOptions, key: str) -> S
             "per example or per shard, load them with your own function: {use: data.py:load}.",
             key,
         )
-    return _memory_map({file.stem: file for file in files}, path, key)
+    by_field = dict(zip(fields, files, strict=True))
+    if len(by_field) < len(files):
+        names = listing(file.name for file in files)
+        raise UsageError(f"{path} has several files for one field: {names}. Remove or rename one.", key)
+    return _memory_map(by_field, path, key)
 
 
 def _memory_map(files: Mapping[str, Path], path: Path, key: str) -> Source:

@@ -4,31 +4,42 @@ A record is its length in 8 bytes, their checksum in 4, its content, and that co
 """
 
 import array
+import collections
 import copy
 import functools
 import io
-import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onward.data.checksums import checksum_files, format_2_checksum_of
+from onward.data.checksums import checksum_files, format_2_checksum_of, spread
 from onward.data.readers import FileOptions
 from onward.data.readers.files import is_gzipped
-from onward.data.readers.images import read_image
+from onward.data.readers.pixels import (
+    ImageDecoder,
+    ImageFile,
+    given_pixel_range,
+    learn_pixel_range,
+    pixel_range_notes,
+)
 from onward.data.sampler import Indices
-from onward.data.sources import Encoding, FileSource, Source
+from onward.data.sources import Encoding, FileSource, Lengths, Source
 from onward.errors import UsageError, suggest
 from onward.utils.extras import require
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM_SIZE = 4
 _CHECKSUM_MASK = 0xA282EAD8
-_IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff")
-_RECORDS_SAMPLED = 256
+_PNG_START = b"\x89PNG"
+_IMAGE_STARTS = (_PNG_START, b"\xff\xd8\xff")
+
+# These limits keep a survey of the records to a few seconds. Each record is checked again when it is read.
+_MOST_SURVEYED = 20_000
+_LEAST_SURVEYED = 256
+_MOST_BYTES_SURVEYED = 128 * 2**20
 
 
 class Records(FileSource):
@@ -44,6 +55,7 @@ class Records(FileSource):
         self._first_indices = np.cumsum([0, *map(len, self._offsets)])
         super().__init__(int(self._first_indices[-1]), key, path.name)
         self._encoding: Encoding = {}
+        self._counts: Lengths = {}  # Of the values in each record, by feature. Copies share it.
 
     def checksum(self) -> str | None:
         return checksum_files({str(number): file for number, file in enumerate(self._files)})
@@ -104,38 +116,91 @@ class Records(FileSource):
         return Source.field(self.encoded(self.own_encoding()), name)
 
     def fit(self, rows: Callable[[], Indices]) -> Encoding:
-        stride = math.ceil(len(self) / _RECORDS_SAMPLED)
-        sample = [self._read_features(index)[0] for index in range(0, len(self), stride)]
-        for name in self._options.rename or {}:
-            if name not in sample[0]:
-                raise self.error(f"has no feature {name!r} to rename. {suggest(name, sample[0])}")
-        scalars = []
-        for name in sorted(sample[0]):
-            if all(len(features.get(name, ())) == 1 for features in sample):
-                scalars.append(name)
-        options = self._options.model_dump(include={"rename", "size", "channels"})
-        return {"reader": "tfrecord", "scalars": scalars} | options
+        return dict(self._learned)
+
+    @functools.cached_property
+    def _learned(self) -> Encoding:
+        options = self._options
+        counts = collections.defaultdict(set)
+        dtypes = {}
+        pngs = []
+        for features, where in self._survey():
+            for name, values in features.items():
+                counts[name].add(len(values))
+                if isinstance(values, np.ndarray) and len(values):
+                    dtypes[name] = values.dtype.name
+                elif len(values) == 1 and _is_deep_png(values[0]):
+                    pngs.append(ImageFile(io.BytesIO(values[0]), f"{name!r} in {where}"))
+        for name in options.rename or {}:
+            if name not in counts:
+                raise self.error(f"has no feature {name!r} to rename. {suggest(name, counts)}")
+        lists = options.lists or []
+        for name in lists:
+            if name not in counts:
+                raise self.error(f"has no feature {name!r} to read as a list. {suggest(name, counts)}")
+
+        scalars = sorted(name for name in counts if counts[name] == {1} and name not in lists)
+        ragged = {name: dtypes[name] for name in sorted(dtypes) if len(counts[name]) > 1 or name in lists}
+        encoding = {"reader": "tfrecord", "scalars": scalars, "ragged": ragged}
+        given = options.model_dump(include={"rename", "size", "channels"})
+        return encoding | given | learn_pixel_range(pngs, options.pixel_range, self.key)
+
+    def _survey(self) -> Iterator[tuple[dict[str, Any], str]]:
+        """Reads all the records if that is quick, and otherwise a sample that is spread over them."""
+        size = sum(file.stat().st_size for file in self._files)
+        affordable = len(self) * _MOST_BYTES_SURVEYED // size
+        most = min(_MOST_SURVEYED, max(_LEAST_SURVEYED, affordable))
+        return map(self._read_features, spread(len(self), most).tolist())
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
         if not encoding or encoding["reader"] != "tfrecord":
             return self.encoded(self.own_encoding(), labelled)
+        options = self._options
+        given = options.model_dump(include={"rename", "size", "channels"}, exclude_none=True)
         source = copy.copy(self)
-        source._encoding = encoding | self._options.model_dump(exclude_none=True)
+        source._encoding = encoding | given | given_pixel_range(options.pixel_range)
+        source.notes = self.notes + pixel_range_notes(source._encoding)
         return source
+
+    def lengths(self, also: Collection[str]) -> Lengths | None:
+        ragged = self._encoding.get("ragged", {})
+        if ragged and not ragged.keys() <= self._counts.keys():
+            rows = []
+            for index in range(len(self)):
+                features, _ = self._read_features(index)
+                rows.append([len(features.get(name, ())) for name in ragged])
+            self._counts.update(zip(ragged, np.array(rows).T, strict=True))
+        new_names = self._encoding.get("rename") or {}
+        return {new_names.get(name, name): self._counts[name] for name in ragged}
 
     def example(self, index: int) -> dict[str, Any]:
         features, where = self._read_features(index)
         new_names = self._encoding["rename"] or {}
-        size = self._encoding["size"]
-        channels = self._encoding["channels"] or 3
+        ragged = self._encoding.get("ragged")  # A run of format 2 has none, and lets a scalar be a list.
+        for name, dtype in (ragged or {}).items():
+            if len(features.get(name, ())) == 0:  # An empty list may be left out, or have no type.
+                features[name] = np.empty(0, dtype)
         example = {}
         for name, value in features.items():
-            if name in self._encoding["scalars"] and len(value) == 1:
+            is_scalar = name in self._encoding["scalars"]
+            if is_scalar and len(value) == 1:
                 value = value[0]
+            elif is_scalar and ragged is not None:
+                raise UsageError(
+                    f"{where} has {len(value)} values for {name!r}, but each training record that was looked "
+                    f"at has one. To read it as a list, give the training data the option `lists: [{name}]`.",
+                    self.key,
+                )
             if isinstance(value, bytes) and value.startswith(_IMAGE_STARTS):
-                value, _ = read_image(io.BytesIO(value), f"{name!r} in {where}", self.key, size, channels)
+                decode = ImageDecoder.of(self._encoding, self.key)
+                value, _ = decode(ImageFile(io.BytesIO(value), f"{name!r} in {where}"))
             example[new_names.get(name, name)] = value
         return example
+
+
+def _is_deep_png(content: bytes) -> bool:
+    """A PNG's bit depth is the 25th byte of its file."""
+    return content.startswith(_PNG_START) and content[24:25] == bytes([16])
 
 
 def _values_of(feature: Any) -> list[bytes] | np.ndarray:
