@@ -37,10 +37,6 @@ def load_data(path: Any, **options: Any) -> Source:
     Keyword Args:
         format: `"npz"`, `"npy"`, `"csv"`, `"parquet"`, `"tfrecord"`, `"idx"` or `"images"`. By default, the
             format is inferred from the file names.
-        split: For a folder or glob that holds several splits, the one to read: `"train"`, `"val"` or
-            `"test"`. Splits are recognized by the names of subfolders and files, such as `Training/` or
-            `validation-00000-of-00001.parquet`. Such a folder needs this option. `"all"` reads every file
-            as one dataset.
         target: For tables, the column to use as `y`, or a list of numeric columns. Text values become
             classes, numbered from 0 in sorted order. Rows without a target are skipped. The other columns
             become `x`, with numbers standardized and text one-hot encoded.
@@ -68,6 +64,10 @@ def load_data(path: Any, **options: Any) -> Source:
             looks at have one value each.
         labels: For IDX, the labels file. Defaults to the file in the same folder that follows MNIST's naming,
             with `labels` in place of `images` and `idx1` in place of `idx3`.
+        split: For a folder or glob that holds several splits, the one to read: `"train"`, `"val"` or
+            `"test"`. Splits are recognized by the names of subfolders and files, such as `Training/` or
+            `validation-00000-of-00001.parquet`. Such a folder needs this option. `"all"` reads every file
+            as one dataset.
 
     Returns:
         A dataset to pass to `fit`, `evaluate`, `predict` or `split_data`. `len(data)` is the number of
