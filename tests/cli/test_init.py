@@ -494,3 +494,14 @@ def test_a_label_for_each_position_is_learned(follow, rng):
     assert follow("--data", "d.npz", overrides=SMALL)["val/accuracy"] > 0.95
     for row, predicted in zip(tokens[:5], np.load("predictions.npy"), strict=False):
         assert predicted[: len(row)].tolist() == (1 + row % 3).tolist()
+
+
+def test_a_hub_folder_of_shards_trains_on_its_train_split_only(init):
+    Path("hub/data").mkdir(parents=True)
+    for name, rows in {"train-00000": 20, "train-00001": 20, "test-00000": 5, "test-00001": 5}.items():
+        frame = pd.DataFrame({"size": 0.7 * np.arange(rows), "${kind}": np.resize(["a", "b"], rows)})
+        frame.to_parquet(f"hub/data/{name}.parquet")
+    config, _ = init("--data", "hub", "--target", "${kind}")
+    assert config["data"]["train"]["target"] == r"\${kind}"
+    assert len(onward.load_data(**config["data"]["train"] | {"target": "${kind}"})) == 40
+    assert len(onward.load_data(**config["data"]["eval"]["test"])) == 10

@@ -9,15 +9,14 @@ from typing import Any
 from onward.data import readers
 from onward.data.readers import FORMATS, FileOptions, remote
 from onward.data.readers.files import visible_files
+from onward.data.readers.splits import find_splits
 from onward.data.sources import Source
 from onward.errors import UsageError
-from onward.tools.templates.layout import find_parts, format_of
+from onward.tools.templates.layout import Part, find_parts, format_of
 
 KEY = "--data"
 
 _TEXT_TABLES = (".txt", ".data", ".dat", ".tab", ".psv")
-_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
-_MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "gt")
 
 
 class Dataset:
@@ -31,7 +30,7 @@ class Dataset:
 
     Attributes:
         format: The name of the data's format among the readers' `FORMATS`.
-        parts: The local path of `train`, and of `val` and `test` if the data comes with them.
+        parts: Where `train` is, and also `val` and `test` if the data comes with them.
         inputs: The address of the best data to try predictions on.
         notes: What was decided, as sentences for the user.
     """
@@ -59,15 +58,21 @@ class Dataset:
         files = [file for file in files if FORMATS[found].matches(file)]
         if found == "idx":  # The reader finds the labels by itself.
             files = [file for file in files if "labels" not in file.name]
-        self.parts = find_parts(self._root, files, self.notes)
+        self.parts = find_parts(self._root, files, found == "images", self.notes)
         if found == "idx" and len(files) == 1:
-            self.parts = {"train": files[0]}
-        self.inputs = str(self.block("test" if "test" in self.parts else "train")["path"])
+            self.parts = {"train": Part(files[0])}
+        self.inputs = self._address(self._inputs_among(files))
+
+    def _inputs_among(self, files: list[Path]) -> Path:
+        """`onward predict` takes no `split`, so a part with several places is tried on the first of them."""
+        path, split = self.parts.get("test") or self.parts["train"]
+        splits = find_splits(path, files, self.format == "images") if split else None
+        return path / splits.places[split][0] if splits and split else path
 
     @property
     def name(self) -> str:
         """How messages refer to the training data."""
-        return self.parts["train"].name
+        return self.parts["train"].path.name
 
     @functools.cached_property
     def source(self) -> Source:
@@ -85,16 +90,10 @@ class Dataset:
         return {key: self._address(each) if isinstance(each, Path) else each for key, each in block.items()}
 
     def _locate(self, part: str) -> tuple[Path, dict[str, object]]:
-        path = self.parts[part]
+        path, split = self.parts[part]
         if self._is_unnamed_table:
             return path, {"format": "csv"}
-        if self.format == "images" and path.is_dir():
-            folders = {each.name.lower(): each for each in path.iterdir() if each.is_dir()}
-            images = [folders[name] for name in _IMAGE_FOLDERS if name in folders]
-            masks = [folders[name] for name in _MASK_FOLDERS if name in folders]
-            if images and masks:  # Under other names than its own two, the reader would see classes.
-                return images[0], {"masks": masks[0]}
-        return path, {}
+        return path, {"split": split} if split else {}
 
     def _address(self, path: Path) -> str:
         """Returns how a config refers to a local path, whatever the working folder is."""
@@ -113,5 +112,5 @@ class Dataset:
             try:
                 check(self.read(part))
             except UsageError as error:
-                path = self.parts.pop(part)
+                path = self.parts.pop(part).path
                 self.notes.append(f"{path.name!r} is not used for evaluation, because {error.problem}")

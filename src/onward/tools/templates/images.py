@@ -11,7 +11,6 @@ from onward.errors import UsageError, listing
 from onward.tools.templates import REGRESSION, targets
 from onward.tools.templates.arrays import Arrays, inputs_name, shape_of
 from onward.tools.templates.dataset import KEY, Dataset
-from onward.tools.templates.layout import part_named
 from onward.tools.templates.literals import scale_of
 from onward.tools.templates.preparation import Preparation
 from onward.tools.templates.project import fill
@@ -75,9 +74,9 @@ def _design_for_files(dataset: Dataset) -> Recipe:
     encoding = dataset.source.own_encoding() or {}
     classes = encoding["classes"]
     has_masks = classes is None
-    if not has_masks and (len(classes) < 2 or all(map(part_named, classes))):
+    if not has_masks and len(classes) < 2:
         found = f"only the folders {listing(classes)}" if classes else "no subfolders"
-        raise UsageError(f"{dataset.parts['train']} has images, but {found}. {_LAYOUTS}", KEY)
+        raise UsageError(f"{dataset.parts['train'].path} has images, but {found}. {_LAYOUTS}", KEY)
 
     source = dataset.source.encoded(encoding)
     sample = [_example(source, index)["x"] for index in _spread(len(source))]
@@ -134,8 +133,7 @@ def _reading(dataset: Dataset, sample: list[np.ndarray], longest_side: int) -> l
 
 
 def _check_labels(part: Source, encoding: Encoding) -> None:
-    own = part.own_encoding() or {}
-    if own.get("classes") == [] or "y" not in _example(part.encoded(encoding), 0):
+    if "y" not in _example(part.encoded(encoding), 0):
         raise part.error("has no labels.")
 
 

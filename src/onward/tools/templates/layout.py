@@ -1,13 +1,26 @@
 """Finds the training, validation and test data within the file or folder that the user names."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from onward.data.readers import FORMATS
+from onward.data.readers.splits import find_splits
 from onward.errors import UsageError, listing
 
-_PART_WORDS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test|testing|t10k"}
+_PARTS = ("train", "val", "test")
+
+
+class Part(NamedTuple):
+    """Where the training, validation or test data is.
+
+    Attributes:
+        path: A file, a folder or a glob.
+        split: The reader's `split` option, if the part has several files or folders among others.
+    """
+
+    path: Path
+    split: str | None = None
 
 
 def format_of(files: list[Path]) -> str | None:
@@ -16,45 +29,39 @@ def format_of(files: list[Path]) -> str | None:
     return max(counts, key=lambda name: counts[name]) if any(counts.values()) else None
 
 
-def part_named(name: str) -> str | None:
-    """Returns `train`, `val` or `test` if a name such as `seg_train` or `valid.csv` says so, or None."""
-    for part, words in _PART_WORDS.items():
-        if re.search(rf"(?<![a-z])({words})(_?(set|data))?(?![a-z])", name.lower()):
-            return part
-    return None
-
-
-def find_parts(path: Path, files: list[Path], notes: list[str]) -> dict[str, Path]:
-    """Returns the path of `train`, and of `val` and `test` if the data comes with them.
+def find_parts(path: Path, files: list[Path], are_images: bool, notes: list[str]) -> dict[str, Part]:
+    """Returns `train`, and also `val` and `test` if the data comes with them.
 
     Args:
         path: A file, a folder or a glob.
         files: The data files below `path`, which are all of one format.
+        are_images: Whether that format is images.
         notes: It gets a sentence about anything that is not used.
     """
     path = _unwrap(path, files)
-    entries = _entries(path, files)
-    named = {part: [each for each in entries if part_named(each.name) == part] for part in _PART_WORDS}
-    parts = {part: min(found, key=lambda each: len(each.name)) for part, found in named.items() if found}
-    if "train" not in parts:
-        if len(parts) == len(entries) > 1:
-            problem = f"{path} has {listing(each.name for each in entries)}, but no training data."
-            raise UsageError(f"{problem} Add a folder called train, or name the data to train on.", "--data")
-        return {"train": path}
-    if parts["train"].is_dir():
-        # One class among others may be called "train" too.
-        is_nested = any(each.is_dir() for each in _entries(parts["train"], files))
-        is_divided = is_nested or (len(parts) > 1 and 2 * len(parts) >= len(entries))
-    else:
-        # Several such files are shards or fields, and an image is a single example.
-        is_divided = len(named["train"]) == 1 and not FORMATS["images"].matches(parts["train"])
-    if not is_divided:
-        return {"train": path}
-    unused = [repr(each.name) for each in entries if each not in parts.values()]
-    if unused:
-        notes.append(f"Not used from {path.name}: {listing(unused)}.")
-    classes = [each.name for each in _entries(_unwrap(parts["train"], files), files)]
-    return {part: _unwrap(each, files, classes) for part, each in parts.items()}
+    splits = find_splits(path, files, are_images) if path.is_dir() else None
+    if splits is None:
+        return {"train": Part(path)}
+    if "train" not in splits.places:
+        problem = f"{path} has the splits {listing(splits.places)}, but no training data."
+        raise UsageError(f"{problem} Add a folder called train, or name the data to train on.", "--data")
+    unused = [place for name, places in splits.places.items() if name not in _PARTS for place in places]
+    if unused or splits.strays:
+        notes.append(
+            f"Not used from {path.name}: {listing(repr(str(each)) for each in unused + splits.strays)}."
+        )
+
+    parts = {}
+    classes: list[str] = []
+    for name in _PARTS:
+        places = splits.places.get(name, [])
+        if len(places) > 1:
+            parts[name] = Part(path, name)
+        elif places:
+            parts[name] = Part(_unwrap(path / places[0], files, classes))
+        if name == "train":
+            classes = [each.name for each in _entries(parts[name].path, files)]
+    return parts
 
 
 def _entries(path: Path, files: list[Path]) -> list[Path]:

@@ -26,6 +26,7 @@ def as_yaml(value: object) -> str:
         return "[" + ", ".join(map(as_yaml, value)) + "]"
     if not isinstance(value, str):
         return str(value)
+    value = value.replace("${", "\\${")  # A config would refuse it as an interpolation.
     is_plain = _PLAIN_TEXT.fullmatch(value) and not _YAML_WORDS.fullmatch(value)
     return value if is_plain else quoted(value)
 

@@ -102,7 +102,9 @@ def config_text(recipe: Recipe, dataset: Dataset) -> str:
         data.append(Setting("preprocess", "model.py:prepare"))
 
     validation = (
-        repr(dataset.parts["val"].name) if "val" in dataset.parts else f"the other {recipe.size - size:,}"
+        repr(dataset.parts["val"].split or dataset.parts["val"].path.name)
+        if "val" in dataset.parts
+        else f"the other {recipe.size - size:,}"
     )
     training = f"Training takes {_epochs(epochs)} over {size:,} examples, in batches of {batch_size}"
     dataset.notes.append(f"{training}, and validates on {validation}.")
