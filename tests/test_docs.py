@@ -164,7 +164,7 @@ def test_the_site_is_built_with_search_and_refuses_a_broken_link(tmp_path):
         page.write_text(f"{text}\n[A link]({target})\n")
         refused = subprocess.run(make, cwd=tmp_path, capture_output=True, text=True)
         assert refused.returncode != 0
-        assert "nowhere" in refused.stdout + refused.stderr
+        assert "does not exist" in refused.stderr
 
 
 def test_the_migration_tables_name_real_settings():
