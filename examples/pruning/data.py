@@ -1,4 +1,4 @@
-"""Fashion-MNIST: 60,000 training and 10,000 test pictures of clothes, 28 by 28 grey pixels each."""
+"""Fashion-MNIST: 60,000 training and 10,000 test images of clothes, 28 by 28 grey pixels each."""
 
 from pathlib import Path
 from typing import Any

@@ -15,7 +15,7 @@ SIZE = 32
 
 
 def objects(part: str, data_dir: Path | None = None) -> Example:
-    """Windows that each hold an object somewhere: up to 4 objects of each picture, of 20 pixels or more."""
+    """Windows that each hold an object somewhere: up to 4 objects of each image, of 20 pixels or more."""
     rng, data, windows, masks = np.random.default_rng(0), nuclei(part, data_dir), [], []
     for image, mask in zip(data["x"], data["y"], strict=True):
         image, labels = add_contrast({"x": image})["x"], ndimage.label(mask)[0]

@@ -17,7 +17,7 @@ def nuclei(part: str, data_dir: Path | None = None) -> Example:
     images, masks = read(data_dir)
     start, stop = (round(share * len(images)) for share in SHARES[part])
     rows = np.random.default_rng(0).permutation(len(images))[start:stop]
-    if part == "train":  # Pictures with a bright background are few, and the hardest.
+    if part == "train":  # Images with a bright background are few, and the hardest.
         rows = np.repeat(rows, np.where(np.median(images[rows], axis=(1, 2, 3)) > BRIGHT, 3, 1))
     return {"x": images[rows], "y": masks[rows]}
 

@@ -1,4 +1,4 @@
-"""Fashion-MNIST: 60,000 training and 10,000 test pictures of clothes, 28 by 28 grey pixels each."""
+"""Fashion-MNIST: 60,000 training and 10,000 test images of clothes, 28 by 28 grey pixels each."""
 
 import math
 from pathlib import Path
@@ -36,7 +36,7 @@ def fashion_mnist(part: str, share: float = 1.0, data_dir: Path | None = None) -
 
 
 def jitter(batch: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Shifts each picture by up to 2 pixels, and mirrors half of them. The labels stay behind."""
+    """Shifts each image by up to 2 pixels, and mirrors half of them. The labels stay behind."""
     count = len(batch["x"])
     windows = sliding_window_view(np.pad(batch["x"], [(0, 0), (2, 2), (2, 2)]), (28, 28), axis=(1, 2))
     x = windows[np.arange(count), *rng.integers(5, size=(2, count))]

@@ -39,7 +39,7 @@ class RotationNet(nnx.Module):
 
 
 def rotation_loss(model: RotationNet, batch: Arrays, key: jax.Array) -> tuple[jax.Array, Arrays]:
-    """Turns each picture by 0 to 3 quarters, and asks by how many. It never reads a label."""
+    """Turns each image by 0 to 3 quarters, and asks by how many. It never reads a label."""
     rotations = jnp.stack([jnp.rot90(batch["x"], quarters, (1, 2)) for quarters in range(4)], axis=1)
     turns = jax.random.randint(key, (len(rotations),), 0, 4)
     logits = model(rotations[jnp.arange(len(turns)), turns])

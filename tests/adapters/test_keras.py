@@ -124,3 +124,17 @@ def test_the_model_that_comes_out_saves_and_trains_in_keras_and_nothing_else_cha
 def test_mistakes_are_explained(build, message):
     with pytest.raises(onward.UsageError, match=message):
         onward.Trainer(build, classify)
+
+
+@pytest.mark.parametrize(
+    "loss", [keras.losses.MeanSquaredError(), keras.losses.mean_squared_error, optax.squared_error]
+)
+def test_a_loss_of_outputs_and_targets_is_refused_with_the_alternative(loss):
+    with pytest.raises(onward.UsageError, match=r"isn't a function of \(model, batch\).*onward\.losses"):
+        onward.Trainer({"w": 0.0}, loss)
+
+
+def test_a_keras_callback_is_refused_with_the_alternative():
+    trainer = onward.Trainer({"w": 0.0}, lambda model, batch: model["w"], optax.sgd(0.1))
+    with pytest.raises(onward.UsageError, match=r"EarlyStopping can't be used here.+`early_stopping`"):
+        trainer.fit(np.ones(2), batch_size=2, duration=1, callbacks=[keras.callbacks.EarlyStopping()])

@@ -505,3 +505,13 @@ def test_a_hub_folder_of_shards_trains_on_its_train_split_only(init):
     assert config["data"]["train"]["target"] == r"\${kind}"
     assert len(onward.load_data(**config["data"]["train"] | {"target": "${kind}"})) == 40
     assert len(onward.load_data(**config["data"]["eval"]["test"])) == 10
+
+
+@pytest.mark.slow
+def test_a_regression_project_predicts_in_the_targets_units_with_a_built_in_loss_too(init, onward_cli, rng):
+    size = rng.normal(size=100)
+    pd.DataFrame({"size": size, "grams": 4000 + 800 * size}).to_csv("t.csv", index=False)
+    init("--data", "t.csv", "--target", "grams")
+    onward_cli("train", "new/config.yaml", "loss=onward.losses:Regression")
+    onward_cli("predict", "runs/new", "t.csv", "--out", "grams.npy")
+    assert np.abs(np.load("grams.npy") - (4000 + 800 * size)).mean() < 200

@@ -107,7 +107,7 @@ def test_a_run_that_a_callback_stopped_says_how_to_train_on(tmp_path, capsys):
         return trainer.steps_done
 
     assert fit_with([lambda run: run.stop()], duration=10) == fit_with([], duration=10) == 5
-    assert "increase the duration and use accept_changes" in capsys.readouterr().err
+    assert "use accept_changes in the same call that increases the duration" in capsys.readouterr().err
     assert fit_with([], duration=11, accept_changes=True) == 11
 
 

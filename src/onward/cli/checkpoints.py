@@ -145,7 +145,8 @@ def predict(
     from onward.config import trained
 
     rows = trained.predict(run, overrides or [], checkpoint, read_devices(devices), inputs, out)
-    print(f"Wrote {rows:,} predictions to {out}.", file=sys.stderr)
+    noun = "prediction" if rows == 1 else "predictions"
+    print(f"Wrote {rows:,} {noun} to {out}.", file=sys.stderr)
 
 
 def prune(

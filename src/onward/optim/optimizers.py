@@ -146,7 +146,7 @@ def optimizer(
         An object to pass to `Trainer` as its optimizer. It holds no state, so several trainers can share it.
 
     Raises:
-        UsageError: If the name or an option is unknown, a value is invalid, or `name` is a prebuilt Optax
+        UsageError: If Optax has no such optimizer or option, a value is invalid, or you pass a prebuilt Optax
             optimizer.
 
     Examples:

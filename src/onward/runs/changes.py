@@ -22,6 +22,7 @@ class Change:
     old: Any
     new: Any
     harmless: bool
+    is_of_schedule: bool = False
 
     def __str__(self) -> str:
         text = f"{self.key}: {_shown(self.old)} -> {_shown(self.new)}"
@@ -150,7 +151,11 @@ def _compare_schedules(old: Record, new: Record) -> list[Change]:
             # One that is stretched over a longer run keeps its peak, as nearly as the samples show it.
             same_peak = math.isclose(max(before.values()), max(after.values()), rel_tol=0.15)
             stretched = new.total_steps > old.total_steps and same_peak
-            return [Change(f"optimizer.lr at step {step}", before[step], after[step], harmless=stretched)]
+            return [
+                Change(
+                    f"optimizer.lr at step {step}", before[step], after[step], stretched, is_of_schedule=True
+                )
+            ]
     return []
 
 

@@ -132,7 +132,9 @@ class Claim:
             if reopens or not change.harmless:
                 entry = {"key": change.key, "old": change.old, "new": change.new}
                 self.record.changes.append({"step": step, "time": timestamp(), **entry})
-        notices = [f"Changed from step {step:,} on: {change}" for change in self._changes]
+        # The notice on an extended run explains a stretched schedule better than one sample of it does.
+        shown = [change for change in self._changes if not (change.harmless and change.is_of_schedule)]
+        notices = [f"Changed from step {step:,} on: {change}" for change in shown]
         if self.record.total_steps > old.total_steps and self.record.schedule:
             notices.append(
                 f"The run was extended ({old.total_steps:,} -> {self.record.total_steps:,} steps), and its "

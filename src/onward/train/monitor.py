@@ -146,7 +146,7 @@ class Monitor:
         step = self._first_step
         if self._first.stop_reason:
             flag = "--accept-changes" if run.record.project else "accept_changes"
-            repair = f"To continue training, increase the duration and use {flag}."
+            repair = f"To continue training, use {flag} in the same call that increases the duration."
             self.display.say(
                 f"{subject} finished early, at step {step:,}: {self._first.stop_reason}. {repair}"
             )

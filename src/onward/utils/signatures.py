@@ -18,6 +18,12 @@ _PLAIN_TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
     "str": ("text", (str,)),
 }
 
+_ADVICE_FOR_OTHER_LIBRARIES = {
+    ("model", "batch"): "Use a built-in loss such as onward.losses.Classification(), or call it on the "
+    "model's outputs inside such a function.",
+    ("run",): "Use the `early_stopping`, `checkpoint` and `log` settings, or write such a function.",
+}
+
 
 def function_name(function: object) -> str:
     """Returns the name of a function, or of a callable object's class. It looks through `partial`."""
@@ -70,6 +76,10 @@ def requested(
     Raises:
         UsageError: If it isn't callable, lacks the positional parameters, or needs what isn't offered.
     """
+    advice = _ADVICE_FOR_OTHER_LIBRARIES.get(positional)
+    if advice and str(getattr(function, "__module__", "")).startswith(("keras.", "optax.losses.")):
+        problem = f"{function_name(function)} can't be used here, because it isn't a function of"
+        raise UsageError(f"{problem} ({', '.join(positional)}). {advice}", key)
     if not callable(function):
         raise UsageError(f"expected a function of ({', '.join(positional)}), but got {brief(function)}.", key)
     name = function_name(function)

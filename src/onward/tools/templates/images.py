@@ -180,4 +180,5 @@ def _recipe(dataset: Dataset, pixels: np.ndarray, target: Target, size: int) -> 
     is_small = max(pixels.shape[1:3]) <= _SMALL_SIDE
     widths = [32, 64, 128] if is_small else [16, 32, 64, 128]
     arguments = [Setting("widths", widths, comment), Setting("dropout", 0.1)]
-    return Recipe(blocks + fill("conv_net.py", outputs=target.outputs), arguments, target, size, _BUDGET)
+    network = blocks + fill("conv_net.py", outputs=target.outputs, rescale=target.rescale)
+    return Recipe(network, arguments, target, size, _BUDGET)

@@ -70,6 +70,7 @@ def design(dataset: Dataset) -> Recipe:
         pooled_width="width" if target.is_dense else "2 * width + 1",
         pooling="" if target.is_dense else fill("pooling.py"),
         outputs=target.outputs,
+        rescale=target.rescale,
     )
     depth = int(np.clip(math.ceil(math.log2(max(np.median(lengths), 1))), *_DEPTHS))
     arguments = [

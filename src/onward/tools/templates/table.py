@@ -82,7 +82,8 @@ def design(dataset: Dataset) -> Recipe:
         Setting("width", 256 if is_large else 64, "The number of units in each hidden layer."),
         Setting("dropout", 0.1),
     ]
-    return Recipe(fill("mlp.py", outputs=target.outputs), arguments, target, len(table), _BUDGET, reading)
+    network = fill("mlp.py", outputs=target.outputs, rescale=target.rescale)
+    return Recipe(network, arguments, target, len(table), _BUDGET, reading)
 
 
 def _read(dataset: Dataset) -> tuple[Table, str]:

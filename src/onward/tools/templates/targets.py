@@ -28,12 +28,14 @@ class Target(NamedTuple):
         loss: The config's `loss`, as YAML.
         code: Python code that defines `predict`, and the loss if it is not a built-in one.
         is_dense: Whether there is an output for each position or pixel, and not one for each example.
+        rescale: Python code to put before the last layer's output, which brings it into the target's units.
     """
 
     outputs: str
     loss: str
     code: str
     is_dense: bool = False
+    rescale: str = ""
 
 
 def are_classes(numbers: np.ndarray, task: str | None) -> bool:
@@ -112,4 +114,4 @@ def regression(dataset: Dataset, subject: str, numbers: np.ndarray, call: str) -
     dataset.notes.append(note)
     call += "[:, 0]" if numbers.ndim == 1 else ""
     code = fill("regression.py", call=call, **scale_of(numbers))
-    return Target(str(numbers[0].size), "model.py:loss", code)
+    return Target(str(numbers[0].size), "model.py:loss", code, rescale="TARGET_MEAN + TARGET_STD * ")
