@@ -44,6 +44,14 @@ def test_it_reads_the_same_however_it_was_saved(encoding, newline, suffix):
     assert load(text.replace("\n", newline).encode(encoding), name=f"saved.{suffix}") == load(plain)
 
 
+def test_a_config_that_is_not_unicode_gets_a_notice(capsys):
+    text = CONFIG.replace("width: 8", "width: 8, label: café")
+    load(text.encode("utf-16"))
+    assert not capsys.readouterr().err
+    load(text.encode("cp1252"))
+    assert "is read as Windows-1252" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("written", "value"),
     [("1e-3", 0.001), ("1E3", 1000.0), ("no", "no"), ("2026-01-31", "2026-01-31"), ("[1, a]", [1, "a"])],

@@ -27,6 +27,7 @@ def test_load_data_documents_every_format_and_option():
     assert all(f" {option}: " in onward.load_data.__doc__ for option in FileOptions.model_fields)
 
 
-def test_the_options_are_imported_without_jax():
-    program = "import sys; from onward.data.readers import FileOptions; assert 'jax' not in sys.modules"
+def test_the_options_are_imported_without_jax_or_pyarrow():
+    program = "import sys; from onward.data.readers import FileOptions; "
+    program += "assert not {'jax', 'pyarrow'} & set(sys.modules)"
     finish(start(sys.executable, "-c", program))

@@ -75,6 +75,16 @@ FORMS = {
     "pandas's index": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())).encode(),
     "a repeated header": CLEAN.replace("\n=crow,,", "\nkind,town,mass,length,seen\n=crow,,").encode(),
     "accents apart": CLEAN.replace("ü", "u\u0308", 1).encode(),
+    "a footer": (CLEAN + "\nCounted in May, by hand\n© The bird society\n").encode(),
+    "a padded footer": (GERMAN + "Source: the bird society;;;;\n").encode(),
+    "a total": (CLEAN + "Total,,14230.5,2.875,\n").encode(),
+    "R's row names": "".join(
+        f'"{i}",{line}\n' if i else '"' + line.replace(",", '","') + '"\n'
+        for i, line in enumerate(CLEAN.splitlines())
+    ).encode(),
+    "spaces before quotes": CLEAN.replace(',"', ', "').encode(),
+    "some trailing delimiters": CLEAN.replace("true", "true,,").encode(),
+    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -136,12 +146,25 @@ def test_a_frame_or_a_parquet_file_of_lists_is_fields_as_they_are(tmp_path):
         ("kin,mass\na,1\n", "no column 'kind'. Did you mean 'kin'"),
         ("kind,mass,mass\na,1,2\n", "two columns named 'mass'"),
         ("kind,mass\na,1\nb,2,5\n", "line 3, has 3 cells, but the header has 2"),
-        ("kind,mass,age\na,1,2\nb,2,3\nSource: us\n", "line 4, has 1 cells"),
+        ("kind,mass,age\na,1,2\nSource: us\nb,2,3\n", "line 3, has 1 cells"),
+        ("kind,mass,age\na,1,2\nb,2,3\n\nbarn owl,4\n", "line 5, has 2 cells"),
+        ('kind,mass\n"a\nb",1\n\nc,2,\nd,3 kg\ne,4\n', "also '3 kg' on line 6"),
+        ("kind,mass\na,1,5\nb,2,5\n", "line 2, has 3 cells"),
+        (
+            'kind,mass\n"a,1\nb,2\nc",3\nd,4\n',
+            "line 2, opens a quote that joins several rows.*`quotes: false`",
+        ),
         ('kind,mass\na,1\nb,"2\nc,3\n', "line 3, opens a quote"),
         ("kind,mass\na,1\nb,2\n\nc,3 kg\n", "numbers in 'mass', but also '3 kg' on line 5"),
         ("kind,mass\na,1\nb,2\nc,inf\n", "also 'inf' on line 4"),
-        ("kind,mass\na,12%\nb,7%\n", "amounts with a currency or percent sign, in 'mass'"),
-        ("kind,day\na,01/02/2024\nb,03/02/2024\n", "has dates"),
+        ("kind,mass\na,12%\nb,0.5\nc,7%\n", "amounts in % in 'mass', but also '0.5' on line 3"),
+        ("kind,cost\na,$12\nb,£7\n", "amounts in . in 'cost', but also '£7' on line 3"),
+        ("kind,cost\na,1.200 €\nb,700 €\n", "decimal mark is ambiguous"),
+        ("kind,day\na,01/02/2024\nb,03/02/2024\n", "'01/02/2024' on line 2.*`date_order` to dmy or mdy"),
+        ("kind,day\na,13/02/2024\nb,02/13/2024\nc,14/02/2024\n", "'02/13/2024' on line 3.*order dmy"),
+        ("kind,day\na,2024-02-01\nb,2024-02-30\nc,2024-03-01\n", "also '2024-02-30' on line 3"),
+        ("kind,mass\n2024-01-31,1\n2024-02-01,2\n", "has dates in the target"),
+        ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "no column 'kind'.*no header.*`columns`"),
         ("kind\tmass\na\t1,234\nb\t2\n", "decimal mark is ambiguous"),
         ("kind;mass\na;1,5\nb;2.5\n", "decimal mark is ambiguous"),
         (

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,13 @@ def read_document(path: Path, shown: str, expected: str) -> Document:
     if len(content) > MAX_BYTES:
         raise _too_large(f"{shown} is over {MAX_BYTES // 1024} KiB")
     parse = _parse_json if path.suffix.lower() == ".json" else parse_yaml
-    document = parse(decode(content, shown), shown)
+    text, is_guess = decode(content, shown, "Save it as UTF-8.")
+    if is_guess:
+        notice = (
+            "isn't in a Unicode encoding, so it is read as Windows-1252. If that is wrong, save it as UTF-8."
+        )
+        print(f"{shown} {notice}", file=sys.stderr)
+    document = parse(text, shown)
     if document.values is None:
         return Document({}, document.lines)
     if not isinstance(document.values, dict):

@@ -19,7 +19,7 @@ from onward.config.values import texts
 from onward.data import readers
 from onward.data.outputs import SUFFIXES, as_answers, name_outputs, stacked, write_outputs
 from onward.data.readers import FileOptions
-from onward.data.readers.csv_files import DELIMITERS
+from onward.data.readers.table_options import DELIMITERS
 from onward.data.schema import spec_from_json
 from onward.engine.mesh import choose_devices, mesh_shape
 from onward.engine.settings import DATA
@@ -159,7 +159,8 @@ def _reading_options(config: Config, inputs: str) -> FileOptions:
     if not is_alike:
         return FileOptions()
     unusual = None if (train.options.delimiter or ",") in DELIMITERS else train.options.delimiter
-    return FileOptions(format=train.options.format, decimal=train.options.decimal, delimiter=unusual)
+    shared = train.options.model_dump(include={"format", "decimal", "date_order"})
+    return FileOptions(**shared, delimiter=unusual)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 from onward.data import readers
 from onward.data.readers import FileOptions
-from onward.data.readers.tables import read_frame
+from onward.data.readers.text_files import Provisional
 from onward.data.sources import ArraySource, Encoding, IndexedSource, Source
 from onward.data.streams import Stream
 from onward.errors import UsageError
@@ -19,15 +19,15 @@ from onward.errors import UsageError
 def load_data(path: Any, **options: Any) -> Source:
     """Opens a dataset that is stored in files, or reads a pandas DataFrame as a table.
 
-    The supported formats are NumPy files, CSV and Parquet tables, folders of images, TFRecords and MNIST's
-    IDX files. `fit`, `evaluate` and `predict` also accept a plain path, so you only need this function to
-    pass options or to look at the data.
+    The supported formats are NumPy files, tables (CSV, Parquet and JSON Lines), folders of images, TFRecords
+    and MNIST's IDX files. `fit`, `evaluate` and `predict` also accept a plain path, so you only need this
+    function to pass options or to look at the data.
 
     Anything that is learned from the training data, such as the class names or the mean of a column, is saved
     with each checkpoint. The trainer applies it to evaluation data and prediction inputs too, so you don't
     have to repeat the options for them.
 
-    Images, TFRecords, Parquet and URLs need the `files` extra. `docs/guides/files.md` describes each format.
+    Images, TFRecords and URLs need the `files` extra. `docs/guides/files.md` describes each format.
 
     Args:
         path: A file, a folder, a glob pattern, an fsspec URL such as `s3://bucket/train.csv`, or a pandas
@@ -35,17 +35,29 @@ def load_data(path: Any, **options: Any) -> Source:
         **options: The options below. An option that doesn't apply to the format raises an error.
 
     Keyword Args:
-        format: `"npz"`, `"npy"`, `"csv"`, `"parquet"`, `"tfrecord"`, `"idx"` or `"images"`. By default, the
-            format is inferred from the file names.
+        format: `"npz"`, `"npy"`, `"csv"`, `"parquet"`, `"jsonl"`, `"tfrecord"`, `"idx"` or `"images"`. By
+            default, the format is inferred from the file names.
         target: For tables, the column to use as `y`, or a list of numeric columns. Text values become
             classes, numbered from 0 in sorted order. Rows without a target are skipped. The other columns
-            become `x`, with numbers standardized and text one-hot encoded.
+            become `x`: numbers and amounts are standardized, text is one-hot encoded, and dates become
+            several features.
         id: For tables, a column to keep as the `id` field instead of including it in `x`. Defaults to the
-            column named `id`, if there is one.
+            column named `id`, or else to a text column that has a different value in each row.
         drop: For tables, the columns to ignore.
-        categories: For tables, numeric columns to treat as categorical, such as a postcode or a class label.
+        categories: For tables, columns to treat as categorical even if they look like numbers, dates or ids.
+        missing: For tables, the values that count as missing besides an empty cell, such as `["?", -999]`.
+            Pass `[]` to keep every value of a text column. By default, `NA`, `?`, `-` and the like are
+            missing.
+        decimal: For tables, the decimal mark: `"."` or `","`. By default, it is detected from the cells.
+        date_order: For tables, how to read a date such as 01/02/2024: `"dmy"`, `"mdy"` or `"ymd"`. By
+            default, it is detected from the cells.
+        encoding: For CSV and JSON Lines, the text encoding, such as `"cp1251"` or `"shift_jis"`. By default,
+            the file is read as Unicode, or else as Windows-1252 with a notice.
+        columns: For CSV, the names of the columns in a file that has no header.
         delimiter: For CSV, the character that separates cells. By default, it is detected from the file.
-        decimal: For CSV, the decimal mark: `"."` or `","`. By default, it is detected from the file.
+        quotes: For CSV, whether double quotes enclose cells (`True`) or are ordinary characters (`False`).
+            By default, it is detected from the file.
+        footer: For CSV, whether to skip notes and totals under the table. The default is `True`.
         size: For images and TFRecords, the `(height, width)` to resize each image to, or one number for both.
             The aspect ratio is not preserved. By default, images keep their size.
         channels: For images and TFRecords, 3 for RGB (the default) or 1 for grayscale.
@@ -76,8 +88,17 @@ def load_data(path: Any, **options: Any) -> Source:
     """
     file_options = FileOptions.parse(options)
     if hasattr(path, "columns"):
-        return read_frame(path, file_options, key="")
-    return readers.read(path, file_options, key="")
+        return _read_frame(path, file_options, key="")
+    source = readers.read(path, file_options, key="")
+    if isinstance(source, Provisional):
+        source.confirm()
+    return source
+
+
+def _read_frame(frame: Any, options: FileOptions, key: str) -> Source:
+    from onward.data.readers.tables import read_frame  # Only tables pay for importing PyArrow.
+
+    return read_frame(frame, options, key)
 
 
 def open_source(data: Any, key: str, label: str = "the data") -> Source:
@@ -135,7 +156,7 @@ class _Frame(ArraySource):
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
         if not encoding or encoding["reader"] != "table":
             return self
-        return read_frame(self._frame, FileOptions(), self.key).encoded(encoding, labelled)
+        return _read_frame(self._frame, FileOptions(), self.key).encoded(encoding, labelled)
 
 
 def _cells(column: Any) -> np.ndarray:

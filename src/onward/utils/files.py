@@ -7,6 +7,9 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+import charset_normalizer
 
 from onward.errors import CheckpointError, OnwardError, UsageError
 
@@ -119,12 +122,40 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onward")
 
 
-def decode(content: bytes, shown: str) -> str:
-    """Returns a file's text with Unix line ends, or raises a `UsageError` that calls the file `shown`."""
-    # JSON's rule tells UTF-8, UTF-16 and UTF-32 apart, with or without a mark. YAML has the same rule.
-    for encoding in (json.detect_encoding(content), "cp1252"):
+class Decoded(NamedTuple):
+    """A file's text, with Unix line ends. `is_guess` tells that it was taken to be Windows-1252."""
+
+    text: str
+    is_guess: bool
+
+
+def decode(content: bytes, shown: str, repair: str, encoding: str | None = None, key: str = "") -> Decoded:
+    """Reads bytes in the given encoding, or else as Unicode or Windows-1252.
+
+    Args:
+        content: The bytes.
+        shown: The file's name in the error message.
+        repair: The advice that ends the error message.
+        encoding: The name of a Python codec.
+        key: The argument or config key that the error is blamed on.
+
+    Raises:
+        UsageError: The bytes are not valid in that encoding.
+    """
+    if encoding:
         try:
-            return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeDecodeError:
-            continue
-    raise UsageError(f"{shown} isn't text in a known encoding. Save it as UTF-8.")
+            return Decoded(_tidy_text(content.decode(encoding)), is_guess=False)
+        except UnicodeError as error:
+            raise UsageError(f"{shown} isn't {encoding} text: {error}. {repair}", key) from None
+    # JSON and YAML share a rule for which form of Unicode a file can be, with or without a byte-order mark.
+    candidates = [json.detect_encoding(content).removesuffix("-sig"), "cp1252"]
+    # With no chunk to score, the first valid candidate wins. The scores are meant for prose: in a table of
+    # prices, they prefer Windows-1252 to valid UTF-8.
+    match = charset_normalizer.from_bytes(content, steps=1, chunk_size=0, cp_isolation=candidates).best()
+    if match is None:
+        raise UsageError(f"{shown} is in neither a Unicode encoding nor Windows-1252. {repair}", key)
+    return Decoded(_tidy_text(str(match)), is_guess=match.encoding == "cp1252")
+
+
+def _tidy_text(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -1,152 +1,238 @@
-"""A CSV as people save it. Python's reader splits it; this finds its delimiter, header and decimals."""
+"""A CSV file as people save it. PyArrow parses it, and this skips the rows that are no data."""
 
-import collections
 import csv
-import io
 import itertools
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from onward.data.readers import FileOptions
-from onward.data.readers.cells import Column, decimal_marks, is_number, tidy
-from onward.data.readers.files import only_file, read_whole
-from onward.data.readers.tables import Table
-from onward.errors import UsageError
-from onward.utils.files import decode
+from onward.data.readers.cells import Column, tidy, to_numpy
+from onward.data.readers.csv_footer import MOST_FOOTER_ROWS, LastRow, count_footer_rows
+from onward.data.readers.csv_layout import Layout, find_layout, lines_of, split_rows
+from onward.data.readers.files import only_file
+from onward.data.readers.text_files import MAX_CELLS, MAX_LINE_BYTES
+from onward.data.readers.text_tables import Parsed, TextFiles
+from onward.data.sources import Source
+from onward.errors import UsageError, brief
 
-DELIMITERS = ",;\t|"
-_ROWS_SAMPLED = 200
-_CHARACTERS_SAMPLED = 2**20
-_SPREADSHEET_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-
-_Rows = dict[int, list[str]]  # Each row's cells, by the number of the line that it starts on.
+_STAND_IN = "\x1f"  # PyArrow takes only an ASCII character as a delimiter.
+_MOST_UNEVEN_ROWS = 2_000_000  # Each is split by Python.
 
 
-def read(path: Path, files: list[Path], options: FileOptions, key: str) -> Table:
+def read(path: Path, files: list[Path], options: FileOptions, key: str) -> Source:
     """Reads one CSV file as a table."""
     file = only_file(path.name, files, key, "CSV files")
-    notes: list[str] = []
-    table = Table(_read_columns(file, options, key, notes), options, key, path.name)
-    table.notes = notes + table.notes
-    return table
+    return TextFiles([file], _parse, options, key, path.name).open()
 
 
-def _read_columns(path: Path, options: FileOptions, key: str, notes: list[str]) -> dict[str, Column]:
-    text, delimiter = _read_text(path, options.delimiter, key)
-    rows = _split(text, delimiter, path, key)
-    if not rows:
-        raise UsageError(f"{path} is empty. It needs a header, and a row for each example.", key)
-    header_line = _find_header(rows, options.target or [])
-    if header_line != min(rows):
-        notes.append(f"the header is on line {header_line}, so the lines above it are skipped")
-    header = [tidy(cell) for cell in rows[header_line]]
-    if all(not name or is_number(name, ".") for name in header) and not options.target:
-        raise UsageError(f"{path} begins with numbers. Add a header line that names the columns.", key)
+@dataclass
+class _Body:
+    """The rows under the header.
 
+    Attributes:
+        table: A PyArrow table of texts, with a column for each of the layout's names.
+        lines: The line that each row starts on.
+        misfits: By line, the cells of the rows that have too few or too many.
+    """
+
+    table: Any
+    lines: np.ndarray
+    misfits: dict[int, list[str]]
+
+    def keep(self, is_kept: np.ndarray) -> None:
+        if not is_kept.all():
+            self.table = self.table.filter(is_kept)
+            self.lines = self.lines[is_kept]
+
+
+def _parse(files: TextFiles) -> Parsed:
+    [path] = files.files
+    layout, body = _read_body(path, files)
+    notes = layout.notes
+    is_blank = _rows_equal_to(body, [""] * len(layout.names)) & ~np.isin(body.lines, list(body.misfits))
+    after_blanks = body.lines[1:][is_blank[:-1]]
     # Files that were joined end to end repeat their header.
-    lines = [line for line, cells in rows.items() if line > header_line and cells != rows[header_line]]
-    body = [rows[line] for line in lines]
-    width = max(index + 1 for index, name in enumerate(header) if name)
-    for line, cells in zip(lines, body, strict=True):
-        if len(cells) < width or any(map(str.strip, cells[width:])):
-            problem = f"{path}, line {line}, has {len(cells)} cells, but the header has {width}."
-            repair = f"Fix or remove that line, and quote any cell that contains a {delimiter!r}."
-            raise UsageError(f"{problem} {repair}", key)
+    is_header = _rows_equal_to(body, layout.names) if not files.options.columns else False
+    body.keep(~(is_blank | is_header))
+    footer_notes = [] if files.options.footer is False else _remove_footer(body, layout, after_blanks)
+    notes += footer_notes
+    if body.misfits:
+        raise _misfit_error(body.misfits, layout, files)
 
+    lines = body.lines
+    texts = body.table.columns
+    del body  # Each column's texts are freed as soon as it is made.
     columns = {}
-    for index, name in enumerate(header[:width]):
-        if name in columns:
-            raise UsageError(f"{path} has two columns named {name!r}. Rename one.", key)
-        texts = (cells[index] for cells in body)
-        column = Column.of_texts(texts, lambda row: f"on line {lines[row]} of {path.name}")
+    for index, name in enumerate(layout.names):
+        column = Column.of_texts(texts.pop(0), lambda row: f"on line {lines[row]} of {path.name}")
         if name:
             columns[name] = column
         elif not column.missing.all():
             notes.append(f"column {index + 1} has no name, so it is skipped")
-    _settle_decimals(columns, options.decimal, delimiter, path, key)
-    return columns
+    pa.default_memory_pool().release_unused()
+    return Parsed(
+        columns, notes, layout.delimiter, has_bare_quotes=not layout.quotes, has_footer=bool(footer_notes)
+    )
 
 
-def _read_text(path: Path, delimiter: str | None, key: str) -> tuple[str, str]:
-    """Returns the file's text, and its delimiter: the given one, the declared one, or the likeliest."""
-    content = read_whole(path, key)
-    if content.startswith(_SPREADSHEET_STARTS):
-        raise UsageError(f"{path} is a spreadsheet or an archive, not a CSV file. Save it as CSV.", key)
-    text = decode(content, str(path)).rstrip("\x1a\0")
-    # Excel may declare the delimiter in a first line. Its line break stays, so that lines keep their numbers.
-    declared = re.match(r'"?sep=(.)"?(?=\n)', text)
-    if declared:
-        return text[declared.end() :], delimiter or declared[1]
-    return text, delimiter or max(DELIMITERS, key=lambda each: _regularity(text, each))
+def _read_body(path: Path, files: TextFiles) -> tuple[Layout, _Body]:
+    text = files.read(path)
+    layout = find_layout(text, path, files.options, files.optional, files.key)
+    if text.count("\n") * layout.usual_cells > MAX_CELLS:
+        raise UsageError(f"{path} has over {MAX_CELLS:,} cells. Save it as NumPy files instead.", files.key)
+    text = text[sum(map(len, itertools.islice(lines_of(text), layout.first_line - 1))) :]
+    has_quotes = '"' in text
+    content = _without_leading_spaces(text, layout).encode(errors="replace")
+    del text
+    table, uneven = _split(content or b"\n", layout, files)
+    del content
+    body = _join(table, uneven, layout, has_quotes)
+    if has_quotes and not layout.quotes:
+        unquoted = [pc.replace_substring_regex(texts, r'^"([^"]*)"$', r"\1") for texts in body.table.columns]
+        body.table = pa.table(unquoted, body.table.column_names)
+    return layout, body
 
 
-def _reader(text: str, delimiter: str) -> "csv.Reader":  # type: ignore[name-defined]
-    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _without_leading_spaces(text: str, layout: Layout) -> str:
+    """Removes the spaces at the start of each cell where they matter, which PyArrow has no option for."""
+    if layout.delimiter != " " and not (layout.quotes and ' "' in text):
+        return text
+    start = rf"(?<![^{re.escape(layout.delimiter)}\n])"
+    # A quoted cell is matched too, so that what is inside it stays as it is.
+    return re.sub(rf'{start}(?: *+("(?:[^"]++|"")*+")| ++)', r"\1", text)
 
 
-def _regularity(text: str, delimiter: str) -> tuple[int, bool, int]:
-    """Ranks a delimiter, above all by how many of the first rows it splits into the same number of cells."""
+def _split(content: bytes, layout: Layout, files: TextFiles) -> tuple[Any, dict[int, list[str]]]:
+    """Returns a table of the rows that have the usual number of cells, and the other rows by their index."""
+    uneven: dict[int, str] = {}
+
+    def set_aside(row: Any) -> str:
+        uneven[row.number - 1] = row.text
+        return "skip" if len(uneven) <= _MOST_UNEVEN_ROWS else "error"
+
+    names = [str(index) for index in range(layout.usual_cells)]
+    delimiter = layout.delimiter if layout.delimiter.isascii() else _STAND_IN
+    if delimiter != layout.delimiter:
+        content = content.replace(layout.delimiter.encode(), delimiter.encode())
     try:
-        sample = itertools.islice(_reader(text[:_CHARACTERS_SAMPLED], delimiter), _ROWS_SAMPLED)
-        widths = [len(row) for row in sample if row]
-    except csv.Error:
-        return 0, False, 0
-    counts = collections.Counter(width for width in widths if width > 1)
-    count, width = max(((count, width) for width, count in counts.items()), default=(0, 0))
-    majority = count if 2 * count >= len(widths) else 0
-    # Decimal commas can split a file evenly too, but no other delimiter is in every row by chance.
-    beats_comma = count > 0 and delimiter != ","
-    return majority, beats_comma, width
-
-
-def _split(text: str, delimiter: str, path: Path, key: str) -> _Rows:
-    """Returns the rows that hold anything."""
-    reader = _reader(text, delimiter)
-    rows: _Rows = {}
-    line = 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                rows[line] = cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {line}, can't be read: {error}. Check its quotes.", key) from None
-    if rows and text.count('"') % 2 == 1 and "\n" in rows[max(rows)][-1]:
-        raise UsageError(f"{path}, line {max(rows)}, opens a quote that is never closed. Close it.", key)
-    return rows
-
-
-def _find_header(rows: _Rows, targets: list[str]) -> int:
-    """Returns the line of the first row that names the targets, or else that is as full as the table."""
-    filled = {}
-    for line in itertools.islice(rows, _ROWS_SAMPLED):
-        filled[line] = [tidy(cell).lower() for cell in rows[line] if tidy(cell)]
-    most = max(len(cells) for cells in filled.values())
-    enough = min(most, max(2, most // 2 + 1))
-    full_lines = [line for line, cells in filled.items() if len(cells) >= enough]
-    for line in full_lines:
-        if all(name.lower() in filled[line] for name in targets):
-            return line
-    return full_lines[0]
-
-
-def _settle_decimals(
-    columns: dict[str, Column], given: str | None, delimiter: str, path: Path, key: str
-) -> None:
-    """Sets each column's decimal mark by its own cells, or else by the other columns or the delimiter."""
-    own_marks = {name: decimal_marks(column.distinct) for name, column in columns.items()}
-    all_marks = set().union(*own_marks.values())
-    for name, column in columns.items():
-        marks = {given} if given else own_marks[name] or all_marks
-        if len(marks) == 1:
-            [column.decimal] = marks
-            continue
-        with_comma = [cell for cell in column.distinct if "," in cell and is_number(cell, ",")]
-        if with_comma and (marks or delimiter not in ",;"):
-            raise UsageError(
-                f"in {path}, the column {name!r} has the value {with_comma[0]!r}, whose decimal mark is "
-                "ambiguous. Write all numbers in the same style, or set the `decimal` option.",
-                key,
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(content),
+            # With threads, PyArrow doesn't know the number of a row.
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=MAX_LINE_BYTES),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter,
+                quote_char='"' if layout.quotes else False,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+        if delimiter != layout.delimiter:  # A quoted cell may hold the delimiter.
+            table = pa.table(
+                [pc.replace_substring(texts, delimiter, layout.delimiter) for texts in table.columns], names
             )
-        if with_comma and delimiter == ";":
-            column.decimal = ","
+        lines = [text.replace(delimiter, layout.delimiter) + "\n" for text in uneven.values()]
+        rows = split_rows(lines, layout.delimiter, layout.quotes)
+        return table, dict(zip(uneven, rows, strict=True))
+    except (ValueError, csv.Error) as error:
+        problem = f"{files.files[0]} can't be read: {brief(str(error), 200)}."
+        raise UsageError(f"{problem} Check its quotes and its delimiter.", files.key) from None
+
+
+def _join(table: Any, uneven: dict[int, list[str]], layout: Layout, has_quotes: bool) -> _Body:
+    """Puts the uneven rows back in their places. A row may end with any number of empty cells."""
+    width = len(layout.names)
+    is_uneven = np.zeros(len(table) + len(uneven), bool)
+    is_uneven[list(uneven)] = True
+    even_rows = np.flatnonzero(~is_uneven)
+    line_breaks = np.zeros(len(is_uneven), np.int32)
+    if has_quotes:
+        for texts in table.columns:
+            line_breaks[even_rows] += to_numpy(pc.count_substring(texts, "\n"))
+        line_breaks[is_uneven] = ["".join(cells).count("\n") for cells in uneven.values()]
+    lines = layout.first_line + np.arange(len(is_uneven)) + np.cumsum(line_breaks) - line_breaks
+
+    misfits = {}
+    for row, cells in uneven.items():
+        if any(map(str.strip, cells[width:] if len(cells) >= width else cells)):
+            misfits[int(lines[row])] = cells
+    for texts in table.columns[width:]:
+        overfull = np.flatnonzero(to_numpy(pc.not_equal(pc.utf8_trim_whitespace(texts), "")))
+        for row in overfull[: MOST_FOOTER_ROWS + 1].tolist():
+            misfits[int(lines[even_rows[row]])] = _cells_of(table, row)
+
+    table = table.select(range(width))
+    if uneven:
+        padded = [(cells + [""] * width)[:width] for cells in uneven.values()]
+        others = pa.table(list(map(list, zip(*padded, strict=True))), schema=table.schema)
+        order = np.argsort(np.concatenate([even_rows, np.flatnonzero(is_uneven)]))
+        table = pa.concat_tables([table, others]).take(order)
+    return _Body(table, lines, misfits)
+
+
+def _cells_of(table: Any, row: int) -> list[str]:
+    return [texts[row].as_py() for texts in table.columns]
+
+
+def _rows_equal_to(body: _Body, cells: list[str]) -> np.ndarray:
+    """For each row, tells whether it has these cells, apart from spaces and a byte-order mark."""
+    candidates = np.arange(len(body.table))
+    for texts, cell in zip(body.table.columns, cells, strict=True):
+        if len(candidates) < len(texts):
+            texts = texts.take(candidates)
+        trimmed = pc.utf8_trim_whitespace(pc.utf8_ltrim(texts, "\ufeff"))
+        candidates = candidates[to_numpy(pc.equal(trimmed, cell))]
+        if len(candidates) == 0:
+            break
+    is_equal = np.zeros(len(body.table), bool)
+    is_equal[candidates] = True
+    return is_equal
+
+
+def _remove_footer(body: _Body, layout: Layout, after_blanks: np.ndarray) -> list[str]:
+    """Removes the notes and totals under the table, and returns a note if there were any."""
+    count = count_footer_rows(_last_rows(body, after_blanks), body.table, layout)
+    if count == 0:
+        return []
+    end = len(body.table) - count
+    first_line = body.lines[end]
+    start = next(filter(None, map(tidy, _cells_of(body.table, end))), "")
+    body.table = body.table[:end]
+    body.lines = body.lines[:end]
+    body.misfits = {line: cells for line, cells in body.misfits.items() if line < first_line}
+    return [
+        f"a footer that starts with {brief(start)} on line {first_line} is skipped. If it is data, set "
+        "`footer: false`"
+    ]
+
+
+def _last_rows(body: _Body, after_blanks: np.ndarray) -> Iterator[LastRow]:
+    """Yields the rows that may be a footer, from the last one upward."""
+    start = max(1, len(body.table) - MOST_FOOTER_ROWS)
+    last_lines = body.lines[start:]
+    # A footer is one block under a gap, or several. Where every row has a gap above it, a gap says nothing.
+    has_few_gaps = len(after_blanks) < max(2, len(body.lines) // 2)
+    is_under_gap = np.cumsum(np.isin(last_lines, after_blanks)) > 0
+    for row in reversed(range(start, len(body.table))):
+        line = int(body.lines[row])
+        cells = body.misfits.get(line) or _cells_of(body.table, row)
+        yield LastRow(cells, line not in body.misfits, has_few_gaps and bool(is_under_gap[row - start]))
+
+
+def _misfit_error(misfits: dict[int, list[str]], layout: Layout, files: TextFiles) -> UsageError:
+    line = min(misfits)
+    names = "`columns`" if files.options.columns else "the header"
+    problem = (
+        f"{files.files[0]}, line {line}, has {len(misfits[line])} cells, but {names} has {len(layout.names)}."
+    )
+    repair = f"Fix or remove that line, and quote any cell that contains a {layout.delimiter!r}."
+    return UsageError(f"{problem} {repair}", files.key)

@@ -1,18 +1,31 @@
 """The formats of tables, and the options of their readers. `load_data` describes the options."""
 
+import codecs
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from onward.settings import Settings, as_list
+
+DELIMITERS = ",;\t|"  # Those that are detected.
 
 
 def _as_names(value: object) -> object:
     names = as_list(value)
     if not isinstance(names, list):
         return names
-    # YAML reads a column named 2024 as a number.
-    return [str(name) if type(name) is int else name for name in names]
+    # YAML reads a column named 2024, or a missing value spelt -99.9, as a number.
+    return [str(name) if type(name) in (int, float) else name for name in names]
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "".encode(codecs.lookup(name).name)  # This also refuses codecs such as base64, which make no text.
+    except LookupError:
+        raise ValueError(
+            f"{name!r} is not a text encoding that Python knows. Use a name such as cp1251 or shift_jis."
+        ) from None
+    return name
 
 
 _Names = Annotated[list[str], BeforeValidator(_as_names)]
@@ -25,17 +38,29 @@ class TableOptions(Settings):
     id: str | None = None
     drop: _Names | None = None
     categories: _Names | None = None
+    missing: _Names | None = None
+    decimal: Literal[".", ","] | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
 
 
-class CsvOptions(TableOptions):
+class TextOptions(TableOptions):
+    """The options that a table in a text file takes."""
+
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
+
+
+class CsvOptions(TextOptions):
     """The options that a CSV file takes."""
 
+    columns: Annotated[_Names, Field(min_length=1)] | None = None
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    decimal: Literal[".", ","] | None = None
+    quotes: bool | None = None
+    footer: bool | None = None
 
 
 # Each entry has the pattern, the reader and the options of a `Format`.
 TABLE_FORMATS = {
-    "csv": (r"\.(csv|tsv)(\.gz)?$", "csv_files:read", tuple(CsvOptions.model_fields)),
+    "csv": (r"\.(csv|tsv|data)(\.gz)?$", "csv_files:read", tuple(CsvOptions.model_fields)),
     "parquet": (r"\.(parquet|pq)$", "parquet:read", tuple(TableOptions.model_fields)),
+    "jsonl": (r"\.(jsonl|ndjson)(\.gz)?$", "json_lines:read", tuple(TextOptions.model_fields)),
 }

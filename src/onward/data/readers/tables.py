@@ -1,26 +1,33 @@
 """A table as `x` and `y`: numbers standardised and categories one-hot, as the training rows decide."""
 
-import re
+import contextlib
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from onward.data.checksums import format_2_checksum_of
+from onward.data.checksums import checksum_array, combine, format_2_checksum_of
 from onward.data.readers import FORMATS, FileOptions, check_options
-from onward.data.readers.cells import Column
+from onward.data.readers.amounts import is_percentage
+from onward.data.readers.cells import MISSING, Column, ColumnError, matches, tidy
+from onward.data.readers.notation import Notation, Rule, category_markers, number_markers
+from onward.data.readers.table_features import (
+    as_in_training,
+    category_indices,
+    count_features,
+    number_features,
+    read_labels,
+)
+from onward.data.readers.table_rules import ColumnFitter, FreeTextError, is_named_like_an_id, natural_order
 from onward.data.sampler import Indices
 from onward.data.sources import ID, ArraySource, Encoding, Source
-from onward.errors import listing, suggest
+from onward.errors import UsageError, listing, suggest
 
-MAX_CATEGORIES = 10_000
+MAX_FEATURE_VALUES = 2**33
 
-_FEW_CATEGORIES = 50  # This many different texts are never taken for an id or for free text.
-_MOSTLY = 0.5  # A column with a greater share of numbers is taken to be meant as numbers.
-_DATE_OR_AMOUNT = re.compile(
-    r"[-(]?[$€£¥]\s?-?[\d.,\s]+\)?|-?[\d.,\s]+[%$€£¥]|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?"
-)
+_LONGEST_ID = 200  # An array of ids gives each row the room of the longest.
 
 
 def read_frame(frame: Any, options: FileOptions, key: str) -> Source:
@@ -28,52 +35,118 @@ def read_frame(frame: Any, options: FileOptions, key: str) -> Source:
     check_options(FORMATS["parquet"], options, "a DataFrame", key)
     columns = {}
     for name in frame.columns:
-        cells = np.asarray(frame[name].to_numpy())
-        columns[str(name)] = Column.of_values(cells, "in row {} of the DataFrame".format)
+        values = np.asarray(frame[name].to_numpy())
+        if values.ndim > 1:
+            raise UsageError(f"the DataFrame has two columns named {name!r}. Rename one.", key)
+        columns[str(name)] = Column.of_values(values, "in row {} of the DataFrame".format)
     return Table(columns, options, key, "the DataFrame")
 
 
 class Table(Source):
     """A table's cells as they were read, without the rows that lack a target. `encoded` gives the arrays.
 
-    Its encoding has a rule for each input and target, with the column's `name`. A rule for numbers has their
-    `mean` and `std`, whether they are `whole`, and whether gaps are `flagged` in a column of their own. A
-    rule for categories has the `categories`, and whether their names are `numeric`.
+    Its encoding has a rule for each input and target, with the column's `name`, the texts that count as
+    `missing`, and the `decimal` mark if there was a sign of one.
+
+    - A rule for numbers has their `mean` and `std`, their `unit`, whether they are `whole`, and whether gaps
+      are `flagged` in a feature of their own.
+    - A rule for dates has `mean`, `std` and `flagged` for their seconds since 1970, the `cycles` that become
+      features, and the `order` of day and month, which holds for dates that are `dotted` or not, like these.
+    - A rule for categories has the `categories`, and whether their names are `numeric`.
+
+    Runs of format 2 have no dates, and none of `missing`, `decimal` and `unit`.
+
+    Args:
+        columns: The columns by name.
+        options: What the user has said about reading them.
+        key: The argument or config key that the data was passed as.
+        label: The name that messages use for the data.
+        delimiter: What separated the cells, if they are from a CSV file.
+        partitions: The columns that come from the names of folders.
     """
 
-    def __init__(self, columns: dict[str, Column], options: FileOptions, key: str, label: str) -> None:
-        size = max((len(column.codes) for column in columns.values()), default=0)
-        super().__init__(size, key, label)
+    def __init__(
+        self,
+        columns: dict[str, Column],
+        options: FileOptions,
+        key: str,
+        label: str,
+        delimiter: str | None = None,
+        partitions: Collection[str] = (),
+    ) -> None:
+        super().__init__(max(map(len, columns.values()), default=0), key, label)
         self._columns = columns
+        self._all_rows = columns  # The training data may disagree about which rows lack a target.
         self._options = options
+        self._delimiter = delimiter
+        self._partitions = partitions
+        self._notation = Notation(columns, options, delimiter)
+        self._fitted: Encoding | None = None
+        self._row_notes: list[str] = []
         if options.target:
-            self._keep_labelled(options.target)
+            targets = {name: self._as_target(name) for name in options.target}
+            self._columns, self._row_notes = self._labelled_rows(targets)
+            self.size = len(self._column(options.target[0]))
+            self.notes += self._row_notes
+
+    def _as_target(self, name: str) -> Column:
+        """Returns a target column with what counts as missing in it."""
+        column = self._all_rows[self._own_name(name)]
+        decimal = self._notation.decimal(column)
+        numeric = column.read_with(None if decimal == "?" else decimal, number_markers(self._options.missing))
+        markers = category_markers(column, self._options.missing, is_target=True)
+        if markers == numeric.markers:
+            return numeric
+        is_listed = self._own_name(name) in map(self._find, self._options.categories or ())
+        return numeric if _is_mostly_numeric(column) and not is_listed else numeric.read_with(markers=markers)
+
+    def _labelled_rows(self, targets: dict[str, Column]) -> tuple[dict[str, Column], list[str]]:
+        """Returns the columns without the rows that lack a target, and a note on those."""
+        unlabelled = np.any([column.missing for column in targets.values()], axis=0)
+        if not unlabelled.any():
+            return self._all_rows, []
+        spelt = set().union(*(_spelt_missing(column) for column in targets.values()))
+        hint = ""
+        if spelt:
+            hint = f". If {listing(map(repr, sorted(spelt)))} is not a missing value, set `missing: []`"
+        if unlabelled.all():
+            raise self.error(f"has no row with a value for {listing(targets)}. Check the column{hint}.")
+        kept = np.flatnonzero(~unlabelled)
+        columns = {name: column.take(kept) for name, column in self._all_rows.items()}
+        return columns, [f"skipped {unlabelled.sum():,} rows with no {listing(targets)}{hint}"]
 
     def checksum(self) -> str | None:
-        return self.format_2_checksum()
+        parts: list[str] = []
+        for name in sorted(self._columns):
+            column = self._columns[name]
+            decimal = self._notation.decimal(column)
+            parts += [name, *_checksums_of(column.read_with(None if decimal == "?" else decimal))]
+        return combine(parts)
 
     def format_2_checksum(self) -> str | None:
-        cells = [(name, self._columns[name].names(numeric=True).tolist()) for name in sorted(self._columns)]
+        cells = []
+        for name in sorted(self._columns.keys() - self._partitions):
+            column = self._columns[name]
+            decimal = self._notation.format_2_decimal(column)
+            names = column.read_with("." if decimal == "?" else decimal).names(numeric=True)
+            cells.append((name, names.tolist()))
         return format_2_checksum_of(repr(cells).encode())
 
-    def _keep_labelled(self, targets: list[str]) -> None:
-        unlabelled = np.any([self._column(name).missing for name in targets], axis=0)
-        if unlabelled.all():
-            raise self.error(f"has no row with a value for {listing(targets)}. Check the column.")
-        if unlabelled.any():
-            self.notes.append(f"skipped {unlabelled.sum():,} rows with no {listing(targets)}")
-            kept = np.flatnonzero(~unlabelled)
-            self._columns = {name: column.take(kept) for name, column in self._columns.items()}
-            self.size = len(kept)
-
-    def _own_name(self, name: str) -> str:
+    def _find(self, name: str) -> str | None:
         """Returns the table's spelling of a column's name, which may differ in case."""
         if name in self._columns:
             return name
-        for own in self._columns:
-            if own.lower() == name.lower().strip():
-                return own
-        raise self.error(f"has no column {name!r}. {suggest(name, self._columns)}")
+        wanted = tidy(name).lower()
+        return next((own for own in self._columns if tidy(own).lower() == wanted), None)
+
+    def _own_name(self, name: str) -> str:
+        own = self._find(name)
+        if own is None:
+            raise self._no_column(name)
+        return own
+
+    def _no_column(self, name: str) -> UsageError:
+        return self.error(f"has no column {name!r}. {suggest(name, self._columns)}")
 
     def _column(self, name: str) -> Column:
         return self._columns[self._own_name(name)]
@@ -81,76 +154,96 @@ class Table(Source):
     def field(self, name: str) -> np.ndarray:
         return self._column(name).names(numeric=False)
 
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except ColumnError as error:
+            raise self.error(str(error)) from None
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
     def fit(self, rows: Callable[[], Indices]) -> Encoding:
-        training_rows = rows()
         targets = [self._own_name(name) for name in self._options.target or ()]
         dropped = [self._own_name(name) for name in self._options.drop or ()]
         categories = [self._own_name(name) for name in self._options.categories or ()]
         usual_ids = (name for name in self._columns if name.lower() == ID and name not in categories)
         id_column = self._own_name(self._options.id) if self._options.id else next(usual_ids, None)
-        inputs = [name for name in sorted(self._columns) if name not in (*targets, *dropped, id_column)]
-        if not inputs:
+        names = [name for name in self._columns if name not in (*targets, *dropped, id_column)]
+        if not names:
             raise self.error("has no column left for `x`. Check its delimiter, `target` and `drop`.")
-        # A rare class may be in none of the training rows, so the target's come from all of them.
-        target_rules = [self._fit_column(name, np.arange(len(self)), name in categories) for name in targets]
+        with self._reporting():
+            target_rules = [self._fit_target(name, name in categories) for name in targets]
+            input_rules, unused = self._fit_inputs(natural_order(names), rows(), categories)
         if len(targets) > 1 and any("categories" in rule for rule in target_rules):
             raise self.error(
                 "has several target columns, and not all of them are numeric. "
                 "Set `target` to a single column, or to numeric columns only."
             )
-        return {
+        self._fitted = {
             "reader": "table",
-            "inputs": [self._fit_column(name, training_rows, name in categories) for name in inputs],
+            "inputs": input_rules,
             "targets": target_rules,
             "classes": target_rules[0].get("categories") if targets else None,
-            "id": id_column,
+            "id": self._choose_id(id_column, [name for name in names if name in unused]),
+            "delimiter": self._delimiter,
         }
+        return self._fitted
 
-    def _fit_column(self, name: str, rows: Indices, is_category: bool) -> dict[str, Any]:
-        """Returns the rule for a column, as learnt from these rows."""
-        column = self._columns[name]
-        known_rows = rows[~column.missing[rows]]
-        is_number = np.isfinite(column.numbers()[~column.missing])
-        is_mostly_numbers = is_number.all() or is_number.mean() > _MOSTLY
-        is_target = name.lower() in map(str.lower, self._options.target or ())
-        is_truth = not column.is_typed and {cell.lower() for cell in column.distinct} >= {"true", "false"}
-        if is_mostly_numbers and not is_category and not (is_target and is_truth):
-            values = self._numbers(name)[known_rows] if len(known_rows) else np.zeros(1)
-            return {
-                "name": name,
-                "mean": float(values.mean()),
-                "std": float(values.std()) if values.min() < values.max() else 1.0,
-                "whole": bool((values % 1 == 0).all() and abs(values).max() <= np.iinfo(np.int32).max),
-                "flagged": len(known_rows) < len(rows),
-            }
+    def _fit_target(self, name: str, is_category: bool) -> Rule:
+        # A rare class may be in none of the training rows, so a target's come from all of them.
+        column = self._columns[name].read_with(markers=self._as_target(name).markers)
+        fitter = ColumnFitter(name, column, np.arange(len(self)), self._notation, None, is_target=True)
+        return fitter.category_rule() if is_category else fitter.target_rule()
 
-        numeric = bool(is_number.all())
-        found = sorted(set(column.names(numeric)[known_rows]), key=_numbers_first)
-        repair = "List the column under `drop`, `id` or `categories`, or convert it to numbers."
-        if not is_category and found and all(map(_DATE_OR_AMOUNT.fullmatch, found)):
-            raise self.error(
-                f"has dates, or amounts with a currency or percent sign, in {name!r}, such as "
-                f"{column.shown(known_rows[0])}. {repair}"
-            )
-        is_like_an_id = not is_category and len(found) > max(_FEW_CATEGORIES, len(known_rows) // 2)
-        if is_like_an_id or len(found) > MAX_CATEGORIES:
-            raise self.error(
-                f"has {len(found):,} different text values in {name!r}, which looks like an id or free text. "
-                f"{repair} A column can have at most {MAX_CATEGORIES:,} categories."
-            )
-        return {"name": name, "categories": found, "numeric": numeric}
+    def _fit_inputs(self, names: list[str], rows: Indices, listed: list[str]) -> tuple[list[Rule], list[str]]:
+        """Returns the rules for `x`, and the names of the columns that look like ids or free text."""
+        rules = {}
+        free_texts: dict[str, FreeTextError] = {}
+        ids = []
+        for name in names:
+            column = self._columns[name]
+            fitter = ColumnFitter(name, column, rows, self._notation, self._options.missing, is_target=False)
+            if name in listed:
+                rules[name] = fitter.category_rule()
+                continue
+            try:
+                rules[name] = fitter.input_rule()
+            except FreeTextError as error:
+                free_texts[name] = error
+                continue
+            if fitter.is_text_id(rules[name]):
+                ids.append(name)
+            elif fitter.is_numeric_id(rules[name]):
+                self._note(
+                    f"{name} looks like an id, but it is used as a number in `x`. If it is an id, list it "
+                    "under `id`, `drop` or `categories`"
+                )
+        if not rules:
+            raise next(iter(free_texts.values()))
+        if len(ids) == len(rules):
+            ids = []  # There is nothing else to learn from.
+        return [rule for name, rule in rules.items() if name not in ids], [*free_texts, *ids]
 
-    def _numbers(self, name: str) -> np.ndarray:
-        """Returns a column's numbers, with NaN in its gaps. Any other text is refused."""
-        column = self._column(name)
-        numbers = column.numbers()
-        is_wrong = ~np.isfinite(numbers) & ~column.missing
-        if is_wrong.any():
-            repair = (
-                "Fix the cell or leave it empty, or list the column under `categories` in the training data."
+    def _choose_id(self, id_column: str | None, unused: list[str]) -> str | None:
+        """Returns the id column, which by default is one of the text columns that `x` has no use for."""
+        if id_column is None:
+            candidates = [name for name in unused if _can_be_id(self._columns[name])]
+            id_column = max(candidates, key=is_named_like_an_id, default=None)
+            if id_column:
+                self._note(
+                    f"{id_column} looks like an id, so it is copied to the predictions and left out of `x`. "
+                    "To use it as a feature, list it under `categories`"
+                )
+        left_out = [name for name in unused if name != id_column]
+        if left_out:
+            self._note(
+                f"text columns with mostly different values are left out of `x`: {listing(left_out)}. To use "
+                "such a column, list it under `categories` or convert it to numbers"
             )
-            raise self.error(f"has numbers in {name!r}, but also {column.shown(is_wrong.argmax())}. {repair}")
-        return numbers
+        return id_column
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
         if not encoding or encoding["reader"] != "table":
@@ -162,72 +255,156 @@ class Table(Source):
                 f"has the target {listing(given)}, but the training data's target is "
                 f"{listing(targets) or 'not set'}. To use a different target, create a new Trainer."
             )
-        if labelled and targets and not given:
-            # Only now is it known which rows lack a target, and so must be left out.
-            table = Table(self._columns, FileOptions(target=targets), self.key, self.label)
-            table.notes = self.notes + table.notes
-            return table.encoded(encoding)
+        with self._reporting():
+            return self._encode(encoding, labelled and bool(targets))
+
+    def _encode(self, encoding: Encoding, labelled: bool) -> Source:
+        notation = Notation(self._all_rows, self._options, self._delimiter, encoding)
+        columns = self._columns
+        notes = list(self.notes)
+
+        def column_for(rule: Rule, among: dict[str, Column]) -> Column:
+            return as_in_training(among[self._own_name(rule["name"])], rule, notation, self._options.missing)
 
         fields = {}
-        if labelled and targets:
-            labels = [self._encode_target(rule) for rule in encoding["targets"]]
+        if labelled:
+            # Only now is it known which rows lack a target, and so must be left out.
+            rules = encoding["targets"]
+            targets = {rule["name"]: column_for(rule, self._all_rows) for rule in rules}
+            columns, row_notes = self._labelled_rows(targets)
+            if self._options.target and is_format_2(encoding):
+                self._check_classes_of_format_2(targets)
+            notes = [note for note in notes if note not in self._row_notes] + row_notes
+            labels = [read_labels(column_for(rule, columns), rule, notation) for rule in rules]
             fields["y"] = labels[0] if len(labels) == 1 else np.stack(labels, 1).astype(np.float32)
-        gaps: list[str] = []
-        novelties: list[str] = []
-        inputs = [self._encode_input(rule, gaps, novelties) for rule in encoding["inputs"]]
-        fields["x"] = np.hstack(inputs, dtype=np.float32)
-        if encoding["id"] and encoding["id"].lower() in map(str.lower, self._columns):
-            fields[ID] = self.field(encoding["id"]).astype(str)
+        inputs = [(column_for(rule, columns), rule) for rule in encoding["inputs"]]
+        fields["x"] = _encode_inputs(inputs, notation, notes)
+        id_column = self._find(encoding["id"]) if encoding["id"] else None
+        if id_column:
+            fields[ID] = columns[id_column].names(numeric=False).astype(str)
 
         source = ArraySource(fields, self.key, self.label)
-        source.notes = list(self.notes)
-        if gaps:
-            source.notes.append(
-                "missing numbers are filled with the training mean, and missing categories are encoded as "
-                f"all zeros: {listing(gaps)}"
-            )
-        if novelties:
-            source.notes.append(
-                f"categories that weren't in the training data are encoded as all zeros: {listing(novelties)}"
-            )
+        source.notes = notes
         for rule in (*encoding["targets"], *encoding["inputs"]):
             if "categories" in rule and not rule["numeric"]:
                 source.notes += _note_lookalikes(rule["name"], rule["categories"])
+                source.notes += _note_kept_markers(rule, self._options.missing)
         return source
 
-    def _encode_input(self, rule: dict[str, Any], gaps: list[str], novelties: list[str]) -> np.ndarray:
-        """Returns a column's part of `x`, and adds any missing cells and new categories to the two lists."""
+    def _check_classes_of_format_2(self, targets: dict[str, Column]) -> None:
+        """Refuses a table that keeps rows which a run of format 2 skipped, since its split would differ."""
+        for name, column in targets.items():
+            is_kept = column.missing & ~self._as_target(name).missing
+            if is_kept.any():
+                raise self.error(
+                    f"has the class {column.shown(is_kept.argmax())}, which this run took for a missing "
+                    "value. To read it in that way, list it under `missing`. To learn it, start a new run."
+                )
+
+
+def is_format_2(encoding: Encoding) -> bool:
+    """Tells whether a table's encoding was saved by a run of format 2 or earlier."""
+    return encoding["reader"] == "table" and "delimiter" not in encoding
+
+
+def _encode_inputs(inputs: list[tuple[Column, Rule]], notation: Notation, notes: list[str]) -> np.ndarray:
+    """Returns `x`, and adds notes on missing cells and new categories."""
+    rows = len(inputs[0][0])
+    width = sum(count_features(rule) for _, rule in inputs)
+    if rows * width > MAX_FEATURE_VALUES:
+        widest = max((rule for _, rule in inputs), key=count_features)
+        raise ColumnError(
+            f"would become {rows:,} rows of {width:,} features, which is over {MAX_FEATURE_VALUES // 2**28} "
+            f"GiB. Use fewer rows, or list wide columns such as {widest['name']!r} under `drop`."
+        )
+    x = np.zeros((rows, width), np.float32)
+    gaps = []
+    novelties = []
+    start = 0
+    for column, rule in inputs:
         name = rule["name"]
-        column = self._column(name)
         if column.missing.any():
             gaps.append(f"{column.missing.sum():,} in {name}")
-        if "categories" not in rule:
-            standardised = np.where(column.missing, 0, (self._numbers(name) - rule["mean"]) / rule["std"])
-            return np.stack([standardised, column.missing] if rule["flagged"] else [standardised], 1)
-        indices = _category_indices(column, rule)
-        is_new = (indices < 0) & ~column.missing
-        if is_new.any():
-            novelties.append(f"{is_new.sum():,} in {name}, such as {column.shown(is_new.argmax())}")
-        return np.asarray(indices[:, None] == np.arange(len(rule["categories"])))
+        if "categories" in rule:
+            indices = category_indices(column, rule)
+            known_rows = np.flatnonzero(indices >= 0)
+            x[known_rows, start + indices[known_rows]] = 1
+            is_new = (indices < 0) & ~column.missing
+            if is_new.any():
+                novelties.append(f"{is_new.sum():,} in {name}, such as {column.shown(is_new.argmax())}")
+        else:
+            for offset, feature in enumerate(number_features(column, rule, notation)):
+                x[:, start + offset] = feature
+            notes += _note_bare_percentages(column, rule)
+        start += count_features(rule)
+    if gaps:
+        notes.append(
+            "missing numbers are filled with the training mean, and missing categories are encoded as "
+            f"all zeros: {listing(gaps)}"
+        )
+    if novelties:
+        notes.append(
+            f"categories that weren't in the training data are encoded as all zeros: {listing(novelties)}"
+        )
+    return x
 
-    def _encode_target(self, rule: dict[str, Any]) -> np.ndarray:
-        if "categories" not in rule:
-            numbers = self._numbers(rule["name"])
-            are_whole = rule["whole"] and (numbers % 1 == 0).all()
-            return numbers.astype(np.int32 if are_whole else np.float32)
-        column = self._column(rule["name"])
-        labels = _category_indices(column, rule)
-        if (labels < 0).any():
-            row = int(np.argmax(labels < 0))
-            problem = f"has {column.shown(row)}, which is not one of the training data's classes."
-            raise self.error(f"{problem} {suggest(column.distinct[column.codes[row]], rule['categories'])}")
-        return labels
+
+def _checksums_of(column: Column) -> list[str]:
+    """Returns checksums of a column's numbers and of its other texts, whichever way each is spelt."""
+    cells = column.cells
+    numbers = cells.numbers(column.decimal) + 0.0  # This makes -0.0 equal to 0.0.
+    is_long = abs(numbers) >= 2**53  # An id may have more digits than a float.
+    is_text = (np.isnan(numbers) & ~cells.are_missing) | is_long
+    numbers[np.isnan(numbers)] = np.nan  # There are many NaNs.
+    parts = [checksum_array(numbers.take(column.codes))]
+    rows = np.flatnonzero(is_text.take(column.codes))
+    if len(rows):
+        values = pa.array(cells.values) if cells.is_typed else cells.values
+        texts = values.take(column.codes[rows]).cast(pa.large_string())
+        _, offsets, content = texts.buffers()
+        ends = np.frombuffer(offsets, np.int64, len(texts) + 1)
+        for array in (rows, ends, np.frombuffer(content, np.uint8, ends[-1])):
+            parts.append(checksum_array(array))
+    return parts
 
 
-def _category_indices(column: Column, rule: dict[str, Any]) -> np.ndarray:
-    """Returns each row's index among the rule's categories, or -1 where it is in none."""
-    indices = {name: index for index, name in enumerate(rule["categories"])}
-    return np.array([indices.get(name, -1) for name in column.names(rule["numeric"])], np.int32)
+def _is_mostly_numeric(column: Column) -> bool:
+    if column.cells.is_typed:
+        return True
+    has_digits = matches(column.cells.values, r"^\W*\d[\W\d]*$").take(column.codes)
+    return bool(2 * has_digits.sum() > (~column.missing).sum())
+
+
+def _can_be_id(column: Column) -> bool:
+    texts = column.distinct_names(~column.missing)
+    return len(texts) > 0.9 * len(column) and max(map(len, texts)) <= _LONGEST_ID
+
+
+def _spelt_missing(column: Column) -> set[str]:
+    """Returns the texts, such as `NA`, that count as missing in a column of words."""
+    if column.cells.is_typed or np.isfinite(column.numbers()).any():
+        return set()
+    texts = column.distinct_names(column.missing)
+    return {text for text in texts if text.lower() in MISSING - column.nulls - {""}}
+
+
+def _note_bare_percentages(column: Column, rule: Rule) -> list[str]:
+    unit = rule.get("unit", "")
+    if not is_percentage(unit):
+        return []
+    is_bare = (np.nan_to_num(column.numbers()) != 0) & ~column.missing
+    if not is_bare.any():
+        return []
+    return [
+        f"{rule['name']} has percentages, so {column.shown(is_bare.argmax())} is read as that many {unit}"
+    ]
+
+
+def _note_kept_markers(rule: Rule, missing: list[str] | None) -> list[str]:
+    kept = [name for name in rule["categories"] if name.lower() in MISSING]
+    if not kept or missing is not None or len(rule["missing"]) < len(MISSING) - len(kept):
+        return []
+    return [f"{kept[0]!r} in {rule['name']} counts as a category. If it is not, list it under `missing`"]
 
 
 def _note_lookalikes(column_name: str, categories: list[str]) -> list[str]:
@@ -241,8 +418,3 @@ def _note_lookalikes(column_name: str, categories: list[str]) -> list[str]:
             ]
         seen[simplified] = name
     return []
-
-
-def _numbers_first(name: str) -> tuple[float, str]:
-    number = float(name) if re.fullmatch(r"-?\d+(\.\d+)?", name) else np.inf
-    return number, name
