@@ -13,7 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
-CASES = {"indexed": [10**9], "memory map": [10**8, 10**9], "ragged": [10**5, 10**6], "CSV": [10**5, 10**6]}
+CASES = {
+    "indexed": [10**9],
+    "memory map": [10**8, 10**9],
+    "ragged": [10**5, 10**6],
+    "CSV": [10**5, 10**6],
+    "Parquet": [10**5, 10**6],
+}
 
 
 class Computed:
@@ -43,6 +49,12 @@ def write(kind, size, folder):
             header=",".join("abcdefgh"),
             comments="",
         )
+    elif kind == "Parquet":
+        import pyarrow.parquet  # At the top, it would be imported before the clock starts.
+
+        for part in range(max(1, size // 1000)):  # Many files show whether reading them is linear.
+            columns = {name: rng.normal(size=min(size, 1000)) for name in "abcdefgh"}
+            pyarrow.parquet.write_table(pyarrow.table(columns), folder / f"part-{part:04}.parquet")
 
 
 def measure(kind, size, folder):
