@@ -158,4 +158,6 @@ def decode(content: bytes, shown: str, repair: str, encoding: str | None = None,
 
 
 def _tidy_text(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if "\r" in text:  # Looking for one character is much quicker than for two.
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff")

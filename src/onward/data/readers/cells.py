@@ -238,6 +238,8 @@ class Column:
     @functools.cached_property
     def missing(self) -> np.ndarray:
         """For each row, whether its cell is missing."""
+        if self.markers == MISSING and not self.cells.are_missing.any():
+            return np.zeros(len(self), bool)
         if self.markers == MISSING:
             return self.cells.are_missing.take(self.codes)
         if self.cells.is_typed:

@@ -90,7 +90,9 @@ def _read_body(path: Path, files: TextFiles) -> tuple[Layout, _Body]:
         raise UsageError(f"{path} has over {MAX_CELLS:,} cells. Save it as NumPy files instead.", files.key)
     text = text[sum(map(len, itertools.islice(lines_of(text), layout.first_line - 1))) :]
     has_quotes = '"' in text
-    content = _without_leading_spaces(text, layout).encode(errors="replace")
+    if layout.delimiter == " " or (has_quotes and layout.quotes and ' "' in text):
+        text = _without_leading_spaces(text, layout.delimiter)
+    content = text.encode(errors="replace")
     del text
     table, uneven = _split(content or b"\n", layout, files)
     del content
@@ -101,11 +103,9 @@ def _read_body(path: Path, files: TextFiles) -> tuple[Layout, _Body]:
     return layout, body
 
 
-def _without_leading_spaces(text: str, layout: Layout) -> str:
-    """Removes the spaces at the start of each cell where they matter, which PyArrow has no option for."""
-    if layout.delimiter != " " and not (layout.quotes and ' "' in text):
-        return text
-    start = rf"(?<![^{re.escape(layout.delimiter)}\n])"
+def _without_leading_spaces(text: str, delimiter: str) -> str:
+    """Removes the spaces at the start of each cell, which PyArrow has no option for."""
+    start = rf"(?<![^{re.escape(delimiter)}\n])"
     # A quoted cell is matched too, so that what is inside it stays as it is.
     return re.sub(rf'{start}(?: *+("(?:[^"]++|"")*+")| ++)', r"\1", text)
 

@@ -48,7 +48,8 @@ def read_numbers(column: Column, rule: Rule, notation: Notation) -> tuple[np.nda
     if is_wrong.any():
         problem = f"has numbers in {name!r}, but also {column.shown(is_wrong.argmax())}."
         raise ColumnError(f"{problem} {_CELL_REPAIR}")
-    return np.where(known, numbers, np.nan), decimal
+    numbers[column.missing] = np.nan
+    return numbers, decimal
 
 
 def _check_units(column: Column, rule: Rule, units: np.ndarray) -> None:
