@@ -203,7 +203,11 @@ def test_a_missing_target_lists_the_columns(refusal, target):
 
 @pytest.mark.parametrize(
     ("values", "named"),
-    [([7] * 30, "'7'"), ([f"${n}.50" for n in range(30)], "'$0.50'"), ([*range(29), "lots"], "'lots'")],
+    [
+        ([7] * 30, "'7'"),
+        ([f"2024-01-{n + 1:02}" for n in range(30)], "dates"),
+        ([*range(29), "lots"], "'lots'"),
+    ],
 )
 def test_a_target_that_cannot_be_learned_is_refused(refusal, rng, values, named):
     write_table("t.csv", size=rng.normal(size=30), y=values)
@@ -211,7 +215,7 @@ def test_a_target_that_cannot_be_learned_is_refused(refusal, rng, values, named)
 
 
 @pytest.mark.parametrize("rows", [12, 200])
-def test_ids_names_and_dates_are_no_features(init, rng, rows):
+def test_ids_and_names_are_no_features_but_dates_are(init, rng, rows):
     write_table(
         "t.csv",
         PassengerId=np.arange(rows) + 892,
@@ -229,10 +233,17 @@ def test_ids_names_and_dates_are_no_features(init, rng, rows):
     train = config["data"]["train"]
     assert (train["id"], train["drop"]) == (
         "PassengerId",
-        ["n", "userid", "store_id", "Name", "Ticket", "Boarded"],
+        ["n", "userid", "store_id", "Name", "Ticket"],
     )
     assert all(repr(name) in printed for name in train["drop"])
-    assert onward.load_data(**train)[0]["x"].shape == (3,)
+    assert onward.load_data(**train)[0]["x"].shape == (3 + 5,)  # A date becomes five features.
+
+
+def test_an_amount_is_a_number_to_predict(init, rng):
+    write_table("t.csv", size=rng.normal(size=30), y=[f"${n % 3 + 1},000" for n in range(1, 31)])
+    config, _ = init("--data", "t.csv", "--target", "y")
+    assert config["loss"] == "model.py:loss"
+    assert generated()["TARGET_MEAN"] == 2000
 
 
 def test_a_count_that_is_the_only_feature_is_kept(init):
@@ -250,11 +261,13 @@ def test_a_table_without_features_is_refused(refusal):
     assert "'review'" in refusal("--data", "t.csv", "--target", "y")
 
 
-@pytest.mark.parametrize("name", ["t.tsv", "t.parquet", "t.data"])
+@pytest.mark.parametrize("name", ["t.tsv", "t.parquet", "t.data", "t.jsonl"])
 def test_other_table_formats_are_read(init, name):
     columns = {"size": [1.5, 2, 3, 2], "y": [True, False] * 2}
     if name.endswith(".parquet"):
         pd.DataFrame(columns).to_parquet(name)
+    elif name.endswith(".jsonl"):
+        pd.DataFrame(columns).to_json(name, orient="records", lines=True)
     else:
         write_table(name, **columns)
     config, _ = init("--data", name, "--target", "y")

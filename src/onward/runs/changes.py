@@ -122,7 +122,7 @@ def compare(old: Record, new: Record, declared: type[Settings]) -> list[Change]:
     watched = new.settings.get("early_stopping.metric", "").partition("/")[0]
 
     def harmless(key: str) -> bool:
-        checksum = re.sub(r"(path|split)$", "", key) + CHECKSUM
+        checksum = re.sub(r"(path|split|footer|quotes)$", "", key) + CHECKSUM
         if checksum in old.settings and checksum in new.settings:
             return True  # A file is judged by its checksum, wherever it lies and however it is selected.
         if key.endswith(CHECKSUM) and (key not in old.settings or key not in new.settings):

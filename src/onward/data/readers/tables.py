@@ -156,10 +156,19 @@ class Table(Source):
         """The columns by name, in the order of the file."""
         return self._columns
 
-    def rule_for(self, name: str, rows: Indices | None = None, is_category: bool = False) -> dict[str, Any]:
-        """Returns the rule that `fit` learns for one column, or raises the error with which it is refused."""
-        rows = np.arange(len(self)) if rows is None else rows
-        return self._fit_column(self._own_name(name), rows, is_category)
+    def input_rule(self, name: str, rows: Indices) -> Rule:
+        """Returns the rule that these rows teach for a column of `x`, or raises the error that refuses it."""
+        column = self._column(name)
+        with self._reporting():
+            fitter = ColumnFitter(name, column, rows, self._notation, self._options.missing, is_target=False)
+            return fitter.input_rule()
+
+    def read_target(self, name: str, is_category: bool) -> tuple[Rule, np.ndarray]:
+        """Returns a target's rule and its values, whatever the other columns hold."""
+        with self._reporting():
+            rule = self._fit_target(name, is_category)
+            column = as_in_training(self._column(name), rule, self._notation, self._options.missing)
+            return rule, read_labels(column, rule, self._notation)
 
     def field(self, name: str) -> np.ndarray:
         return self._column(name).names(numeric=False)

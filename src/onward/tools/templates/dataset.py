@@ -16,7 +16,7 @@ from onward.tools.templates.layout import Part, find_parts, format_of
 
 KEY = "--data"
 
-_TEXT_TABLES = (".txt", ".data", ".dat", ".tab", ".psv")
+_TEXT_TABLES = (".txt", ".dat", ".tab", ".psv")
 
 
 class Dataset:

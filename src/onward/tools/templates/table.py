@@ -1,4 +1,4 @@
-"""The template for a CSV or Parquet table: a multilayer perceptron that predicts one column."""
+"""The template for a table: a multilayer perceptron that predicts one column."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from onward.data.readers.cells import Column, is_number
+from onward.data.readers.table_options import TABLE_FORMATS
+from onward.data.readers.table_rules import FreeTextError
 from onward.data.readers.tables import Table
 from onward.data.sampler import Indices
 from onward.data.sources import ID, ArraySource
@@ -15,6 +17,7 @@ from onward.tools.templates import CLASSIFICATION, REGRESSION, targets
 from onward.tools.templates.dataset import KEY, Dataset
 from onward.tools.templates.project import fill
 from onward.tools.templates.recipe import Budget, Recipe, Setting, validation_split
+from onward.tools.templates.targets import Target
 
 _BUDGET = Budget(max_batch_size=512, epochs=60, max_epochs=100)
 _LARGE_TABLE = 20_000
@@ -48,29 +51,15 @@ def write_sample(folder: Path) -> tuple[Path, str | None]:
 
 
 def suits(dataset: Dataset) -> bool:
-    return dataset.format == "csv" or (dataset.format == "parquet" and isinstance(dataset.source, Table))
+    return dataset.format == "csv" or (dataset.format in TABLE_FORMATS and isinstance(dataset.source, Table))
 
 
 def design(dataset: Dataset) -> Recipe:
     table, name = _read(dataset)
     reading = [Setting("target", name, "The column to predict.")]
-    column = table.cells[name]
-    numbers = column.numbers()
-    are_finite = np.isfinite(numbers)
-    has_categories = _has_categories(table, name)
-    subject = f"the column {name!r}"
-    if are_finite.all() and not targets.are_classes(numbers, dataset.task):
-        if has_categories:
-            problem = f"{subject} has true and false, which are classes."
-            raise UsageError(f"{problem} Remove --task regression, or write them as 1 and 0.")
-        target = targets.regression(dataset, subject, numbers, targets.PLAIN_CALL)
-    else:
-        classes = _classes(dataset, table, name)
-        are_numbers = bool(are_finite.all()) and not has_categories
-        targets.announce_classes(dataset, subject, classes, are_numbers)
-        target = targets.named_classes()
-        if not has_categories:
-            reading.append(Setting("categories", [name], "The values in these columns are labels."))
+    target, is_listed = _design_target(dataset, table, name)
+    if is_listed:
+        reading.append(Setting("categories", [name], "The values in these columns are labels."))
     reading += _choose_features(dataset, table, name)
 
     if len(dataset.parts) > 1:
@@ -88,8 +77,10 @@ def design(dataset: Dataset) -> Recipe:
 
 def _read(dataset: Dataset) -> tuple[Table, str]:
     """Returns the rows that have a target, and the table's own spelling of the target's name."""
-    if dataset.format not in ("csv", "parquet"):
-        problem = f"the table template takes a CSV, TSV or Parquet file, but {dataset.name} is not one."
+    if dataset.format not in TABLE_FORMATS:
+        problem = (
+            f"the table template takes a CSV, Parquet or JSON Lines file, but {dataset.name} is not one."
+        )
         raise UsageError(f"{problem} Remove --template to have one chosen for this data.", KEY)
     if not dataset.target:
         problem = f"name the column of {dataset.name} to predict, for example with --target NAME."
@@ -114,6 +105,8 @@ def _column_names(dataset: Dataset) -> list[str]:
     source = dataset.source
     if isinstance(source, ArraySource):  # This is a Parquet file with lists in it.
         return list(source.whole())
+    if not isinstance(source, Table):
+        source.own_encoding()  # The reader has put off an error, which this raises.
     assert isinstance(source, Table)
     return list(source.cells)
 
@@ -125,31 +118,33 @@ def _list_columns(names: list[str]) -> str:
     return text
 
 
-def _has_categories(table: Table, name: str) -> bool:
-    """Tells whether the reader takes a column for categories without being told to."""
+def _design_target(dataset: Dataset, table: Table, name: str) -> tuple[Target, bool]:
+    """Returns the target, and whether the reader must be told that its values are categories."""
+    subject = f"the column {name!r}"
     try:
-        return "categories" in table.rule_for(name)
-    except UsageError:
-        return False
+        rule, values = table.read_target(name, is_category=False)
+    except UsageError as error:
+        count = len(np.unique(table.cells[name].names(numeric=False)))
+        are_classes = dataset.task == CLASSIFICATION if dataset.task else targets.are_few(count, len(table))
+        if not are_classes:
+            repair = "If the values are classes, add --task classification."
+            raise UsageError(f"{error.problem} {repair}", "--target") from None
+        rule, _ = table.read_target(name, is_category=True)
+        targets.announce_classes(dataset, subject, rule["categories"])
+        return targets.named_classes(), True
 
-
-def _classes(dataset: Dataset, table: Table, name: str) -> list[str]:
-    """Returns the target's classes, or raises a `UsageError` if its texts don't look like classes."""
-    column = table.cells[name]
-    is_text = ~np.isfinite(column.numbers())
-    classes = np.unique(column.names(numeric=not is_text.any())).tolist()
-    if is_text.any() and dataset.task != CLASSIFICATION:
-        problem = f"the column {name!r} has {column.shown(int(is_text.argmax()))}, which is not a number"
-        repair = "To predict a number, write plain numbers in that column."
+    if "categories" in rule:
         if dataset.task == REGRESSION:
-            raise UsageError(f"{problem}. {repair} To predict a class, remove --task.", "--target")
-        if not targets.are_few(len(classes), len(table)) and not _has_categories(table, name):
-            problem += f", and its {len(classes):,} different values don't look like classes."
-            repair += " If the values are classes, add --task classification."
-            raise UsageError(f"{problem} {repair}", "--target")
-    if len(classes) > targets.MAX_CLASSES:
-        return list(classes)
-    return list(table.rule_for(name, is_category=True)["categories"])
+            problem = f"{subject} has values such as {rule['categories'][0]!r}, which are classes."
+            raise UsageError(f"{problem} Remove --task regression, or write them as numbers.", "--target")
+        targets.announce_classes(dataset, subject, rule["categories"])
+        return targets.named_classes(), False
+    is_amount = bool(rule["unit"]) and dataset.task != CLASSIFICATION
+    if is_amount or not targets.are_classes(values, dataset.task):
+        return targets.regression(dataset, subject, values, targets.PLAIN_CALL), False
+    rule, _ = table.read_target(name, is_category=True)
+    targets.announce_classes(dataset, subject, rule["categories"], are_numbers=True)
+    return targets.named_classes(), True
 
 
 def _choose_features(dataset: Dataset, table: Table, target: str) -> list[Setting]:
@@ -166,7 +161,7 @@ def _choose_features(dataset: Dataset, table: Table, target: str) -> list[Settin
     if not usable:
         problem = f"{dataset.name} has no column to predict {target!r} from."
         if columns:
-            problem += f" Ids, dates and free text can't be features: {listing(map(repr, columns))}."
+            problem += f" Ids and free text can't be features: {listing(map(repr, columns))}."
         raise UsageError(f"{problem} Add columns of numbers or categories.", KEY)
 
     settings = []
@@ -189,18 +184,15 @@ def _choose_features(dataset: Dataset, table: Table, target: str) -> list[Settin
 def _why_unusable(table: Table, name: str, training_rows: Indices) -> str | None:
     """Returns the reason why a column can't be a feature, or None if it can."""
     column = table.cells[name]
-    is_text = ~np.isfinite(column.numbers()) & ~column.missing
-    if not is_text.any():
-        return None
-    example = column.shown(int(is_text.argmax()))
-    reason = f"it looks like ids, names, dates or other free text, such as {example}"
+    reason = f"it looks like ids, names or other free text, such as {column.shown(column.missing.argmin())}"
     try:
         # The reader judges by the training rows, which are all rows if the split is removed.
-        table.rule_for(name, training_rows)
-        rule = table.rule_for(name)
-    except UsageError:
-        has_numbers = np.isfinite(column.numbers()).any()
-        return f"it mixes numbers with text, such as {example}" if has_numbers else reason
+        table.input_rule(name, training_rows)
+        rule = table.input_rule(name, np.arange(len(table)))
+    except UsageError as error:
+        return reason if isinstance(error.__context__, FreeTextError) else error.problem.rstrip(".")
+    if "categories" not in rule:
+        return None
     if len(rule["categories"]) * len(table) > _MAX_ONE_HOT_CELLS:
         return f"its {len(rule['categories']):,} categories would take too much memory"
     return reason if len(table) >= _MIN_ROWS_FOR_IDS and _is_unique(column) else None
