@@ -14,7 +14,7 @@ from onward.checkpoint.checkpointer import Checkpoint
 from onward.data.collate import split_ids
 from onward.data.load import open_source
 from onward.data.loader import TrainingData
-from onward.data.pipeline import Stage
+from onward.data.pipeline import Batch, Stage
 from onward.data.schema import Schema
 from onward.data.settings import Loading
 from onward.data.sources import Source
@@ -46,6 +46,7 @@ from onward.train.inference import Inference, example_table, place_context
 from onward.train.plan import Plan
 from onward.train.settings import FitSettings, RunSettings
 from onward.train.signals import make_signals
+from onward.utils.integers import integer_ranges
 from onward.utils.trees import Arrays, PyTree
 from onward.warm_start.match import LoadReport, match_weights
 from onward.warm_start.settings import WarmStart
@@ -86,8 +87,8 @@ class Trainer(Inference):
         l2: The strength λ of L2 regularization, which adds ½λΣw² to the loss. Biases and normalization scales
             are excluded.
         model_losses: Whether to add the model's own regularization losses to the loss.
-        ema: The decay of an EMA (exponential moving average) of the weights, such as 0.999. By default, no
-            EMA is kept.
+        ema: The decay of an EMA (exponential moving average) of the weights, such as 0.999. It is
+            debiased, so the initial weights have no share in it. By default, no EMA is kept.
         microbatches: Gradient accumulation: each batch is split into this many microbatches, and their
             gradients are added up for one update.
         recompute: Gradient checkpointing: name patterns for the submodules whose activations are recomputed
@@ -150,7 +151,7 @@ class Trainer(Inference):
         self._group = self._core.placement.group
         self._project: Project | None = None  # The config that it was built from, which its run then keeps.
         self._memory_run = MemoryRun(self._core.make_checkpointer())
-        self._stream: Stream | None = None
+        self._stream: tuple[object, Stream] | None = None  # The data as it was given, and its source.
         self._is_fitting = False
 
     @property
@@ -182,7 +183,8 @@ class Trainer(Inference):
         if model_def != objective.model:
             objective = dataclasses.replace(objective, model=model_def)
             core.train_step = dataclasses.replace(core.train_step, objective=objective)
-        core.state = core.state.replace(**groups)
+        params = groups.pop("params")
+        core.state = core.state.replace(**groups).with_weights(params)
         core.reset(ema=core.step == 0)  # Before the first step, nothing has been averaged yet.
 
     @property
@@ -199,7 +201,7 @@ class Trainer(Inference):
         self,
         train: object,
         *,
-        batch_size: int,
+        batch_size: int | None,
         duration: str | int,
         eval: Mapping[str, Any] | None = None,
         out: str | os.PathLike[str] | None = None,
@@ -231,8 +233,10 @@ class Trainer(Inference):
 
         Args:
             train: The training data: a dict of arrays, a path, a dataset whose items are examples, or a
-                stream of examples.
+                stream of examples. With `batch_size=None`, it is a list, a dataset or an iterable of batches,
+                or a PyTorch `DataLoader`.
             batch_size: The number of examples in each step. An epoch has `len(train) // batch_size` steps.
+                Pass `None` if the data is already batched. An epoch then has `len(train)` steps.
             duration: The total length of the run, such as `"10 epochs"` or `"5000 steps"`. Steps that have
                 already been trained count towards it. A plain number means steps.
             eval: Evaluation datasets by name, such as `{"val": data}`. Each is evaluated after every epoch
@@ -272,8 +276,8 @@ class Trainer(Inference):
             run, including the steps before a resume.
 
         Raises:
-            UsageError: An argument or the data is invalid, or the run in `out` was trained with different
-                settings.
+            UsageError: An argument or the data is invalid, a label is no class, or the run in `out` was
+                trained with different settings.
             CheckpointError: The run's files can't be written, or all its checkpoints are damaged.
             NonFiniteError: Training diverged. The last good state is saved first.
             KeyboardInterrupt: Ctrl-C was pressed. A checkpoint is saved first.
@@ -296,7 +300,9 @@ class Trainer(Inference):
             )
         loading = Loading.parse({name: arguments[name] for name in Loading.model_fields})
         stages = core.stages + Stage.of(transform=transform)
-        data = TrainingData(self._open_training_data(train), loading, stages, core.state.seed)
+        source = self._open_training_data(train)
+        # Without a run folder, there is no earlier run whose bits could be promised.
+        data = TrainingData(source, loading, stages, core.state.seed, accept_changes or out is None)
         plan = Plan(data, settings, {} if eval is None else eval, callbacks)
 
         signals = make_signals(settings.time_limit, self._group)
@@ -343,7 +349,8 @@ class Trainer(Inference):
 
         Raises:
             UsageError: The trainer has no optimizer, or `lr` is given for a prebuilt Optax optimizer whose
-                learning rate Onward can't change.
+                learning rate Onward can't change. Also raised if the loss uses an integer that doesn't fit in
+                32 bits, or takes a label that is no class for another class.
         """
         core = self._changeable()
         optimizer = self._optimizer()
@@ -360,7 +367,10 @@ class Trainer(Inference):
                 "context",
             )
         batch, ids = split_ids(batch)
-        report = core.update(batch, controls, place_context(core, context))
+        placed_context = place_context(core, context)
+        checked = Batch(batch, {}, (0, 0), ranges=integer_ranges(batch))
+        core.checks.check(core.loss_call(in_chunks=False, context=placed_context), checked, skips=True)
+        report = core.update(batch, controls, placed_context)
         if per_example:
             return example_table(ids, report["examples"])
         for name, tally in report["tallies"].items():
@@ -418,7 +428,7 @@ class Trainer(Inference):
             checkpoint: If the source is a run, which checkpoint to load: `"latest"`, `"best"` or a step
                 number.
             ema: If the source is a run, whether to load the EMA of its weights.
-            verbose: 1 prints a report of what was loaded, and 0 prints nothing.
+            verbose: 1 prints a report of what was loaded, and 0 prints only warnings.
 
         Returns:
             A report of the names that were `loaded`, `missing` from the source, `skipped`, or `unused` by the
@@ -430,10 +440,14 @@ class Trainer(Inference):
         arguments = dict(locals())
         core = self._changeable()
         settings = WarmStart.parse({name: arguments[name] for name in WarmStart.model_fields}, "warm_start")
-        weights, report = match_weights(settings, core.state.weights())
+        aliases = core.train_step.objective.model.aliases
+        weights, report, warnings = match_weights(settings, core.state.weights(), aliases)
         core.replace_weights(weights)
         core.schema = core.schema or Schema.from_json(reading_of(settings))
-        make_display(verbose, self._group.is_leader).say(str(report))
+        display = make_display(verbose, self._group.is_leader)
+        display.say(str(report))
+        for warning in warnings:
+            display.warn(warning)
         return report
 
     def prune(
@@ -469,8 +483,9 @@ class Trainer(Inference):
         """
         core = self._changeable()
         choice = Pruning.parse({"fraction": fraction, "by": by, "match": match, "exclude": exclude})
-        kernels = choose_kernels(choice, core.train_step.objective.model.kernels, "")
-        weights = core.state.weights()
+        model = core.train_step.objective.model
+        kernels = choose_kernels(choice, model.kernels, model.aliases, "")
+        weights = core.state.for_evaluation().weights()
         pruned = {name: prune(weights[name], axes, choice.fraction, by) for name, axes in kernels.items()}
         core.replace_weights(pruned)
         return list(kernels)
@@ -538,10 +553,10 @@ class Trainer(Inference):
 
     def _open_training_data(self, data: object) -> Source:
         """A stream that was trained on before goes on where it is."""
-        if self._stream is not None and self._stream.data is data:
-            return self._stream
+        if self._stream is not None and self._stream[0] is data:
+            return self._stream[1]
         source = open_source(data, "train")
-        self._stream = source if isinstance(source, Stream) else None
+        self._stream = (data, source) if isinstance(source, Stream) else None
         return source
 
     def _open_run(

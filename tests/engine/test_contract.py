@@ -36,10 +36,12 @@ def test_ema_follows_its_formula_and_gets_no_gradient():
         return model["w"] * ema["w"]
 
     trainer, weight, average = onward.Trainer({"w": 1.0}, loss, optax.sgd(0.1), ema=0.8), 1.0, 1.0
-    for _ in range(5):
+    total = 0.0
+    for step in range(1, 6):
         assert trainer.step(BATCH)["loss"] == pytest.approx(weight * average, rel=1e-5)
         weight -= 0.1 * average
-        average = 0.8 * average + 0.2 * weight
+        total = 0.8 * total + 0.2 * weight
+        average = total / (1 - 0.8**step)
 
 
 def test_a_teacher_in_context_is_in_evaluation_mode_and_unchanged(compilations):

@@ -134,10 +134,11 @@ def test_after_a_reset_every_optimizer_acts_as_a_new_one(name):
 
 
 def test_the_average_evaluates_predicts_and_exports(tmp_path):
-    trainer, average = make(onward.optimizer("sgd", 0.01), ema=0.75), dict(START)
+    trainer, average = make(onward.optimizer("sgd", 0.01), ema=0.75), dict.fromkeys(START, 0)
     for _ in range(3):
         trainer.step(None)
         average = {name: 0.75 * average[name] + 0.25 * w for name, w in weights_of(trainer).items()}
+    average = {name: total / (1 - 0.75**3) for name, total in average.items()}
     trainer.save(tmp_path / "saved")
     for name, array in onward.load_weights(tmp_path / "saved", ema=True).items():
         assert array == near(average[name])

@@ -157,3 +157,12 @@ def test_mistakes_are_explained_and_change_nothing(source, options, message, tmp
     with pytest.raises(onward.UsageError, match=message):
         trainer.warm_start(source, **options)
     assert (trainer.model["head"]["kernel"] == 2).all()
+
+
+def test_skipping_what_the_source_could_have_given_is_a_warning(capsys):
+    trainer = onward.Trainer({"body": np.zeros(2), "head": np.zeros(2)}, lambda model, batch: 0.0)
+    trainer.warm_start({"body": np.ones(2), "head": np.ones(5)}, skip="head", verbose=0)
+    trainer.warm_start({"body": np.ones(2)}, skip="head", verbose=0)
+    assert not capsys.readouterr().err
+    trainer.warm_start({"body": np.ones(2), "head": np.ones(2)}, skip="head", verbose=0)
+    assert "untrained, although the source has them in the same shape: head." in capsys.readouterr().err

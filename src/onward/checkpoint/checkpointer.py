@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from onward.checkpoint.format import check_structure, read_checkpoint, write_checkpoint
+from onward.checkpoint.format import (
+    OPTIMIZER,
+    check_structure,
+    read_checkpoint,
+    read_trained,
+    write_checkpoint,
+)
 from onward.checkpoint.manifest import Manifest
 from onward.checkpoint.progress import Progress
 from onward.data.schema import Schema
@@ -18,10 +24,12 @@ from onward.engine.precision import SCALE_COUNTERS
 from onward.engine.sharding import Placement
 from onward.engine.state import TrainState
 from onward.errors import UsageError
+from onward.optim.ema import EMA_WEIGHT
 from onward.utils.distributed import whole
 from onward.utils.trees import Arrays
 
 _COPYING_THREADS = 4
+_EMA_WEIGHT = f"counters/{EMA_WEIGHT}"
 
 
 class Checkpoint(NamedTuple):
@@ -110,17 +118,19 @@ class Checkpointer:
             folder: The checkpoint.
             like: A state with the arrays that are expected. It is left as it is.
             repair: What to advise if the checkpoint has other arrays.
-            skip: Arrays whose names begin with one of these aren't read.
+            skip: Arrays whose names begin with one of these aren't read. Without the optimizer's, the weights
+                are those for evaluation.
 
         Raises:
             CheckpointError: The checkpoint is damaged.
             UsageError: The disk refuses to read it, or its arrays differ from those of `like`.
         """
         saved: dict[str, np.ndarray] = {}
+        read_arrays = read_trained if OPTIMIZER in skip else read_checkpoint
 
         def read() -> dict[str, Any]:
             try:
-                saved.update(read_checkpoint(folder, lambda name: not name.startswith(skip)))
+                saved.update(read_arrays(folder, lambda name: not name.startswith(skip)))
                 manifest = Manifest.read(folder)
             except OSError as error:  # It may well be whole, so it must not be set aside as damaged.
                 problem = f"Could not read {error.filename or folder}: {error.strerror or error}."
@@ -128,8 +138,10 @@ class Checkpointer:
             return {"schema": manifest.data, "progress": manifest.progress}
 
         host = self._group.from_leader(read)
+        arrays = self._group.leaders_arrays(saved)
+        like = _with_ema_weight(like, is_saved=_EMA_WEIGHT in arrays)
         expected = like.flatten()
-        arrays = self._migrate(self._group.leaders_arrays(saved), expected)
+        arrays = self._migrate(arrays, expected)
         check_structure(folder, arrays, expected, repair)
         state = self._placement.own(like.unflatten(arrays))
         progress = Progress.from_json(host["progress"]) if host["progress"] else None
@@ -144,6 +156,8 @@ class Checkpointer:
             elif name.startswith("ema/"):  # Onward 0.1 averaged in the weights' own type.
                 array = array.astype(expected[name].dtype, copy=False)
             arrays[name] = array
+        if _EMA_WEIGHT not in expected:  # The EMA itself wasn't read, or is refused by its own arrays.
+            arrays.pop(_EMA_WEIGHT, None)
         for counter, initial in SCALE_COUNTERS.items():  # They come and go with float16.
             name = f"counters/{counter}"
             if name in expected:
@@ -175,3 +189,11 @@ class Checkpointer:
         with ThreadPoolExecutor(_COPYING_THREADS) as pool:
             list(pool.map(lambda name: np.copyto(self._copies[name], np.asarray(arrays[name])), arrays))
         return self._copies
+
+
+def _with_ema_weight(state: TrainState, is_saved: bool) -> TrainState:
+    """Gives the state the counter that debiases its EMA only if the checkpoint has it. Format 2 doesn't."""
+    counters: dict[str, Any] = {name: each for name, each in state.counters.items() if name != EMA_WEIGHT}
+    if is_saved and state.ema:
+        counters[EMA_WEIGHT] = np.zeros((), np.float32)
+    return state.replace(counters=counters)

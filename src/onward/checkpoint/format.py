@@ -14,9 +14,11 @@ import numpy as np
 from onward.checkpoint.manifest import MANIFEST_NAME, Manifest, describe_file
 from onward.checkpoint.orbax_store import read_arrays, write_arrays
 from onward.errors import CheckpointError, UsageError, listing
+from onward.optim.schedule_free import evaluation_weights, find_iterates
 from onward.utils.files import DISK_REPAIR, appearing, check_storable, discard, sync, sync_tree
 
 MODEL = "model/"
+OPTIMIZER = "optimizer/"
 
 
 def write_checkpoint(
@@ -123,6 +125,23 @@ def read_checkpoint(folder: Path, wanted: Callable[[str], bool] = lambda name: T
     stored = {key: array for key, array in arrays.items() if array.size}  # Empty arrays were never stored.
     arrays |= read_arrays(folder / manifest.store, stored)
     return {name: np.asarray(arrays[key]) for name, key in keys.items()}
+
+
+def read_trained(folder: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+    """Like `read_checkpoint`, but without the optimizer, and with the weights that are meant for evaluation.
+
+    They differ from the saved weights only if the optimizer is schedule-free.
+    """
+    names = {
+        name.removeprefix(OPTIMIZER) for name in Manifest.read(folder).arrays if name.startswith(OPTIMIZER)
+    }
+    needed = {OPTIMIZER + name for pair in find_iterates(names).values() for name in pair}
+    arrays = read_checkpoint(
+        folder, lambda name: name in needed or (wanted(name) and not name.startswith(OPTIMIZER))
+    )
+    optimizer = dict.fromkeys(names) | {name.removeprefix(OPTIMIZER): arrays.pop(name) for name in needed}
+    model = {name.removeprefix(MODEL): array for name, array in arrays.items() if name.startswith(MODEL)}
+    return arrays | {MODEL + name: np.asarray(x) for name, x in evaluation_weights(model, optimizer).items()}
 
 
 def check_structure(folder: Path, saved: Mapping[str, Any], current: Mapping[str, Any], repair: str) -> None:

@@ -69,7 +69,7 @@ class Evaluator:
         self._sets = Experiment(run.job).eval_sets()
         self._loaders = {}
         for name, each in self._sets.items():
-            batch_size = each.batch_size or run.job.config.data.batch_size
+            batch_size = inference.eval_batch_size(each.data, each.batch_size, run.job.config.data.batch_size)
             self._loaders[name] = inference.make_eval_loader(
                 run.core, each.data, batch_size, limit=each.max_batches
             )
@@ -139,7 +139,7 @@ def _predict(run: TrainedRun, inputs: str, out: Path) -> int:
     data = readers.read(inputs, _reading_options(config, inputs), key="")
     with run.job.active(NOT_FOR_PREDICTING):
         function = Experiment(run.job).predict_function()
-        batch_size = config.eval.batch_size or config.data.batch_size
+        batch_size = inference.eval_batch_size(data, config.eval.batch_size, config.data.batch_size)
         loader = inference.make_eval_loader(run.core, data, batch_size, labelled=False)
         say_notes(Display(verbose=0), [loader.source])
         with loader.compared_with(run.spec):

@@ -37,7 +37,11 @@ class Share:
     def narrowed(self, request: Request) -> Request:
         """The request for this process's rows. A function of a batch may mix rows, and so gets all."""
         own = self.devices.own_rows(len(request.indices))
-        if own is None or any(stage.takes_batch for stage in self.pipeline.stages):
+        if (
+            own is None
+            or self.pipeline.source.is_batched
+            or any(stage.takes_batch for stage in self.pipeline.stages)
+        ):
             return request
         examples = request.examples and [request.examples[row] for row in own]
         return request._replace(

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from onward.data.batches import BatchStream, with_batch_size
 from onward.data.distributed import Devices, Share
 from onward.data.lengths import find_known, measure, measure_all, quietly
 from onward.data.pipeline import Batch, Pipeline, Request, Stage
@@ -24,7 +25,7 @@ class EvalLoader:
 
     Args:
         source: The examples.
-        batch_size: Examples per batch.
+        batch_size: Examples per batch, or None if the data is already batched.
         schema: What was learnt from the training data, if anything.
         stages: The trainer's `preprocess`, if it has one.
         seed: The trainer's seed.
@@ -36,7 +37,7 @@ class EvalLoader:
     def __init__(
         self,
         source: Source,
-        batch_size: int,
+        batch_size: int | None,
         schema: Schema | None,
         stages: tuple[Stage, ...],
         seed: int,
@@ -44,9 +45,10 @@ class EvalLoader:
         labelled: bool = True,
         limit: int | None = None,
     ) -> None:
+        source = with_batch_size(source, batch_size, "batch_size")
         encoding = schema.encoding if schema and schema.encoding else source.own_encoding()
         self.source = source.encoded(encoding, labelled)
-        self._batch_size = batch_size
+        self._batch_size = batch_size or 1
         self._limit = limit
         self._pipeline = Pipeline(self.source, seed, stages, schema.padding if schema else None)
         # Without a schema any row may yet show that a field is ragged, so every process reads them all.
@@ -59,6 +61,12 @@ class EvalLoader:
     def count(self) -> int | None:
         """How many batches there are, or None for a stream."""
         return count_batches(self.source.size, self._batch_size, self._limit) if self.source.size else None
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether the examples are known to come in a random order."""
+        loader = self.source.torch_loader if isinstance(self.source, BatchStream) else None
+        return loader is not None and loader.is_shuffled
 
     def __iter__(self) -> Iterator[Batch]:
         return self._batches(itertools.islice(self._requests(), self._limit))
@@ -90,6 +98,9 @@ class EvalLoader:
             raise
 
     def _requests(self) -> Iterator[Request]:
+        if isinstance(self.source, BatchStream):
+            yield from self.source.requests(self._pipeline.seed)
+            return
         if not isinstance(self.source, Stream):
             yield from map(self._request, range(self.count or 0))
             return

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from onward.data import readers
+from onward.data.batches import BatchStream, KerasBatches
 from onward.data.readers import FileOptions
 from onward.data.readers.tables import read_frame
 from onward.data.sources import ArraySource, Encoding, IndexedSource, Source
-from onward.data.streams import Stream
+from onward.data.streams import Stream, makes_batches
 from onward.errors import UsageError
 
 
@@ -84,7 +85,8 @@ def open_source(data: Any, key: str, label: str = "the data") -> Source:
     """Wraps any kind of data that `fit` takes in the `Source` that suits it.
 
     Args:
-        data: Arrays, a path, a frame, a dataset with a length, an iterable, or a function that returns one.
+        data: Arrays, a path, a frame, a dataset with a length, an iterable, a function that returns one,
+            or a `DataLoader`.
         key: The argument or config key that errors are blamed on.
         label: How messages refer to the data, unless it has a name of its own.
 
@@ -98,12 +100,10 @@ def open_source(data: Any, key: str, label: str = "the data") -> Source:
     kinds = {kind.__name__ for kind in type(data).__mro__}  # Names spare importing the optional libraries.
     if kinds & {"DatasetDict", "IterableDatasetDict"}:
         raise UsageError(f"{label} holds several splits. Choose one, as in data[{next(iter(data))!r}].", key)
-    if "DataLoader" in kinds:
-        raise UsageError(
-            f"{label} is a DataLoader. Onward does its own batching and shuffling, so that it can resume a "
-            "run exactly. Pass the loader's dataset instead.",
-            key,
-        )
+    if "PyDataset" in kinds:
+        return BatchStream(KerasBatches(data), key, label)
+    if makes_batches(data):
+        return BatchStream(data, key, label)
     if "DataFrame" in kinds:
         return _Frame(data, key, label)
     if isinstance(data, Mapping | tuple | np.ndarray | jax.Array):

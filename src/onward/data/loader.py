@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from onward.data.batch_fields import checksum_batch
+from onward.data.batches import BatchCursor, BatchStream, with_batch_size
 from onward.data.distributed import Devices, Share
 from onward.data.lengths import RaggedFields, find_known, measure, measure_all, quietly
 from onward.data.load import open_source
@@ -16,7 +18,7 @@ from onward.data.sampler import BucketedOrder, ShuffledOrder
 from onward.data.schema import Schema, Spec, spec_of
 from onward.data.settings import Loading
 from onward.data.sources import Source
-from onward.data.streams import Position, Stream, Working
+from onward.data.streams import Cursor, Position, Stream, Working
 from onward.data.workers import Prefetcher
 from onward.errors import UsageError
 from onward.utils.trees import named_leaves
@@ -32,12 +34,31 @@ class TrainingData:
     settings: Loading
     stages: tuple[Stage, ...]  # `preprocess` and then `transform`, where they are given.
     seed: int
+    accepts_changes: bool = False  # Whether to go on with batched data that can't be resumed exactly.
 
     def __post_init__(self) -> None:
+        batch_size = self.settings.batch_size
+        object.__setattr__(self, "source", with_batch_size(self.source, batch_size, "batch_size"))
         size = self.source.size
-        if size and self.settings.batch_size > size:
-            problem = f"{self.settings.batch_size} is more than the {size} examples in {self.source.label}."
+        if size and batch_size and batch_size > size:
+            problem = f"{batch_size} is more than the {size} examples in {self.source.label}."
             raise UsageError(f"{problem} Use a batch size of {size} or less.", "batch_size")
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """It is None if the data has no length."""
+        if isinstance(self.source, BatchStream):
+            return self.source.batches
+        assert self.settings.batch_size
+        return self.source.size // self.settings.batch_size if self.source.size else None
+
+    @property
+    def batch_sizes(self) -> set[int]:
+        """The sizes of the batches, as far as they are known without reading any."""
+        if self.settings.batch_size:
+            return {self.settings.batch_size}
+        loader = self.source.torch_loader if isinstance(self.source, BatchStream) else None
+        return loader.batch_sizes() if loader else set()
 
 
 @dataclass(frozen=True)
@@ -79,18 +100,24 @@ class Loader:
     ) -> None:
         self.data = data
         source = data.source
-        batch_size = data.settings.batch_size
+        self._batch_size = batch_size = data.settings.batch_size or 1  # Batched data has one item for a step.
         known = schema if step else None
         encoding = known.encoding if known and known.encoding else source.own_encoding()
-        padding = known.padding if known else None
+        padding = known.padding if known and not source.is_batched else None
         self.pipeline = Pipeline(source.encoded(encoding), data.seed, data.stages, padding)
         self._order = ShuffledOrder(source.size or batch_size, batch_size, data.seed)
-        self._cursor = source.cursor(batch_size, data.seed) if isinstance(source, Stream) else None
+        self._cursor: Cursor | None = None
+        if isinstance(source, BatchStream):
+            self._cursor = source.batch_cursor(data.seed)
+        elif isinstance(source, Stream):
+            self._cursor = source.cursor(batch_size, data.seed)
         self._share: Share | None = None
         self._prefetcher: Prefetcher | None = None
         self._ahead: tuple[int, Batch] | None = None
         if self._cursor:
             self._cursor.seek(step, position, working)
+        if isinstance(self._cursor, BatchCursor) and self._cursor.replay_differed:
+            self._report_inexact_resume(self._cursor, step)
         # It is kept, because the dry run looks at this batch before training uses it.
         self._first_step = step
         self._first = self._read_first(known, working)
@@ -137,6 +164,24 @@ class Loader:
         if self._prefetcher:
             self._prefetcher.close()
         self._prefetcher = None
+        if isinstance(self._cursor, BatchCursor):
+            self._cursor.close()
+
+    def _report_inexact_resume(self, cursor: BatchCursor, step: int) -> None:
+        source = self.data.source
+        if self.data.accepts_changes:
+            source.notes.append(
+                f"its batches up to step {step:,} differ from those that were trained on, so the resumed run "
+                "won't be bit-for-bit identical to an uninterrupted one"
+            )
+            return
+        cursor.forget_position()
+        raise source.error(
+            f"can't be resumed exactly: read again up to step {step:,}, it gave other batches than those "
+            "that the run was trained on. Either the data has changed, or it depends on a random generator "
+            "or a state that Onward can't restore. Draw from the global generators of NumPy, PyTorch or "
+            "Python, which Onward seeds. To resume anyway, use accept_changes (--accept-changes)."
+        )
 
     def _read_first(self, known: Schema | None, working: Working) -> Batch:
         """Chooses the padding. Examples are all read for it only if something shows that they are ragged."""
@@ -154,7 +199,7 @@ class Loader:
                 raise UsageError(
                     "the data has no variable-length field to pad. Remove the setting.", "buckets"
                 )
-        if known is None and not self.pipeline.padding:
+        if known is None and not self.pipeline.padding and not self.data.source.is_batched:
             batch = self.pipeline.batch_if_even(self._request(self._first_step))
             if batch is not None:
                 return batch
@@ -166,7 +211,7 @@ class Loader:
             return measure_all(self.pipeline, named, working)
         requests = [self._request(self._first_step)]
         with contextlib.suppress(Exception):  # A stream's end or failure is for its own step to report.
-            while len(requests) * self.data.settings.batch_size < _STREAM_SAMPLE:
+            while len(requests) * self._batch_size < _STREAM_SAMPLE:
                 requests.append(self._request(self._first_step + len(requests)))
         return measure(self.pipeline, requests, named)
 
@@ -184,15 +229,18 @@ class Loader:
             return
         self.pipeline = dataclasses.replace(self.pipeline, padding=padding)
         if not self._cursor:
-            self._order = BucketedOrder(
-                padding.buckets_of(ragged.lengths), settings.batch_size, self.data.seed
-            )
+            self._order = BucketedOrder(padding.buckets_of(ragged.lengths), self._batch_size, self.data.seed)
 
     def _deliver(self, delivery: Delivery) -> None:
         devices = delivery.devices
         if devices.group.size > 1:
             self._share = Share(devices, self.pipeline, delivery.with_ids)
             request = self._request(self._first_step)
+            if self.data.source.is_batched:
+                devices.group.check_same(
+                    {"the checksum of the first batch": checksum_batch(request.examples, 0)},
+                    "Give every process the same whole batches, without a DistributedSampler.",
+                )
             if request.whole is not None:
                 self._first = self.pipeline(request)
         workers = self.data.settings.workers
@@ -214,7 +262,9 @@ class Loader:
             raise
 
     def _request(self, step: int) -> Request:
-        if self._cursor:
+        if isinstance(self._cursor, BatchCursor):
+            request = self._cursor.request(step)
+        elif self._cursor:
             examples = self._cursor.batch(step)
             first = self._cursor.position(step)["examples"]
             request = Request(first + np.arange(len(examples)), step, 0, examples)
@@ -257,7 +307,8 @@ def data_spec(data: object, preprocess: Callable[..., Any] | None = None) -> Spe
     data.
 
     Args:
-        data: Any data that `Trainer.fit` accepts.
+        data: Any data that `Trainer.fit` accepts. Unless it is a `DataLoader`, its items are taken for
+            single examples.
         preprocess: A function that is applied to each example or batch, like the `preprocess` argument of
             `Trainer`.
 
@@ -276,5 +327,7 @@ def data_spec(data: object, preprocess: Callable[..., Any] | None = None) -> Spe
         ((28, 28), False)
     """
     source = open_source(data, "data")
-    settings = Loading(batch_size=min(source.size or 32, 32))
-    return Loader(TrainingData(source, settings, Stage.of(preprocess=preprocess), seed=0)).spec
+    settings = Loading(batch_size=None if source.is_batched else min(source.size or 32, 32))
+    training = TrainingData(source, settings, Stage.of(preprocess=preprocess), seed=0)
+    with contextlib.closing(Loader(training)) as loader:
+        return loader.spec

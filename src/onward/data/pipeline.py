@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from onward.data.batch_fields import examples_in
 from onward.data.buckets import Padding
 from onward.data.collate import collate, for_device, has_ragged, ids_in, pad
 from onward.data.sampler import Indices
 from onward.data.sources import Source, is_list, plain
 from onward.errors import UsageError, listing
+from onward.utils.integers import Ranges, integer_ranges
 from onward.utils.seeding import borrowed_globals
 from onward.utils.signatures import function_name, named_parameters, requested
 from onward.utils.trees import PyTree
@@ -24,7 +26,7 @@ class Request(NamedTuple):
     indices: Indices
     number: int  # The step, or in evaluation the batch's place.
     epoch: int | None = None  # None outside training.
-    examples: list[Any] | None = None  # Those of a stream, which only one reader can take.
+    examples: list[Any] | None = None  # Those of a stream, which only one reader can take. Or its one batch.
     whole: Indices | None = None  # The batch's, where `indices` are one process's share of them,
     first_row: int = 0  # and where that share begins.
 
@@ -37,6 +39,7 @@ class Batch(NamedTuple):
     padding: tuple[int, int]  # Positions that are padding, and all positions.
     longest: Mapping[str, int] = {}  # In each ragged field.
     steps: int = 1  # The batches of several steps may come as one, row after row.
+    ranges: Ranges = {}  # noqa: RUF012  Those of the integer fields, before a device has narrowed them.
 
     def part(self, place: int) -> "Batch":
         """The batch of one of the steps."""
@@ -104,7 +107,7 @@ class Pipeline:
     def __call__(self, request: Request) -> Batch:
         if self.only_gathers:  # For a small model, the steps below would be a tenth of an update's time.
             fields = self.source.columns(request.indices)
-            return Batch(fields, self._index(request) | ids_in(fields), (0, 0))
+            return Batch(fields, self._index(request) | ids_in(fields), (0, 0), ranges=integer_ranges(fields))
         with self.seeded(request):
             return self.unseeded(request)
 
@@ -129,6 +132,12 @@ class Pipeline:
 
     def unpadded(self, request: Request) -> PyTree:
         """The request's examples, changed and stacked, with a `Ragged` where their lengths differ."""
+        if self.source.is_batched:
+            assert request.examples
+            [batch] = request.examples
+            if not self.changes_examples:  # A stage may work in place, and the batch may be asked for again.
+                return jax.tree.map(np.copy, batch) if self.stages else batch
+            request = request._replace(examples=examples_in(batch, self.source))
         columns = None if self.changes_examples else self.source.columns(request.indices)
         if columns is not None:
             return columns
@@ -163,7 +172,8 @@ class Pipeline:
                     f"{len(indices)} rows in every field.",
                     stage.role,
                 )
-        return Batch(for_device(fields, self.source), identity | ids_in(fields), padding, longest)
+        numeric = for_device(fields, self.source)
+        return Batch(numeric, identity | ids_in(fields), padding, longest, ranges=integer_ranges(numeric))
 
     def _index(self, request: Request) -> dict[str, np.ndarray]:
         return {"index": self.source.origin(request.indices if request.whole is None else request.whole)}

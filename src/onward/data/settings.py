@@ -54,9 +54,9 @@ class Workers(Settings):
 
 
 class Loading(Settings):
-    batch_size: Count = Field(
+    batch_size: Count | None = Field(
         description="The batch size: the number of examples in each update, across all devices and "
-        "microbatches."
+        "microbatches. Write `null` if the data is already batched, as a PyTorch `DataLoader` is."
     )
     buckets: Any = Field(
         None,
@@ -69,6 +69,17 @@ class Loading(Settings):
         "even if all examples in the first batch have the same length.",
     )
     workers: Annotated[Workers, Trait.UNRECORDED] = Workers()
+
+    @pydantic.model_validator(mode="after")
+    def _check_padding(self) -> Self:
+        for name in ("buckets", "ragged"):
+            if self.batch_size is None and getattr(self, name):
+                raise UsageError(
+                    "Onward doesn't pad data that is already batched. Remove this setting, or pass single "
+                    "examples and a batch size.",
+                    name,
+                )
+        return self
 
     @pydantic.field_validator("buckets")
     @classmethod

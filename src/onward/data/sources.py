@@ -57,11 +57,17 @@ class Source:
         measured: A cache of the example lengths that were found by reading every example.
         runs_user_code: Whether reading an example calls the user's code.
         is_ready: Whether the columns can be copied to a device without conversion.
+        may_hold_batches: Whether its items are the user's own, and so could be whole batches.
+        is_batched: Whether it is read as whole batches.
+        as_batches: The source that reads it so, once one has been asked for.
         uneven_repair: The advice that an error message gives when the examples differ in shape.
     """
 
     runs_user_code = False
     is_ready = False
+    may_hold_batches = False
+    is_batched = False
+    as_batches: "Source | None" = None
     uneven_repair = "Give all examples the same shapes, or let them differ only in their first axis."
 
     def __init__(self, size: int | None, key: str, label: str) -> None:
@@ -111,6 +117,7 @@ class Source:
             return self
         source = copy.copy(self)
         source.key = key
+        source.as_batches = None
         return source
 
     def columns(self, indices: Indices) -> Any:
@@ -304,6 +311,8 @@ class FileArrays(ArraySource):
 class IndexedSource(Source):
     """Anything with `len(data)` and `data[i]`: a list, or a dataset of PyTorch, Hugging Face or Grain."""
 
+    may_hold_batches = True
+
     def __init__(self, examples: Any, key: str, label: str) -> None:
         super().__init__(len(examples), key, label)
         self._examples = examples
@@ -343,6 +352,7 @@ class Subset(Source):
         self._indices = indices
         self.notes = whole.notes
         self.is_ready = whole.is_ready
+        self.may_hold_batches = whole.may_hold_batches
         self.runs_user_code = whole.runs_user_code
         self.uneven_repair = whole.uneven_repair
 

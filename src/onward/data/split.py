@@ -53,6 +53,8 @@ def split_data(data: Any, *shares: float, by: str | None = None, seed: int = 0) 
 
 def split_source(source: Source, settings: Split, seed: int) -> dict[str, Source]:
     """Returns the parts by name, with `train` first. `seed` is used unless the settings have their own."""
+    if source.is_batched:
+        raise source.error("makes its own batches, so it can't be split. Split its dataset instead.")
     if source.size is None:
         raise source.error("is a stream, which can't be split. Pass a separate evaluation dataset instead.")
     key = combine(seed if settings.seed is None else settings.seed, _PURPOSE)

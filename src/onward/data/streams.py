@@ -14,6 +14,11 @@ Position = dict[str, Any]  # After a batch: the `examples` and `passes` so far, 
 Working = Callable[[str, int, int], None]  # Shows what is being done, and how much of it is.
 
 
+def makes_batches(data: object) -> bool:
+    """Whether it is a `DataLoader` or Keras's `PyDataset`. Names spare importing the optional libraries."""
+    return any(kind.__name__ in ("DataLoader", "PyDataset") for kind in type(data).__mro__)
+
+
 class Stream(Source):
     """A dataset that can only be read in order.
 
@@ -25,6 +30,7 @@ class Stream(Source):
     """
 
     runs_user_code = True
+    may_hold_batches = True
 
     def __init__(self, data: Any, key: str, label: str, first: Iterable[Any] | None = None) -> None:
         super().__init__(None, key, label)
@@ -37,6 +43,12 @@ class Stream(Source):
     def __getstate__(self) -> dict[str, Any]:
         return {"key": self.key, "label": self.label, "size": None}  # Workers are handed its examples.
 
+    def take_first(self) -> Iterable[Any] | None:
+        """Returns what the function has returned already, if no pass has used it yet."""
+        first = self._first
+        self._first = None
+        return first
+
     def open(self, passes: int = 0, state: State = None, rewind: bool = True) -> tuple[Iterator[Any], object]:
         """Starts a pass over the data, or takes one up again.
 
@@ -48,14 +60,18 @@ class Stream(Source):
         Returns:
             The iterator, and the object that keeps its state, which is the data or the iterator.
         """
-        data = self._first
-        self._first = None
+        data = self.take_first()
         if data is None:
             data = self.data if isinstance(self.data, Iterable) else self.data()
         if not isinstance(data, Iterable) or hasattr(data, "keys"):
             raise self.error(
                 f"is a function that returns a {type(data).__name__}, not a stream of examples. "
                 "Call the function yourself, and pass its result."
+            )
+        if makes_batches(data) and not self.is_batched:
+            raise self.error(
+                f"is a function that returns a {type(data).__name__}, which makes its own batches. Call the "
+                "function yourself, and pass its result with batch_size=None."
             )
         if hasattr(data, "set_epoch"):
             data.set_epoch(passes)
@@ -123,16 +139,9 @@ class Cursor:
                 "Pass a new iterator, or a function that creates one."
             )
         # With no saved position, a stream goes on where training left it, and a new one is at its start.
-        position = position or next(iter(self._positions.values()), {"examples": 0})
-        state: Any = position.get("state")
-        self._examples_read = position["examples"] if state else 0
-        self._passes = position["passes"] if state else 0
-        self._open(state)
-        while self._examples_read < position["examples"]:
-            working(f"Replaying {self._stream.label}", self._examples_read, position["examples"])
-            self._take(min(position["examples"] - self._examples_read, self.batch_size))
+        position = position or next(iter(self._positions.values()), self._first_position(step))
+        self._positions = {step: self._go_to(position, working)}
         self._batches = {}
-        self._positions = {step: position}
         self._next_step = step
         self._failure = None
 
@@ -149,8 +158,7 @@ class Cursor:
             except Exception as error:
                 self._failure = error
                 raise
-            position = {"examples": self._examples_read, "passes": self._passes}
-            self._positions[current + 1] = position | {"state": stream_states.read(self._keeper)}
+            self._positions[current + 1] = self._position()
             self._next_step = current + 1
         return self._batches[step]
 
@@ -162,6 +170,24 @@ class Cursor:
         """Drops the batches that have been trained on."""
         for earlier in [each for each in self._positions if each < step]:
             del self._positions[earlier], self._batches[earlier]
+
+    def _first_position(self, step: int) -> Position:
+        return {"examples": 0}
+
+    def _position(self) -> Position:
+        state = stream_states.read(self._keeper)
+        return {"examples": self._examples_read, "passes": self._passes, "state": state}
+
+    def _go_to(self, position: Position, working: Working) -> Position:
+        """Restores the position's state, or replays the stream up to it. Returns the position reached."""
+        state: Any = position.get("state")
+        self._examples_read = position["examples"] if state else 0
+        self._passes = position["passes"] if state else 0
+        self._open(state)
+        while self._examples_read < position["examples"]:
+            working(f"Replaying {self._stream.label}", self._examples_read, position["examples"])
+            self._take(min(position["examples"] - self._examples_read, self.batch_size))
+        return position
 
     def _open(self, state: State = None, rewind: bool = True) -> None:
         with borrowed_globals(self.seed, "open", self._passes):

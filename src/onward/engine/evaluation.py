@@ -35,6 +35,10 @@ class Evaluator:
         placed = enumerate(map(self._placement.batch, batches))
         return _one_behind(self._measure(state, batch, context, index) for index, batch in placed)
 
+    def trace(self, state: TrainState, batch: PyTree, context: Context | None) -> jax.stages.Traced:
+        """The program that `evaluate` runs on such a batch. It isn't traced again then."""
+        return self._measure.trace(state, self._placement.batch(batch), context, 0)  # type: ignore[no-any-return]
+
     def predict(
         self,
         state: TrainState,

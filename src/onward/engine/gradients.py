@@ -52,7 +52,8 @@ def differentiate(
         gradients, measured = backward(state.buffers, batch, key, None)
         return gradients, measured, reached
 
-    parts = (placement.pin_microbatches(_split(batch, microbatches)), jax.random.split(key, microbatches))
+    stacked_batch = placement.pin_microbatches(split_microbatches(batch, microbatches))
+    parts = (stacked_batch, jax.random.split(key, microbatches))
 
     # Each term is divided by its weight in the whole batch, which must be known first. Where weights
     # come from masks in the data, the compiler drops the model from this pass.
@@ -75,7 +76,8 @@ def differentiate(
     return gradients, Measurement(tallies, examples, images, buffers), reached
 
 
-def _split(batch: PyTree, parts: int) -> PyTree:
+def split_microbatches(batch: PyTree, parts: int) -> PyTree:
+    """The batch with a new first axis, which counts its `parts`."""
     rows = count_rows(batch)
     for name, leaf in named_leaves(batch).items():
         if leaf.ndim and len(leaf) != rows:

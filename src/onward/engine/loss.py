@@ -19,6 +19,7 @@ from onward.engine.state import TrainState
 from onward.errors import UsageError, brief
 from onward.metrics import Mean, Statistic, Tallies, as_mean
 from onward.utils.images import Images
+from onward.utils.integers import check_integers
 from onward.utils.signatures import function_name, requested
 from onward.utils.trees import Arrays, PyTree, count_rows, squared_norm, widened
 
@@ -44,6 +45,7 @@ class Context:
             return np.asarray(leaf) if isinstance(leaf, int | float | np.generic) else leaf
 
         adapter, params, buffers, _ = adapt(jax.tree.map(as_array, value, is_leaf=is_module), "context")
+        check_integers(buffers, "context")
         return cls(params, buffers, adapter)
 
     def assemble(self, key: jax.Array, mode: Mode) -> Any:

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, Mesh
 
 from onward.engine.settings import DATA, FSDP, Sharding
 from onward.errors import UsageError, brief, listing
-from onward.utils.patterns import matches, no_match
+from onward.utils.patterns import Aliases, matching, no_match
 
 Device = Any  # Type checkers can't use `jax.Device`, which is defined in C++.
 Shape = tuple[int, ...]
@@ -139,11 +139,14 @@ class Splits:
             return DATA
         return None
 
-    def for_model(self, arrays: Mapping[str, Any], strict: bool = True) -> "Splits":
+    def for_model(
+        self, arrays: Mapping[str, Any], aliases: Aliases | None = None, strict: bool = True
+    ) -> "Splits":
         """Returns a copy that knows which rule covers which of a model's arrays.
 
         Args:
             arrays: The model's arrays by name.
+            aliases: The further names of tied arrays.
             strict: Whether every rule must apply. Otherwise, as for a teacher, rules count where they fit.
 
         Raises:
@@ -153,7 +156,7 @@ class Splits:
         ruled = {}
         taken: set[str] = set()
         for pattern, axes in self.settings.rules.items():
-            matched = [name for name in arrays if matches(pattern, name)]
+            matched = sorted(matching(pattern, arrays, aliases))
             names = [name for name in matched if name not in taken]
             if strict and not matched:
                 raise no_match(pattern, arrays, key, "array")

@@ -13,7 +13,8 @@ from onward.engine.settings import TrainerSettings
 from onward.engine.state import TrainState
 from onward.errors import UsageError, listing
 from onward.optim.sparsity import choose_kernels
-from onward.utils.patterns import is_within, parent_of, select
+from onward.utils.integers import check_integers
+from onward.utils.patterns import Aliases, is_within, leaf_name, parent_of, select
 from onward.utils.trees import Arrays, Kernel, TreeLayout
 
 
@@ -31,6 +32,7 @@ class ModelDef:
     penalised: tuple[str, ...] = field(compare=False)  # The weights under the L2 penalty.
     kernels: Mapping[str, Kernel] = field(compare=False)
     dropped: Mapping[str, Kernel] = field(compare=False)  # The kernels under targeted dropout.
+    aliases: Aliases = field(compare=False)
     constraints: Mapping[str, Callable[[jax.Array], jax.Array]] = field(compare=False)
 
     def assemble(self, state: TrainState, key: jax.Array, mode: Mode) -> Any:
@@ -73,6 +75,7 @@ def split_model(
     elif adapter.is_stateful and loss_takes_state:
         raise UsageError("the model has stateful layers. Pass their state too: state=trainer.state.", "state")
 
+    check_integers(buffers, "model")
     frozen, fixed_norms = _find_frozen(settings, anatomy, params, buffers)
     trained = tuple(name for name in params if name not in frozen)
     compute = settings.precision.compute
@@ -86,6 +89,7 @@ def split_model(
         decaying=anatomy.matrices,
         penalised=_find_penalised(settings, anatomy, params, trained),
         kernels=anatomy.kernels,
+        aliases=anatomy.aliases,
         dropped=_find_dropped(settings, anatomy, frozen),
         constraints={name: anatomy.constraints[name] for name in trained if name in anatomy.constraints},
         mode=Mode(True, dtype, frozenset(fixed_norms), _find_recomputed(settings, anatomy)),
@@ -103,13 +107,9 @@ def _find_frozen(
 ) -> tuple[set[str], set[str]]:
     """The arrays that stay as they are, and the BatchNorms that keep to their running statistics."""
     names = sorted([*params, *buffers])
-
-    def matched(patterns: list[str], key: str) -> set[str]:
-        return {anatomy.aliases.get(name, name) for name in select(patterns, [*names, *anatomy.aliases], key)}
-
-    frozen = set(anatomy.frozen) | matched(settings.freeze, "freeze")
+    frozen = set(anatomy.frozen) | select(settings.freeze, names, "freeze", aliases=anatomy.aliases)
     if settings.train_only is not None:
-        chosen = matched(settings.train_only, "train_only")
+        chosen = select(settings.train_only, names, "train_only", aliases=anatomy.aliases)
         # Buffers go on changing beside a trained weight, and so does a state that the loss keeps itself.
         modules = {parent_of(name) for name in chosen}
         live = {name for name in buffers if parent_of(name) in modules or name.startswith(HAND_STATE)}
@@ -139,7 +139,7 @@ def _find_penalised(
         return ()
     chosen = set(anatomy.matrices)
     if settings.l2.exclude is not None:
-        chosen = set(params) - select(settings.l2.exclude, params, "l2.exclude")
+        chosen = set(params) - select(settings.l2.exclude, params, "l2.exclude", aliases=anatomy.aliases)
     if chosen.isdisjoint(trained):
         raise UsageError(
             "the L2 penalty applies to no trained weight, because it skips biases, normalization scales and "
@@ -152,7 +152,7 @@ def _find_penalised(
 def _find_dropped(settings: TrainerSettings, anatomy: Anatomy, frozen: set[str]) -> dict[str, Kernel]:
     if settings.targeted_dropout is None:
         return {}
-    kernels = choose_kernels(settings.targeted_dropout, anatomy.kernels, "targeted_dropout")
+    kernels = choose_kernels(settings.targeted_dropout, anatomy.kernels, anatomy.aliases, "targeted_dropout")
     if frozen.issuperset(kernels):
         raise UsageError(
             "every matching kernel is frozen. Set `match` to kernels that are trained.", "targeted_dropout"
@@ -168,5 +168,16 @@ def _find_recomputed(settings: TrainerSettings, anatomy: Anatomy) -> frozenset[s
             "Wrap its functions in jax.checkpoint instead.",
             "recompute",
         )
-    chosen = select(settings.recompute, anatomy.sections, "recompute", "submodule")
+    chosen = select(settings.recompute, anatomy.sections, "recompute", "submodule", _shared_modules(anatomy))
     return frozenset(name for name in chosen if not any(is_within(name, outer) for outer in chosen))
+
+
+def _shared_modules(anatomy: Anatomy) -> Aliases:
+    """The further paths of submodules. A module that only has a tied array is a section in its own right."""
+    shared = {}
+    for alias, name in anatomy.aliases.items():
+        while leaf_name(alias) == leaf_name(name) and parent_of(alias) not in ("", *anatomy.sections):
+            alias = parent_of(alias)
+            name = parent_of(name)
+            shared[alias] = name
+    return shared

@@ -15,6 +15,7 @@ from onward.engine.mesh import Split, Splits, choose_devices, describe_mesh, mak
 from onward.engine.settings import DATA, FSDP, Sharding
 from onward.errors import sizes_near
 from onward.utils.distributed import ALONE, world
+from onward.utils.patterns import Aliases
 from onward.utils.trees import KeyPath, as_raw, count_rows, from_raw, is_key
 
 T = TypeVar("T")
@@ -46,10 +47,12 @@ class Placement:
         self._row_parts = self._splits.parts(self._row_axes)
         self.splits_state = self.mesh.size > 1 and bool(self._splits.fsdp_axis or settings.rules)
 
-    def for_model(self, arrays: Mapping[str, Any], strict: bool = True) -> "Placement":
+    def for_model(
+        self, arrays: Mapping[str, Any], aliases: Aliases | None = None, strict: bool = True
+    ) -> "Placement":
         """The same placement, with the sharding rules looked up among these arrays."""
         fitted = copy.copy(self)
-        fitted._splits = self._splits.for_model(arrays, strict)
+        fitted._splits = self._splits.for_model(arrays, aliases, strict)
         return fitted
 
     def for_platform(self, platform: str) -> "Placement":

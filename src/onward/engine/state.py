@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from onward.errors import UsageError
 from onward.metrics import Tallies
+from onward.optim.schedule_free import evaluation_weights, find_iterates
 from onward.utils.images import Images
 from onward.utils.trees import Arrays, as_raw, from_raw
 
@@ -36,7 +37,7 @@ class TrainState:
         ema: The moving average of `params`, or nothing.
         counters: `step` counts batches consumed. `skipped` and `streak` count the non-finite ones, in all
             and in a row. `halted` is set by the one that is too many, and turns every later update into
-            nothing. `seed` is here too, and so is the loss scale in float16.
+            nothing. `seed` is here too, and so are the loss scale in float16 and the EMA's total weight.
     """
 
     params: Arrays
@@ -70,6 +71,26 @@ class TrainState:
         """The same state, with the moving average in place of the trained weights."""
         params = {name: mean.astype(self.params[name].dtype) for name, mean in self.ema.items()}
         return self.replace(params=params)
+
+    def for_evaluation(self) -> Self:
+        """The state with the weights that training has arrived at.
+
+        These are `params`, unless the optimizer is schedule-free. Its state is then left out, since it no
+        longer belongs to the weights.
+        """
+        weights = evaluation_weights(self.params, self.optimizer)
+        return self.replace(params=self.params | weights, optimizer={}) if weights else self
+
+    def with_weights(self, params: Arrays) -> Self:
+        """The state that is evaluated at `params`. A schedule-free optimizer's iterates move along."""
+        old = evaluation_weights(self.params, self.optimizer)
+        trained = dict(params)
+        optimizer = dict(self.optimizer)
+        for name, (z_name, _) in find_iterates(self.optimizer).items():
+            z = optimizer[z_name]
+            optimizer[z_name] = (params[name] + (z - old[name])).astype(z.dtype)
+            trained[name] = params[name] + (self.params[name] - old[name])
+        return self.replace(params=trained, optimizer=optimizer)
 
     def flatten(self) -> Arrays:
         """Every array under the name that it has in a checkpoint, with random keys as their raw data."""

@@ -29,10 +29,11 @@ from onward.engine.state import (
 )
 from onward.metrics import Statistic, ratio
 from onward.optim.clipping import clipped
+from onward.optim.ema import EMA_WEIGHT, next_weight, updated_ema
 from onward.optim.optimizers import Optimizer, run_update
 from onward.optim.schedules import Schedule
 from onward.optim.sparsity import drop_masks
-from onward.utils.trees import Arrays, PyTree, TreeLayout, count_rows, is_floating, named_leaves, widened
+from onward.utils.trees import Arrays, PyTree, TreeLayout, count_rows, is_floating, named_leaves
 
 
 class Proposal(NamedTuple):
@@ -84,6 +85,10 @@ class TrainStep:
             "streak": jnp.where(applied, 0, counters["streak"] + skipped),
             "halted": halted,
         }
+        decay = self.objective.settings.ema
+        if decay is not None and EMA_WEIGHT in counters:
+            weight = counters[EMA_WEIGHT]
+            new_counters[EMA_WEIGHT] = jnp.where(applied, next_weight(weight, decay), weight)
         new_state = changed.replace(frozen=state.frozen, counters=new_counters)
 
         tallies = proposal.measured.tallies
@@ -152,7 +157,7 @@ class TrainStep:
         ema = state.ema
         decay = self.objective.settings.ema
         if decay is not None:
-            ema = optax.incremental_update(jax.tree.map(widened, params), ema, 1 - decay)
+            ema = updated_ema(ema, params, state.counters.get(EMA_WEIGHT), decay)
         buffers = proposal.measured.buffers
         new = state.replace(params=params, buffers=buffers, optimizer=named_leaves(moments), ema=ema)
         return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state)  # type: ignore[no-any-return]
@@ -197,7 +202,8 @@ class TrainStep:
     def _transformation(self) -> Callable[[jax.Array | None], optax.GradientTransformation]:
         """Optax is given each step's learning rate, so an override or a skip needs no special case."""
         assert self.optimizer is not None
-        return self.optimizer.for_weights(self.objective.model.trained, self.objective.model.decaying)
+        model = self.objective.model
+        return self.optimizer.for_weights(model.trained, model.decaying, model.aliases)
 
     def _drop_masks(self, state: TrainState) -> Arrays:
         settings = self.objective.settings.targeted_dropout

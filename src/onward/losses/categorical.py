@@ -10,6 +10,7 @@ from pydantic import Field
 
 from onward import adapters
 from onward.adapters.base import Model
+from onward.engine.labels import SUM_TOLERANCE, declare_labels
 from onward.errors import UsageError
 from onward.losses import class_metrics
 from onward.losses.base import Comparison, Metric, ReadyLoss
@@ -17,8 +18,6 @@ from onward.metrics import mean, spread_over
 from onward.settings import Whole
 from onward.utils.ranking import least, share_of
 from onward.utils.trees import PyTree
-
-_SUM_TOLERANCE = 0.02  # How far from 1 the probabilities of a soft label may add up to.
 
 
 class _CrossEntropy(ReadyLoss):
@@ -64,11 +63,11 @@ class _CrossEntropy(ReadyLoss):
         labels = given.astype(jnp.int32) if soft_labels is None else soft_labels.argmax(-1)
         is_class = (labels >= 0) & (labels < classes) & (labels == given)
         labels = jnp.where(mask != 0, jnp.clip(labels, 0, classes - 1), 0)
-        # A trace can't raise on a label that is no class, so its loss is NaN, which stops a run.
+        # A trace can't raise on a label that is no class, so its loss is NaN. The host then says why.
         if soft_labels is None:
             losses = jnp.where(is_class, class_metrics.cross_entropy(logits, labels), jnp.nan)
         else:
-            is_valid = (soft_labels >= 0).all(-1) & (jnp.abs(soft_labels.sum(-1) - 1) < _SUM_TOLERANCE)
+            is_valid = (soft_labels >= 0).all(-1) & (jnp.abs(soft_labels.sum(-1) - 1) < SUM_TOLERANCE)
             soft_labels = jnp.where((mask != 0)[..., None], soft_labels, 0)
             losses = -jnp.where(soft_labels == 0, 0, soft_labels * jax.nn.log_softmax(logits)).sum(-1)
             losses = jnp.where(is_valid, losses, jnp.nan)
@@ -87,22 +86,25 @@ class _CrossEntropy(ReadyLoss):
             Logits for two classes or more, a label at each position, and each class's probability if the
             labels may be soft, or else None.
         """
-        given_shape = targets.shape
+        given = targets
         if targets.ndim > self.label_axes and targets.shape[-1] == 1:
             targets = targets[..., 0]
         if outputs.shape == targets.shape and outputs.ndim > self.label_axes:
+            declare_labels(given, "probabilities", outputs.shape[-1], ignored=None)
             return outputs, targets.argmax(-1), targets.astype(outputs.dtype)
         if outputs.shape in (targets.shape, (*targets.shape, 1)):  # One logit sets class 1 against class 0.
+            declare_labels(given, "binary", 2, self.ignore_label)
             logit = outputs.reshape(targets.shape)
             probability = targets.astype(outputs.dtype)
             logits = jnp.stack([jnp.zeros_like(logit), logit], -1)
             return logits, targets, jnp.stack([1 - probability, probability], -1)
         if outputs.shape[:-1] != targets.shape:
             raise UsageError(
-                f"the outputs have shape {outputs.shape}, but the targets have shape {given_shape}. Make the "
+                f"the outputs have shape {outputs.shape}, but the targets have shape {given.shape}. Make the "
                 "model return one logit per class, on an extra last axis that the labels don't have.",
                 "loss",
             )
+        declare_labels(given, "index", outputs.shape[-1], self.ignore_label)
         return outputs, targets, None
 
 
@@ -115,8 +117,7 @@ class Classification(_CrossEntropy):
 
     The model must return logits of shape `(batch, classes)`. For binary classification, it may return a
     single logit per example, which is the logit of class 1. Labels are either class indices that start at 0,
-    or probabilities that add up to 1 over the last axis. Any other label makes the loss NaN, which stops the
-    run.
+    or probabilities that add up to 1 over the last axis. Any other label raises an error that names it.
 
     Args:
         label_smoothing: The amount of label smoothing, ε. The target becomes

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from onward.errors import UsageError, brief, suggest
 from onward.optim.schedules import Rate, Schedule
 from onward.optim.settings import OptimizerSettings, ParamGroup, Recipe
-from onward.utils.patterns import select
+from onward.utils.patterns import Aliases, select
 from onward.utils.signatures import checked_arguments, function_name, named_parameters, requested
 from onward.utils.trees import PyTree, path_name
 
@@ -61,24 +61,25 @@ class Optimizer:
         if self.factory is optax.rprop:
             raise UsageError(f"{_OWN_RATE} Don't pass `lr`.", "lr")
 
-    def for_weights(self, names: Collection[str], decaying: Collection[str]) -> Factory:
+    def for_weights(self, names: Collection[str], decaying: Collection[str], aliases: Aliases) -> Factory:
         """Returns a function that takes a learning rate and builds the Optax transformation.
 
         Args:
             names: The names of the trainable weights.
             decaying: The names of the weights that weight decay applies to, unless `no_decay` is set.
+            aliases: The further names of tied weights.
 
         Raises:
             UsageError: If a name pattern in `no_decay` or `groups` has no effect.
         """
         if self.recipe.no_decay is not None:
-            exempt = select(self.recipe.no_decay, names, "optimizer.no_decay", "trained weight")
+            exempt = select(self.recipe.no_decay, names, "optimizer.no_decay", "trained weight", aliases)
             decaying = set(names) - exempt
         mask = _by_name(lambda name: name in decaying)
         if not self.recipe.groups:
             return lambda rate: self._build(rate, self.weight_decay, mask)
 
-        labels = _group_labels(self.recipe.groups, names)
+        labels = _group_labels(self.recipe.groups, names, aliases)
         for label, (pattern, group) in enumerate(self.recipe.groups.items(), start=1):
             if group.weight_decay and not any(labels.get(name) == label for name in decaying):
                 raise UsageError(
@@ -251,11 +252,13 @@ def _find(name: object) -> Factory:
     return known[str(name).lower()]
 
 
-def _group_labels(groups: Mapping[str, ParamGroup], names: Collection[str]) -> dict[str, int]:
+def _group_labels(
+    groups: Mapping[str, ParamGroup], names: Collection[str], aliases: Aliases
+) -> dict[str, int]:
     """Returns the number of each weight's group, counted from 1. Weights in no group are left out."""
     labels: dict[str, int] = {}
     for label, pattern in enumerate(groups, start=1):
-        members = select([pattern], names, "optimizer.groups", "trained weight") - labels.keys()
+        members = select([pattern], names, "optimizer.groups", "trained weight", aliases) - labels.keys()
         if not members:
             raise UsageError(
                 f"every weight that {pattern!r} matches already belongs to an earlier group. "

@@ -10,12 +10,14 @@ from jax.typing import ArrayLike
 from onward.duration import Horizon, Span
 from onward.errors import UsageError
 from onward.optim.settings import Kernels, TargetedDropout
-from onward.utils.patterns import select
+from onward.utils.patterns import Aliases, select
 from onward.utils.ranking import least, share_of
 from onward.utils.trees import Arrays, Kernel, key_for
 
 
-def choose_kernels(choice: Kernels, kernels: Mapping[str, Kernel], key: str) -> dict[str, Kernel]:
+def choose_kernels(
+    choice: Kernels, kernels: Mapping[str, Kernel], aliases: Aliases, key: str
+) -> dict[str, Kernel]:
     """Returns the kernels that `choice` matches and doesn't exclude.
 
     Raises:
@@ -23,8 +25,8 @@ def choose_kernels(choice: Kernels, kernels: Mapping[str, Kernel], key: str) -> 
     """
     prefix = f"{key}." if key else ""
     kind = "dense or conv kernel"
-    chosen = select(choice.match, kernels, f"{prefix}match", kind)
-    chosen -= select(choice.exclude, kernels, f"{prefix}exclude", kind)
+    chosen = select(choice.match, kernels, f"{prefix}match", kind, aliases)
+    chosen -= select(choice.exclude, kernels, f"{prefix}exclude", kind, aliases)
     if not chosen:
         raise UsageError(
             "every matching kernel is excluded. Remove a pattern from `exclude`, or add one to `match`.",

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from onward.checkpoint.format import MODEL, read_checkpoint
+from onward.checkpoint.format import MODEL, read_trained
 from onward.errors import UsageError
 from onward.runs.locate import checkpoint_at
 
@@ -16,7 +16,8 @@ def load_weights(
 ) -> dict[str, np.ndarray]:
     """Reads a trained model's weights as NumPy arrays, without building the model.
 
-    No code from the run is imported, and nothing is unpickled. Every file is checked against its checksum.
+    No code from the run is imported, and nothing is unpickled. Every file is checked against its checksum. If
+    the optimizer was schedule-free, the result holds the weights that it is evaluated at.
 
     Args:
         run: A run folder, the URL of its mirror, or a folder that `Trainer.save` wrote.
@@ -41,7 +42,7 @@ def load_weights(
     """
     groups = (MODEL, _EMA) if ema else (MODEL,)
     with checkpoint_at(run, checkpoint) as folder:
-        arrays = read_checkpoint(folder, lambda name: name.startswith(groups))
+        arrays = read_trained(folder, lambda name: name.startswith(groups))
     if ema and not any(name.startswith(_EMA) for name in arrays):
         raise UsageError(
             f"{run} keeps no EMA (exponential moving average) of the weights. Train with the ema setting, "

@@ -32,16 +32,19 @@ def inspect(job: Job, pictures: Path | None) -> dict[str, Any]:
         preview = experiment.preview()
         plan = preview.plan
         core = preview.core
-        problem = core.placement.misfit(plan.batch_size)
-        if problem and core.placement.is_chosen:
-            raise UsageError(problem, "batch_size")
         batches = [preview.loader.batch(step) for step in range(min(BATCHES, plan.total_steps))]
+        batch_size = len(batches[0].identity["index"])
+        problem = core.placement.misfit(batch_size)
+        if problem and core.placement.is_chosen and plan.batch_size:
+            raise UsageError(problem, "batch_size")
+        for batch in batches:
+            core.checks.warn_of_mistakes(core.loss_call(in_chunks=False), batch)
         files = _draw(batches, pictures) if pictures else []
         traced = core.compiled.update.trace(*core.inputs(batches[0].fields))
         steps = np.unique(np.linspace(0, plan.total_steps - 1, _RATES).round().astype(int)).tolist()
         return {
             "examples": plan.data.source.size,
-            "batch_size": plan.batch_size,
+            "batch_size": batch_size,
             "total_steps": plan.total_steps,
             "devices": core.placement.describe(),
             "batches": [_describe_batch(step, batch) for step, batch in enumerate(batches, start=1)],
@@ -49,7 +52,7 @@ def inspect(job: Job, pictures: Path | None) -> dict[str, Any]:
             "parameters": _parameters(core, batches, traced.out_info[1]["unreached"]),
             "learning_rate": [
                 {"step": done + 1, "lr": float(f"{rate:.7g}")}
-                for done, rate in core.train_step.learning_rates(steps, plan.batch_size).items()
+                for done, rate in core.train_step.learning_rates(steps, batch_size).items()
             ],
             "buckets": _buckets(preview),
             "update": _cost(traced, core),

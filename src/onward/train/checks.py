@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from onward.data.loader import Loader
+from onward.data.schema import Spec
 from onward.engine.state import Controls, Report
 from onward.engine.step import finiteness
 from onward.errors import NonFiniteError, UsageError, listing, suggest
@@ -16,20 +17,33 @@ from onward.train.inference import example_table
 from onward.train.plan import Plan
 from onward.train.queue import Chunking
 from onward.utils.distributed import whole
-from onward.utils.trees import Arrays, is_floating, named_leaves
+from onward.utils.trees import Arrays, count_rows, is_floating, named_leaves
 
 _LONGEST_TEXT = 300_000  # TensorBoard takes seconds to show more.
 
 
 def check_plan(core: TrainerCore, plan: Plan, display: Display) -> None:
     """Finds what needs neither data nor a compiler."""
-    problem = core.placement.misfit(plan.batch_size)
+    if plan.batch_size:
+        _check_devices(core, plan.batch_size, display)
+    sizes = plan.data.batch_sizes
+    microbatches = core.train_step.objective.settings.microbatches
+    if len(sizes) > 1 and min(sizes) % microbatches:  # It would only show at the end of the first epoch.
+        raise UsageError(
+            f"the DataLoader's last batch has {min(sizes)} examples, which can't be split into "
+            f"{microbatches} equal microbatches. Create the DataLoader with drop_last=True.",
+            "microbatches",
+        )
+    for tracker in plan.settings.log.trackers:
+        tracker.check_installed()
+
+
+def _check_devices(core: TrainerCore, batch_size: int, display: Display) -> None:
+    problem = core.placement.misfit(batch_size)
     if problem and core.placement.is_chosen:
         raise UsageError(problem, "batch_size")
     if problem:  # Nobody asked for these devices, so a program that ran on one of them must still run.
         display.warn(f"{problem} Until then, every device computes the whole batch.")
-    for tracker in plan.settings.log.trackers:
-        tracker.check_installed()
 
 
 @dataclass(frozen=True)
@@ -62,7 +76,21 @@ def dry_run(core: TrainerCore, plan: Plan, chunking: Chunking, loader: Loader, d
     display.detail("compiling")
     batch = loader.batch(core.step)
     began = time.monotonic()
-    lowered = chunking.trace(batch.fields).lower()
+    if plan.batch_size is None:
+        # A resumed run may begin with an epoch's short last batch, which is no reason to refuse it.
+        problem = core.placement.misfit(max(plan.data.batch_sizes, default=count_rows(batch.fields)))
+        if problem:
+            display.warn(f"{problem} Every device computes the whole of such a batch.")
+    try:
+        lowered = chunking.trace(batch.fields).lower()
+    except (TypeError, ValueError) as error:
+        if plan.batch_size and plan.data.source.may_hold_batches and _may_be_batches(loader.spec):
+            error.add_note(
+                f"Onward stacked {plan.batch_size} items of the data into a batch. If each item is already a "
+                "batch, pass batch_size=None."
+            )
+        raise
+    core.checks.check(core.loss_call(chunking.is_on), batch, skips=plan.settings.skips_allowed > 0)
     lowered.compile()
     trial = DryRun(lowered, time.monotonic() - began, chunking.capacity(batch.fields))
     if plan.settings.log.examples:
@@ -74,6 +102,12 @@ def dry_run(core: TrainerCore, plan: Plan, chunking: Chunking, loader: Loader, d
         problem = f"These weights get no gradient, so they can't learn: {listing(trial.report['unreached'])}."
         display.warn(f"{problem} Use them in the loss, or list them in `freeze`.")
     return trial
+
+
+def _may_be_batches(spec: Spec) -> bool:
+    """Whether all fields of an example have the same first axis, as those of a batch do."""
+    first_axes = {field.shape[:1] for field in spec.values()}
+    return len(first_axes) == 1 and () not in first_axes
 
 
 def _check_watched(plan: Plan, logged: list[str]) -> None:
@@ -109,10 +143,15 @@ class WeightCheck:
 
 
 def explain_divergence(core: TrainerCore, loader: Loader, controls: Controls) -> NonFiniteError:
-    """Works out the halted update again, from the state that it left untouched."""
+    """Works out the halted update again, from the state that it left untouched.
+
+    Raises:
+        LabelError: A label is the cause.
+    """
     step = core.step
     loader.close()  # Its workers have gone past this step.
     batch = loader.batch(step)
+    core.checks.explain_nan(core.loss_call(in_chunks=False), batch)
     indices = batch.identity["index"]
     flags = core.compiled.finite_flags(*core.inputs(batch.fields, controls))
     tensors = _failing(flags["scalars"])
@@ -129,7 +168,7 @@ def explain_divergence(core: TrainerCore, loader: Loader, controls: Controls) ->
         f"{', and '.join(tensors)}."
     ]
     for name, rows in jax.device_get(jax.tree.map(whole, named_leaves(batch.fields))).items():
-        if is_floating(rows) and not np.isfinite(rows).all():
+        if is_floating(rows) and rows.shape[:1] == indices.shape and not np.isfinite(rows).all():
             spoilt = indices[~np.isfinite(rows).reshape(len(indices), -1).all(1)]
             lines.append(
                 f"The field {name!r} is NaN or infinite in these examples: {listing(np.sort(spoilt), 20)}."

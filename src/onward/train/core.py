@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from onward.adapters.base import HAND_STATE
@@ -32,7 +33,9 @@ from onward.engine.state import (
 from onward.engine.step import TrainStep
 from onward.errors import UsageError, brief
 from onward.logs.display import make_display
+from onward.optim.ema import EMA_WEIGHT
 from onward.optim.optimizers import Optimizer
+from onward.train.batch_checks import BatchChecks, Call
 from onward.utils.trees import Arrays, PyTree, named_leaves, widened
 
 
@@ -45,6 +48,8 @@ class TrainerCore:
         compiled: That step's programs.
         evaluator: The programs that evaluate and predict.
         placement: Where the arrays are.
+        checks: What looks for mistakes in each batch before the loss gets it.
+        warn: Shows a warning, at every verbosity.
         context: The arrays or second model that the loss may ask for.
         stages: The trainer's `preprocess`, if it has one.
         schema: What was learnt from the training data, once there has been any.
@@ -64,7 +69,7 @@ class TrainerCore:
         check_compiler_options(settings.compiler_options)
         placement = Placement(settings.sharding, devices)
         user_loss = UserFunction(loss, "loss")
-        warn = make_display(0, placement.group.is_leader).warn
+        self.warn = warn = make_display(0, placement.group.is_leader).warn
 
         def make_model() -> tuple[ModelDef, dict[str, Arrays], Placement]:
             built = build(model, settings.seed, "model")
@@ -73,11 +78,8 @@ class TrainerCore:
                 built, built_state = split_state(built)
             model_def, groups = split_model(built, built_state, settings, "state" in user_loss.wants)
             _check_trainable(built, groups, settings, trains=optimizer is not None)
-            return (
-                model_def,
-                groups,
-                placement.for_model(groups["params"] | groups["frozen"] | groups["buffers"]),
-            )
+            arrays = groups["params"] | groups["frozen"] | groups["buffers"]
+            return model_def, groups, placement.for_model(arrays, model_def.aliases)
 
         def make_context() -> tuple[None, Context, Placement]:
             built = Context.of(build(context, settings.seed, "context"))
@@ -87,6 +89,7 @@ class TrainerCore:
         train_step = TrainStep(Objective(model_def, user_loss, settings), optimizer, self.placement)
         self.compiled = CompiledStep(train_step)
         self.evaluator = Evaluator(train_step)
+        self.checks = BatchChecks(train_step, warn)
         self.context: Context | None = None
         if context is not None:
             _, self.context, _ = initialize(context, "context", make_context, placement, warn)
@@ -118,6 +121,7 @@ class TrainerCore:
     def train_step(self, train_step: TrainStep) -> None:
         if train_step.objective is not self.train_step.objective:
             self.evaluator = Evaluator(train_step)
+            self.checks = BatchChecks(train_step, self.warn)
         if train_step is not self.train_step:
             self.compiled = CompiledStep(train_step)
 
@@ -143,6 +147,15 @@ class TrainerCore:
             controls or self._default_controls,
         )
 
+    def loss_call(self, in_chunks: bool, context: Context | None = None) -> Call:
+        """How an update calls the loss, for `checks`. A chunk's program is built from `one_update`."""
+        program = self.compiled.one_update if in_chunks else self.compiled.update
+
+        def trace(batch: PyTree) -> jax.stages.Traced:
+            return program.trace(*self.inputs(batch, context=context))
+
+        return Call(self.state, context or self.context, training=True, program=trace)
+
     def update(
         self, batch: PyTree, controls: Controls | None = None, context: Context | None = None
     ) -> Report:
@@ -162,19 +175,22 @@ class TrainerCore:
 
     def reset(self, *, optimizer: bool = False, ema: bool = False) -> None:
         """Starts the optimizer's state, or the moving average, anew from the current weights."""
-        params = self.state.params
+        params = self.state.for_evaluation().params
         if ema and self.train_step.objective.settings.ema is not None:
             # In 16 bits, a slow average would round to no change.
-            self.state = self.state.replace(ema=self.placement.own(jax.tree.map(widened, params)))
+            average = self.placement.own(jax.tree.map(widened, params))
+            unweighted: dict[str, Any] = {EMA_WEIGHT: np.float32(0)}
+            counters = self.state.counters | self.placement.own(unweighted)
+            self.state = self.state.replace(ema=average, counters=counters)
         if optimizer:
-            self.state = self.state.replace(
-                optimizer=self.placement.own(self.compiled.init_optimizer(params))
-            )
+            moments = self.placement.own(self.compiled.init_optimizer(params))
+            self.state = self.state.replace(params=params, optimizer=moments)
 
     def replace_weights(self, weights: Mapping[str, Any]) -> None:
         """Takes over some of the model's arrays, as saved. The optimizer and the average start anew."""
-        arrays = self.state.flatten() | {MODEL + name: array for name, array in weights.items()}
-        self.state = self.placement.own(self.state.unflatten(arrays))
+        state = self.state.for_evaluation()
+        arrays = state.flatten() | {MODEL + name: array for name, array in weights.items()}
+        self.state = self.placement.own(state.unflatten(arrays))
         self.reset(optimizer=True, ema=True)
 
     def make_checkpointer(self) -> Checkpointer:

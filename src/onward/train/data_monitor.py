@@ -17,6 +17,7 @@ from onward.utils.trees import named_leaves
 
 _HINT_SHARE = 0.4
 _HINT_SECONDS = 2.0
+_SIZES_TO_WARN_AT = 3
 _WARM_UP = 2  # The first batches wait for the workers to start.
 
 Field = tuple[tuple[int, ...], object]  # Its shape and type.
@@ -39,11 +40,20 @@ class DataMonitor:
         self._seen: set[Hashable] = set()
         self._usual: dict[str, Field] = {}
         self._reported: set[str] = set()
+        self._is_batched = data.source.is_batched
+        self._other_sizes: set[int] = set()  # Of the batches that differ from the first in nothing else.
         self._batches = 0
+        self._steps = 0
+        self._examples = 0
         self._has_hinted = False
         self._window = _Times()  # Since the last log row.
         self._total = _Times()
         self.last_wait = 0.0
+
+    @property
+    def examples_per_step(self) -> float:
+        """The mean size of the batches so far."""
+        return self._examples / max(1, self._steps)
 
     def read(self, loader: Loader, step: int, most: int, queue: StepQueue) -> Batch:
         """The loader's batch for `step`, or up to `most` at once if the queue has room for them."""
@@ -52,6 +62,8 @@ class DataMonitor:
         # Reading costs nothing while the device still has updates to make.
         self.last_wait = time.monotonic() - began if queue.is_idle else 0.0
         self._batches += 1
+        self._steps += batch.steps
+        self._examples += len(batch.identity["index"])
         self._window.waited += self.last_wait
         self._window.queue_fills.append(loader.queue_fill)
         if self._batches > _WARM_UP:
@@ -70,7 +82,9 @@ class DataMonitor:
         if self._has_hinted or total.waited <= max(_HINT_SECONDS, _HINT_SHARE * total.trained):
             return
         self._has_hinted = True
-        if not self._workers:
+        if self._is_batched:
+            remedy = "Making the batches faster, for example with a DataLoader's `num_workers`,"
+        elif not self._workers:
             remedy = "Setting `workers` to 2 or more"
         elif self._is_stream:
             remedy = "A faster stream"
@@ -98,14 +112,30 @@ class DataMonitor:
             new = fields.get(name)
             if _form(old, widths) == _form(new, widths) or name.removesuffix("_mask") in self._reported:
                 continue
+            if self._is_batched and old and new and (old[0][1:], old[1]) == (new[0][1:], new[1]):
+                self._check_batch_size(len(batch.identity["index"]), step)
+                continue
             self._reported.add(name)
             repair = (
                 "Keep its shape and dtype the same in every batch, or list it in `ragged` to have it padded."
             )
-            if widths and old and new and new[0][1:2] > (max(widths),):
+            if self._is_batched:
+                repair = "Pad the batches to a few fixed shapes, since each new shape is compiled."
+            elif widths and old and new and new[0][1:2] > (max(widths),):
                 repair = "Set `buckets` to a list of padded lengths that covers this length."
             change = f"the field {name!r} is {_outline(new)}, but was {_outline(old)} in earlier batches"
             self._display.warn(f"Recompiling at step {step + 1:,}: {change}. {repair}")
+
+    def _check_batch_size(self, rows: int, step: int) -> None:
+        """A short last batch is usual, and is compiled only once."""
+        if rows in self._other_sizes:
+            return
+        self._other_sizes.add(rows)
+        if len(self._other_sizes) == _SIZES_TO_WARN_AT:
+            self._display.warn(
+                f"Recompiling at step {step + 1:,}: the batches have many different sizes, and each is "
+                "compiled. Give them the same number of examples."
+            )
 
 
 def _form(field: Field | None, widths: set[int]) -> Field | None:

@@ -66,7 +66,7 @@ def _identity(source: Source) -> dict[str, object]:
 
 def _describe_evaluation(task: EvalTask) -> dict[str, object]:
     batches = task.settings.max_batches
-    if task.source.size:
+    if task.source.size and task.batch_size:
         batches = count_batches(task.source.size, task.batch_size, batches)
     ema = task.settings.ema or None
     return {"every": f"{task.every} steps", "batch_size": task.batch_size, "batches": batches, "ema": ema}
@@ -81,7 +81,7 @@ def _sample_schedule(train_step: TrainStep, plan: Plan) -> dict[str, float] | No
     while step < plan.total_steps:
         steps.append(step)
         step += 1 + step // 10
-    rates = train_step.learning_rates(steps, plan.batch_size)
+    rates = train_step.learning_rates(steps, max(plan.data.batch_sizes, default=1))
     return {str(step): float(f"{rate:.5g}") for step, rate in rates.items()}
 
 

@@ -1,6 +1,7 @@
 """What can be asked of the current weights, by a trainer's owner and by a callback alike."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,16 +10,27 @@ import numpy as np
 from onward.adapters.base import Mode
 from onward.data.eval_loader import EvalLoader
 from onward.data.load import open_source
-from onward.data.sources import ID
+from onward.data.pipeline import Batch
+from onward.data.sources import ID, Source
 from onward.engine.evaluation import concatenate
-from onward.engine.loss import Context
+from onward.engine.loss import Context, Measurement
 from onward.engine.state import Purpose, TrainState, derive_key
 from onward.errors import UsageError
 from onward.metrics import Totals
+from onward.train.bad_labels import LabelError
+from onward.train.batch_checks import Call, trace, whole_outputs
 from onward.train.core import TrainerCore
 from onward.train.settings import Batching
 from onward.utils.images import Images
+from onward.utils.integers import overflowing
 from onward.utils.trees import PyTree
+
+
+class _Default(int):
+    """A default that can be told from the same number given by the caller."""
+
+
+DEFAULT_BATCH_SIZE = _Default(256)
 
 
 class Inference:
@@ -48,7 +60,12 @@ class Inference:
         return self._copy_model(ema=True)
 
     def evaluate(
-        self, data: object, batch_size: int = 256, *, context: PyTree = None, ema: bool = False
+        self,
+        data: object,
+        batch_size: int | None = DEFAULT_BATCH_SIZE,
+        *,
+        context: PyTree = None,
+        ema: bool = False,
     ) -> dict[str, Any]:
         """Computes the loss and its metrics over every example of a dataset, in evaluation mode.
 
@@ -60,7 +77,8 @@ class Inference:
         Args:
             data: The dataset, in any form that `Trainer.fit` accepts. It is read and preprocessed in the
                 same way as the training data.
-            batch_size: The number of examples in each batch. It doesn't affect the result.
+            batch_size: The number of examples in each batch. It doesn't affect the result. Pass `None` if
+                the data is already batched. A `DataLoader` needs no batch size.
             context: Overrides the trainer's context, for this call only.
             ema: Whether to use the EMA (exponential moving average) of the weights.
 
@@ -69,13 +87,19 @@ class Inference:
             returns an array.
 
         Raises:
-            UsageError: The data can't be read, or `ema` is set and the trainer keeps no EMA.
+            UsageError: The data can't be read, a label is no class, or `ema` is set and the trainer keeps
+                no EMA.
         """
         loader = make_eval_loader(self._core, data, batch_size)
         return evaluate(self._core, loader, context=context, ema=ema).metrics
 
     def evaluate_examples(
-        self, data: object, batch_size: int = 256, *, context: PyTree = None, ema: bool = False
+        self,
+        data: object,
+        batch_size: int | None = DEFAULT_BATCH_SIZE,
+        *,
+        context: PyTree = None,
+        ema: bool = False,
     ) -> dict[str, np.ndarray]:
         """Computes the loss and metrics of each individual example in a dataset.
 
@@ -88,7 +112,7 @@ class Inference:
 
         Args:
             data: The dataset, in any form that `Trainer.fit` accepts.
-            batch_size: The number of examples in each batch.
+            batch_size: The number of examples in each batch, or `None` if the data is already batched.
             context: Overrides the trainer's context, for this call only.
             ema: Whether to use the EMA (exponential moving average) of the weights.
 
@@ -100,13 +124,14 @@ class Inference:
             UsageError: The data can't be read, or the loss returns only scalars.
         """
         loader = make_eval_loader(self._core, data, batch_size)
+        self._warn_if_shuffled(loader)
         return evaluate(self._core, loader, context=context, ema=ema, by_example=True).examples
 
     def predict(
         self,
         data: object,
         fn: Callable[..., Any] | None = None,
-        batch_size: int = 256,
+        batch_size: int | None = DEFAULT_BATCH_SIZE,
         *,
         context: PyTree = None,
         ema: bool = False,
@@ -122,7 +147,7 @@ class Inference:
             data: The dataset, in any form that `Trainer.fit` accepts. It needs no labels.
             fn: A function of `(model, batch)` that returns an array or a pytree of arrays. It can have the
                 same optional parameters as a loss. The default is `model(batch["x"])`.
-            batch_size: The number of examples in each batch.
+            batch_size: The number of examples in each batch, or `None` if the data is already batched.
             context: Overrides the trainer's context, for this call only.
             ema: Whether to use the EMA (exponential moving average) of the weights.
 
@@ -134,8 +159,16 @@ class Inference:
             UsageError: The data can't be read, or `fn` doesn't return one row per example.
         """
         loader = make_eval_loader(self._core, data, batch_size, labelled=False)
+        self._warn_if_shuffled(loader)
         outputs, _ = predict(self._core, loader, fn, context=context, ema=ema)
         return outputs
+
+    def _warn_if_shuffled(self, loader: EvalLoader) -> None:
+        if loader.is_shuffled:
+            self._core.warn(
+                "The DataLoader shuffles its examples, so the results aren't in the order of its dataset. "
+                "Create it with shuffle=False."
+            )
 
     def _copy_model(self, ema: bool) -> Any:
         core = self._core
@@ -145,19 +178,30 @@ class Inference:
 
 
 def make_eval_loader(
-    core: TrainerCore, data: object, batch_size: int, labelled: bool = True, limit: int | None = None
+    core: TrainerCore, data: object, batch_size: int | None, labelled: bool = True, limit: int | None = None
 ) -> EvalLoader:
     """Reads `data` the way the trainer read its training data."""
-    batch_size = Batching.parse({"batch_size": batch_size}).batch_size
     source = open_source(data, "data")
+    if batch_size is DEFAULT_BATCH_SIZE and source.is_batched:
+        batch_size = None
+    batch_size = Batching.parse({"batch_size": batch_size}).batch_size
     seed = core.state.seed
     return EvalLoader(source, batch_size, core.schema, core.stages, seed, core.placement, labelled, limit)
+
+
+def eval_batch_size(source: Source, own: int | None, training: int | None) -> int | None:
+    """The batch size for one of a run's datasets, given its `own` setting and that of the training data."""
+    if own or source.is_batched:
+        return own
+    if training is None and not source.may_hold_batches:
+        return int(DEFAULT_BATCH_SIZE)
+    return training
 
 
 def state_to_evaluate(core: TrainerCore, ema: bool) -> TrainState:
     """The state, with either the weights or their moving average."""
     if not ema:
-        return core.state
+        return core.state.for_evaluation()
     if core.train_step.objective.settings.ema is None:
         raise UsageError(
             "the trainer keeps no EMA (exponential moving average) of the weights. Train with the ema "
@@ -187,16 +231,33 @@ def predict(
     ema: bool,
 ) -> tuple[PyTree, list[np.ndarray]]:
     """The outputs, and each batch's ids if the data has any."""
+    state = state_to_evaluate(core, ema)
+    placed_context = place_context(core, context)
+    predictor = core.placement.within(core.evaluator.predictor(function))
     ids = []
+    too_large: list[tuple[int, dict[int, np.ndarray]]] = []  # A batch's first row, and its `whole_outputs`.
+
+    def outputs_of(state: TrainState, fields: PyTree, context: Context | None) -> PyTree:
+        return predictor(state, fields, context, 0)
 
     def batches() -> Iterator[PyTree]:
+        traced = None
+        rows = 0
         for batch in loader:
             if ID in batch.identity:
                 ids.append(batch.identity[ID])
+            if overflowing(batch.ranges):
+                traced = traced or trace(outputs_of, state, batch.fields, placed_context)
+                too_large.append((rows, whole_outputs(traced, batch)))
+            rows += len(batch.identity["index"])
             yield batch.fields
 
-    state = state_to_evaluate(core, ema)
-    return core.evaluator.predict(state, batches(), place_context(core, context), function), ids
+    outputs, structure = jax.tree.flatten(core.evaluator.predict(state, batches(), placed_context, function))
+    for first_row, columns in too_large:
+        for place, column in columns.items():
+            outputs[place] = outputs[place].astype(column.dtype, copy=False)
+            outputs[place][first_row:][tuple(map(slice, column.shape))] = column
+    return jax.tree.unflatten(structure, outputs), ids
 
 
 class Evaluated(NamedTuple):
@@ -217,19 +278,19 @@ def evaluate(
     """The loss over all the loader's batches. `before_batch` is told how many of them have been read."""
     identities = []
 
-    def batches() -> Iterator[PyTree]:
+    def batches() -> Iterator[Batch]:
         before_batch(0)
         for index, batch in enumerate(loader, start=1):
             if by_example:
                 identities.append(batch.identity)
-            yield batch.fields
+            yield batch
             before_batch(index)
 
     totals = Totals()
     images: dict[str, Images] = {}
     values = []
     state = state_to_evaluate(core, ema)
-    for measured in core.evaluator.evaluate(state, batches(), place_context(core, context)):
+    for measured in measure(core, state, batches(), place_context(core, context), loader.source.key):
         images = images or measured.images
         totals.add(measured.tallies)
         if by_example:
@@ -241,6 +302,31 @@ def evaluate(
     columns = concatenate({name: batch[name] for name in common} for batch in values)
     identity = {name: np.concatenate([each[name] for each in identities]) for name in identities[0]}
     return Evaluated(totals.results(), example_table(identity, columns), images)
+
+
+def measure(
+    core: TrainerCore, state: TrainState, batches: Iterable[Batch], context: Context | None, key: str
+) -> Iterator[Measurement]:
+    """What the loss comes to on each batch. A label that is no class is blamed on the dataset `key`."""
+    call = Call(state, context, False, lambda fields: core.evaluator.trace(state, fields, context))
+    unmeasured: deque[Batch] = deque()
+
+    def checked() -> Iterator[PyTree]:
+        for batch in batches:
+            core.checks.check(call, batch)
+            unmeasured.append(batch)
+            yield batch.fields
+
+    is_explained = False
+    try:
+        for measured in core.evaluator.evaluate(state, checked(), context):
+            batch = unmeasured.popleft()
+            if not is_explained and np.isnan(np.asarray(measured.tallies["loss"])).any():
+                core.checks.explain_nan(call, batch)
+                is_explained = True  # It has another cause, which the later batches are likely to share.
+            yield measured
+    except LabelError as error:
+        raise LabelError(error.problem, key) from None
 
 
 def example_table(identity: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -62,12 +62,16 @@ class Monitor:
         trained = sum(array.size for array in core.state.params.values())
         frozen = sum(array.size for array in core.state.frozen.values())
         facts["parameters"] = f"{trained:,} trainable, {frozen:,} frozen" if frozen else f"{trained:,}"
-        facts["data"] = f"a stream, in batches of {plan.batch_size:,}"
-        facts["duration"] = f"{plan.total_steps:,} steps"
         size = plan.data.source.size
-        if size:
-            batches = f"{size:,} examples in batches of {plan.batch_size:,}"
-            facts["data"] = f"{batches}: {plan.steps_per_epoch:,} steps per epoch"
+        if plan.batch_size is None:
+            facts["data"] = "already batched"
+        elif size:
+            facts["data"] = f"{size:,} examples in batches of {plan.batch_size:,}"
+        else:
+            facts["data"] = f"a stream, in batches of {plan.batch_size:,}"
+        facts["duration"] = f"{plan.total_steps:,} steps"
+        if plan.data.steps_per_epoch:
+            facts["data"] += f": {plan.steps_per_epoch:,} steps per epoch"
             facts["duration"] += f", {format_value(plan.total_steps / plan.steps_per_epoch)} epochs"
         if core.schema and core.schema.padding:
             widths = core.schema.padding.widths
@@ -102,7 +106,7 @@ class Monitor:
         """The `perf/` part of a log row, for the training since the last one."""
         row = {"perf/seconds": round(progress.seconds, 3)}
         if self._steps and self._seconds:
-            self._examples_per_second = round(self._steps * self._plan.batch_size / self._seconds, 1)
+            self._examples_per_second = round(self._steps * self.data.examples_per_step / self._seconds, 1)
             row["perf/examples_per_second"] = self._examples_per_second
         self._steps = 0
         self._seconds = 0.0
@@ -160,7 +164,7 @@ class Monitor:
         seconds_left = None
         if progress.step > self._first_step:
             seconds_per_step = (time.monotonic() - self._began) / (progress.step - self._first_step)
-            speed = speed or plan.batch_size / seconds_per_step
+            speed = speed or self.data.examples_per_step / seconds_per_step
             if not progress.stop_reason:
                 seconds_left = seconds_per_step * (plan.total_steps - progress.step)
         return Reading(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.checkpoint.progress import Progress
+from onward.data.batches import holds_batches_of, with_batch_size
 from onward.data.load import open_source
 from onward.data.loader import TrainingData
 from onward.data.streams import Stream
@@ -12,6 +13,7 @@ from onward.duration import Horizon, Span
 from onward.engine.state import MAX_STEPS
 from onward.errors import UsageError, brief
 from onward.train.callbacks import Callback
+from onward.train.inference import eval_batch_size
 from onward.train.settings import EACH_EPOCH, CallbackSettings, EvalSettings, FitSettings
 from onward.train.tasks import CallbackTask, EvalTask, make_tasks
 from onward.utils.signatures import requested
@@ -33,7 +35,8 @@ class EvalSet:
         data: The dataset, in any form that `fit` accepts.
         every: How often to evaluate, such as `"500 steps"`. The dataset is always evaluated at the end of the
             run.
-        batch_size: The number of examples in each batch. The default is the training batch size.
+        batch_size: The number of examples in each batch. The default is the training batch size. If that is
+            `None`, a list or an iterable is taken to hold batches too. A `DataLoader` needs no batch size.
         max_batches: Limits evaluation to this many batches from the start of the dataset.
         ema: Whether to evaluate with the EMA (exponential moving average) of the weights.
     """
@@ -73,17 +76,17 @@ class Plan:
         self.data = data
         self.settings = settings
         self.batch_size = data.settings.batch_size
-        size = data.source.size
-        if size is None and settings.duration.word == "epoch":
+        epoch = data.steps_per_epoch
+        if epoch is None and settings.duration.word == "epoch":
             problem = f"{data.source.label} is a stream, which has no length and so no epochs."
             raise UsageError(f"{problem} Give the duration in steps, for example '10000 steps'.", "duration")
-        self.steps_per_epoch = size // self.batch_size if size else STREAM_EPOCH
+        self.steps_per_epoch = epoch or STREAM_EPOCH
         self.total_steps = self._steps(settings.duration)
         if self.total_steps > MAX_STEPS:
             raise UsageError(
                 f"{settings.duration} is too long. The limit is {MAX_STEPS:,} steps.", "duration"
             )
-        self.horizon = Horizon(self.steps_per_epoch if size else None, self.total_steps)
+        self.horizon = Horizon(epoch, self.total_steps)
 
         log = settings.log
         usual_log = max(1, min(50, self.steps_per_epoch, self.total_steps // 10))
@@ -141,13 +144,19 @@ class Plan:
             if hasattr(given, "__array__") and set(eval_sets) >= {"x", "y"}:
                 raise UsageError(f"{name!r} looks like a field of a dataset, not a dataset. {repair}", "eval")
             options = dict(vars(given if isinstance(given, EvalSet) else EvalSet(given)))
-            source = open_source(options.pop("data"), f"eval.{name}")
+            given_data = options.pop("data")
+            source = open_source(given_data, f"eval.{name}")
             settings = EvalSettings.parse(options, key=f"eval.{name}")
             if isinstance(source, Stream) and source.is_one_shot:
                 problem = "is an iterator, which could be evaluated only once."
                 raise source.error(f"{problem} Give a list, or a function that makes the iterator.")
             every = self._steps(settings.every)
-            batch_size = settings.batch_size or self.batch_size
+            batch_size = eval_batch_size(source, settings.batch_size, self.batch_size)
+            # A config's data comes as a `Source`, and is evaluated later without the training data at hand.
+            is_list = isinstance(given_data, list)
+            if is_list and settings.batch_size is None and holds_batches_of(source, self.data.source):
+                batch_size = None
+            source = with_batch_size(source, batch_size, f"eval.{name}.batch_size")
             tasks.append(EvalTask(name, every, source, batch_size, settings, self.settings.log.examples))
         return tasks
 

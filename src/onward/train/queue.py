@@ -116,6 +116,7 @@ class StepQueue:
         self._chunking = chunking
         self._progress = progress
         self._controls = controls
+        self._skips = bool(np.asarray(controls["skips_allowed"]))
         self._keeps_examples = keeps_examples
         self._first_step = progress.step
         self._began = self._gathering_since = time.monotonic()
@@ -146,6 +147,7 @@ class StepQueue:
     def submit(self, batch: Batch) -> None:
         """Queues the batch's update, or those of its several steps."""
         chunking = self._chunking
+        self._core.checks.check(self._core.loss_call(chunking.is_on), batch, self._skips)
         first = batch.part(0).fields
         form = _form_of(first)
         if form != chunking.latest_form:

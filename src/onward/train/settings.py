@@ -20,7 +20,9 @@ class EvalSettings(Settings):
         "of the run.",
     )
     batch_size: Count | None = Field(
-        None, description="The batch size for evaluation. Defaults to the training batch size."
+        None,
+        description="The batch size for evaluation. Defaults to the training batch size. If the training "
+        "data is already batched, files and arrays are evaluated in batches of 256.",
     )
     max_batches: Count | None = Field(
         None,
@@ -104,4 +106,4 @@ class RunSettings(TrainerSettings, FitSettings):
 
 
 class Batching(Settings):
-    batch_size: Count
+    batch_size: Count | None

@@ -21,7 +21,7 @@ from onward.optim.schedules import check_rate
 from onward.runs.run import Run
 from onward.train.callbacks import RunView, call
 from onward.train.core import TrainerCore
-from onward.train.inference import evaluate, make_eval_loader, state_to_evaluate
+from onward.train.inference import evaluate, make_eval_loader, measure, state_to_evaluate
 from onward.train.settings import EarlyStopping, EvalSettings, FitSettings
 from onward.train.signals import Signals
 from onward.utils.images import Images
@@ -156,7 +156,7 @@ class EvalTask(Task):
         set_name: str,
         every: int,
         source: Source,
-        batch_size: int,
+        batch_size: int | None,
         settings: EvalSettings,
         by_example: bool,
     ) -> None:
@@ -193,8 +193,7 @@ class EvalTask(Task):
         totals = Totals()
         try:
             with self._loader.compared_with(spec):
-                batches = (batch.fields for batch in self._loader.ends())
-                for measured in core.evaluator.evaluate(state, batches, core.context):
+                for measured in measure(core, state, self._loader.ends(), core.context, self.source.key):
                     totals.add(measured.tallies)
             return list(totals.numbers(f"{self.set_name}/"))
         except Exception as error:

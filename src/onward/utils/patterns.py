@@ -1,6 +1,6 @@
 """Globs over `/`-joined paths: how settings name weights and submodules."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Annotated
 
@@ -10,6 +10,7 @@ from onward.errors import UsageError, listing, nearest
 from onward.settings import as_list
 
 Patterns = Annotated[list[str], pydantic.BeforeValidator(as_list)]
+Aliases = Mapping[str, str]  # For each further path to a tied array or a shared module, the name it goes by.
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -20,7 +21,21 @@ def matches(pattern: str, name: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.rstrip('/')}/*")
 
 
-def select(patterns: Iterable[str], names: Collection[str], key: str, kind: str = "weight") -> set[str]:
+def matching(pattern: str, names: Collection[str], aliases: Aliases | None = None) -> set[str]:
+    """Returns the names that a glob matches, directly or by one of their aliases."""
+    found = {name for name in names if matches(pattern, name)}
+    return found | {
+        name for alias, name in (aliases or {}).items() if name in names and matches(pattern, alias)
+    }
+
+
+def select(
+    patterns: Iterable[str],
+    names: Collection[str],
+    key: str,
+    kind: str = "weight",
+    aliases: Aliases | None = None,
+) -> set[str]:
     """Returns the names that any of the patterns matches.
 
     Args:
@@ -28,13 +43,14 @@ def select(patterns: Iterable[str], names: Collection[str], key: str, kind: str 
         names: The names to choose from.
         key: The setting that the patterns come from, for the error message.
         kind: What the names stand for, for the error message.
+        aliases: The further names of what is tied.
 
     Raises:
         UsageError: If a pattern matches no name.
     """
     selected = set()
     for pattern in patterns:
-        found = {name for name in names if matches(pattern, name)}
+        found = matching(pattern, names, aliases)
         if not found:
             raise no_match(pattern, names, key, kind)
         selected |= found

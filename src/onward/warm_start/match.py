@@ -3,12 +3,12 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onward.errors import UsageError, listing
-from onward.utils.patterns import no_match, select
+from onward.utils.patterns import Aliases, no_match, select
 from onward.utils.trees import is_floating
 from onward.warm_start.settings import WarmStart
 from onward.warm_start.sources import read_source
@@ -53,55 +53,92 @@ class LoadReport:
         return "\n".join(lines)
 
 
-def match_weights(settings: WarmStart, model: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], LoadReport]:
+class Match(NamedTuple):
+    """What a warm start comes to."""
+
+    weights: dict[str, np.ndarray]  # The source's arrays, under the model's names and in its dtypes.
+    report: LoadReport
+    warnings: list[str]
+
+
+def match_weights(settings: WarmStart, model: Mapping[str, Any], aliases: Aliases) -> Match:
     """Reads a warm start's source, and fits its arrays to a model.
 
     Args:
         settings: Where the source is, and how its names are read.
         model: The model's arrays by name.
-
-    Returns:
-        The source's arrays under the model's names and in its dtypes, and the report.
+        aliases: The further names of the model's tied arrays.
 
     Raises:
         UsageError: If the source can't be read, no name fits, or a pair differs in shape or kind of number.
     """
     source = read_source(settings)
-    skipped = select(settings.skip, model, "warm_start.skip")
+    skipped = select(settings.skip, model, "warm_start.skip", aliases=aliases)
     is_torch = settings.layout == "torch"
-    origins = _pair_names(_renamed(source, settings.rename or {}), model, skipped, is_torch)
-    arrays = {name: source[origin] for name, origin in origins.items()}
-    if is_torch:
-        for name, origin in origins.items():
-            arrays[name] = _from_torch_layout(arrays[name], origin, name, model[name].shape)
+    own_names = {name: name for name in model} | dict(aliases)
+    wanted = {path for path, name in own_names.items() if name not in skipped}
+    paths = _renamed(source, settings.rename or {})
+    origins = _pair_names(paths, own_names, wanted, is_torch)
+
+    arrays: dict[str, np.ndarray] = {}
+    used = set()
+    discarded = set()
+    warnings = []
+    for path in filter(origins.__contains__, own_names):  # A tied array's own name comes first.
+        name = own_names[path]
+        origin = origins[path]
+        array = source[origin]
+        if is_torch:
+            array = _from_torch_layout(array, origin, path, model[name].shape)
+        if name in skipped:
+            if array.shape == model[name].shape:
+                discarded.add(name)
+        elif name not in arrays or np.array_equal(array, arrays[name]):
+            arrays[name] = array
+            used.add(origin)
+        else:
+            warnings.append(
+                f"Warm start: the model ties {path} to {name}, but the source has different values for them. "
+                f"The source's {origin!r} was not loaded."
+            )
     _check_forms(arrays, model)
+    if discarded:
+        warnings.append(
+            f"Warm start: `skip` leaves these arrays untrained, although the source has them in the same "
+            f"shape: {listing(sorted(discarded), 20)}. To load them, remove them from `skip`. If a config "
+            "inherits that setting, write `skip: []` in its `warm_start`."
+        )
     report = LoadReport(
         loaded=sorted(arrays),
         missing=sorted(model.keys() - arrays.keys() - skipped),
         skipped=sorted(skipped),
-        unused=sorted(source.keys() - origins.values()),
+        unused=sorted(source.keys() - used),
     )
-    return {name: array.astype(model[name].dtype, copy=False) for name, array in arrays.items()}, report
+    weights = {name: array.astype(model[name].dtype, copy=False) for name, array in arrays.items()}
+    return Match(weights, report, warnings)
 
 
 def _pair_names(
-    paths: Mapping[str, str], names: Collection[str], skipped: Collection[str], is_torch: bool
+    paths: Mapping[str, str], names: Collection[str], wanted: Collection[str], is_torch: bool
 ) -> dict[str, str]:
-    """Maps the model's `names` to the source's. `paths` has the source's names and what they became."""
+    """Maps the model's `names` to the source's. `paths` has the source's names and what they became.
+
+    Only the `wanted` names, which aren't skipped, can raise an error.
+    """
     names_by_path = {_as_path(name): name for name in names}
     origins: dict[str, str] = {}
     for origin, path in paths.items():
         candidates = _torch_translations(path) if is_torch else [path]
         name = next((names_by_path[each] for each in candidates if each in names_by_path), None)
-        if name in origins:
+        if name in origins and name in wanted:
             raise UsageError(
                 f"{origins[name]!r} and {origin!r} would both be loaded into {name!r}. "
                 "Add a rule that gives one of them a different name.",
                 "warm_start.rename",
             )
-        if name is not None and name not in skipped:
+        if name is not None:
             origins[name] = origin
-    if not origins:
+    if origins.keys().isdisjoint(wanted):
         hint = "" if is_torch else ", and set `layout: torch` if the weights come from PyTorch"
         raise UsageError(
             "no name in the source matches a name in the model. "
