@@ -241,3 +241,15 @@ def test_a_run_answers_raw_rows_with_class_names_from_what_its_training_rows_tau
     assert "'owel' on line 3 of other.csv" in refusal and "Did you mean 'owl'" in refusal
     Path("new.csv").write_text("town\na\n")
     assert "no column 'mass'" in onward_cli("predict", "run", "new.csv", "--out", "out.csv", code=2).err
+
+
+def test_a_new_category_is_pointed_out_once_from_python(tmp_path, capsys):
+    (tmp_path / "train.csv").write_text("town,price\n" + "Ayr,1\nEly,2\n" * 4)
+    (tmp_path / "new.csv").write_text("town\nRye\n")
+    trainer = onward.Trainer(
+        {"w": np.zeros(2)}, lambda model, batch: batch["x"] @ model["w"], onward.optimizer("sgd")
+    )
+    trainer.fit(onward.load_data(tmp_path / "train.csv", target="price"), batch_size=4, duration=1, verbose=0)
+    for _ in range(2):
+        assert trainer.predict(tmp_path / "new.csv", lambda model, batch: batch["x"]).tolist() == [[0, 0]]
+    assert capsys.readouterr().err.count("'Rye'") == 1

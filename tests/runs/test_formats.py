@@ -37,15 +37,31 @@ def test_a_released_format_opens_and_resumes(version, onward_cli, tmp_path):
     assert [step for step, _ in tensorboard_scalars(run)["val/loss"]] == steps_with(expected, "val/loss")
 
 
-@pytest.mark.parametrize("kind", ["table", "stream", "ragged"])
+@pytest.mark.parametrize("kind", ["2-table", "2-stream", "2-ragged", "3-table"])
 def test_a_released_run_goes_on_with_what_it_learnt_from_its_data(kind, onward_cli, tmp_path):
     """The table's run has used up some patience, and the stream's has a loss scale."""
-    fixture = shutil.copytree(ROOT / f"tests/fixtures/format-2-{kind}", tmp_path / kind)
+    fixture = shutil.copytree(ROOT / f"tests/fixtures/format-{kind}", tmp_path / kind)
     expected = [json.loads(line) for line in (fixture / "left-alone.jsonl").read_text().splitlines()]
     err = onward_cli("resume", fixture / "run").err
     assert "resuming from step 7" in err and "Changed from step" not in err
-    tolerance = 1e-2 if kind == "stream" else 1e-3  # It computes in float16.
+    tolerance = 1e-2 if kind == "2-stream" else 1e-3  # It computes in float16.
     assert logged(fixture / "run") == [pytest.approx(row, rel=tolerance) for row in expected]
+
+
+def test_a_run_of_format_2_still_notices_edited_data(onward_cli, tmp_path):
+    fixture = shutil.copytree(ROOT / "tests/fixtures/format-2-table", tmp_path / "table")
+    table = fixture / "project/items.csv"
+    table.write_text(table.read_text().replace("blue", "red", 1))
+    assert "the dataset's content has changed" in onward_cli("resume", fixture / "run", code=2).err
+
+
+def test_a_run_of_format_2_goes_on_with_a_row_that_is_skipped_today(onward_cli, tmp_path):
+    """Its table ends in a row of totals, which that format took for an example."""
+    fixture = shutil.copytree(ROOT / "tests/fixtures/format-2-footer", tmp_path / "footer")
+    expected = [json.loads(line) for line in (fixture / "left-alone.jsonl").read_text().splitlines()]
+    assert "`footer: false`" in onward_cli("resume", fixture / "run", code=2).err
+    onward_cli("resume", fixture / "run", "data.train.footer=false")
+    assert logged(fixture / "run") == [pytest.approx(row, rel=1e-3) for row in expected]
 
 
 def test_a_released_table_is_read_as_it_was_in_training(onward_cli, tmp_path):

@@ -99,7 +99,7 @@ def inspect(
 
 
 def _format_inspection(found: dict[str, Any]) -> str:
-    source = f"{found['examples']:,} examples" if found["examples"] else "a stream"
+    source = f"{found['examples']:,} examples" if found["examples"] else "a stream or batched data"
     batches = _format_batches(found["batches"])
     sections = [f"The first batches of {found['total_steps']:,}, from {source}\n{batches}"]
     if found["pictures"]:

@@ -30,6 +30,11 @@ from onward.utils.files import (
     write_atomically,
 )
 
+_OTHER_ROWS = (
+    "If the data is unchanged, an earlier Onward read other rows from it. To read those rows again, set "
+    "`split: all`, `footer: false`, `quotes: true` or `missing` next to its path."
+)
+
 
 class Claim:
     """One start's hold on a run folder. In a group, only the leader acts on it.
@@ -235,6 +240,8 @@ class Claim:
             problem = (
                 f"{subject} was trained with different settings, and the change would affect its weights:"
             )
+            if old.format < 3 and "(examples)" in harmful:
+                harmful += f"\n{_OTHER_ROWS}"
             raise UsageError(f"{problem}{harmful}\n{self.ways_out(True, is_mirrored)}")
         return changes
 

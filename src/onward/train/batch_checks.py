@@ -113,7 +113,7 @@ class BatchChecks:
             for bad, message in self._bad_labels(call, batch, uses, loss_was_nan=False):
                 if bad.is_certain and not (skips and bad.makes_nan):
                     raise LabelError(message)
-                self._warn_once(bad.use.field, message)
+                self.warn_once(bad.use.field, message)
             self._tried |= untried
         self._labels[kind] = uses
 
@@ -122,7 +122,7 @@ class BatchChecks:
         try:
             self.check(call, batch)
         except (LabelError, IntegerOverflowError) as error:
-            self._warn_once(type(error).__name__, str(error))
+            self.warn_once(type(error).__name__, str(error))
 
     def explain_nan(self, call: Call, batch: Batch) -> None:
         """Raises a `LabelError` if a label is why this batch's loss was NaN."""
@@ -154,7 +154,7 @@ class BatchChecks:
             if find_broadcast(larger.graph, rows * _UNUSUAL_FACTOR) is None:
                 return
         location = found.result.location.rpartition("/")[2]
-        self._warn_once(
+        self.warn_once(
             "broadcast",
             f"The loss broadcasts an array of shape {found.column} against one of shape ({rows},), at "
             f"{location}. The result has shape {found.result.shape}, so every example is compared with "
@@ -233,7 +233,8 @@ class BatchChecks:
         measured = self._measure(training, state.replace(params=params), fields, context)
         return ratio(measured.tallies["loss"])
 
-    def _warn_once(self, subject: Hashable, message: str) -> None:
+    def warn_once(self, subject: Hashable, message: str) -> None:
+        """Shows a warning, unless there has been one about this subject."""
         if subject not in self._warned:
             self._warned.add(subject)
             self._warn(message)

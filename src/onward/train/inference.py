@@ -90,7 +90,7 @@ class Inference:
             UsageError: The data can't be read, a label is no class, or `ema` is set and the trainer keeps
                 no EMA.
         """
-        loader = make_eval_loader(self._core, data, batch_size)
+        loader = self._open(data, batch_size)
         return evaluate(self._core, loader, context=context, ema=ema).metrics
 
     def evaluate_examples(
@@ -123,7 +123,7 @@ class Inference:
         Raises:
             UsageError: The data can't be read, or the loss returns only scalars.
         """
-        loader = make_eval_loader(self._core, data, batch_size)
+        loader = self._open(data, batch_size)
         self._warn_if_shuffled(loader)
         return evaluate(self._core, loader, context=context, ema=ema, by_example=True).examples
 
@@ -158,10 +158,17 @@ class Inference:
         Raises:
             UsageError: The data can't be read, or `fn` doesn't return one row per example.
         """
-        loader = make_eval_loader(self._core, data, batch_size, labelled=False)
+        loader = self._open(data, batch_size, labelled=False)
         self._warn_if_shuffled(loader)
         outputs, _ = predict(self._core, loader, fn, context=context, ema=ema)
         return outputs
+
+    def _open(self, data: object, batch_size: int | None, labelled: bool = True) -> EvalLoader:
+        """Opens the data, and says once what reading it skipped or filled in."""
+        loader = make_eval_loader(self._core, data, batch_size, labelled)
+        for note in loader.source.notes:
+            self._core.checks.warn_once(note, f"{loader.source.label}: {note}.")
+        return loader
 
     def _warn_if_shuffled(self, loader: EvalLoader) -> None:
         if loader.is_shuffled:
