@@ -9,7 +9,8 @@ INSTALL = $(BIN)/uv pip install --quiet $(BYTECODE)
 
 # The tests whose outcome depends on JAX's version.
 JAX_TESTS := $(addprefix tests/, adapters cpu crash engine losses optim test_metrics.py test_trainer.py \
-	cli/test_export.py cluster/test_joining.py runs/test_formats.py train/test_chunking.py train/test_profiling.py)
+	cli/test_export.py cluster/test_joining.py runs/test_formats.py train/test_chunking.py train/test_profiling.py \
+	train/test_batch_checks.py)
 
 .PHONY: demo test test-jax test-all lint soak bench docs docs-serve docs-images site
 
