@@ -99,6 +99,7 @@ def _signature(name: str, function: Callable[..., Any]) -> str:
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in arguments:
             arguments.append("*")
         arguments.append(str(parameter.replace(annotation=parameter.empty)))
+    arguments = [argument.replace("'", '"') for argument in arguments]  # As the formatter writes them.
     call = f"{name}({', '.join(arguments)})"
     if len(call) > _LONGEST_SIGNATURE:
         lines = [f"    {argument}," for argument in arguments]

@@ -210,7 +210,7 @@ def test_any_text_comes_back_from_what_is_dumped():
 
 
 @pytest.mark.parametrize(
-    "text", ["${seed}", "run-${oc.env:USER}", '"${data.dir}/train.npz"', "[1, '${seed}']"]
+    "text", ["${seed}", "run-${oc.env:USER}", '"${data.dir}/train.npz"', "[1, '${seed}']", "{'${seed}': 1}"]
 )
 def test_an_interpolation_is_refused_with_its_place(text):
     config = CONFIG.replace(

@@ -284,3 +284,10 @@ def test_the_checksum_covers_the_masks_and_not_the_place():
     save(Path("moved/masks/a.png"), 1 - PIXELS[0] % 2)
     after = onward.load_data("moved")
     assert after.checksum() != recorded[0] and after.format_2_checksum() == recorded[1]
+
+
+@pytest.mark.parametrize("names", [["features", "train_mask", "test_mask"], ["inputs", "std_dev", "pred"]])
+def test_fields_that_are_named_like_splits_stay_fields(names, tmp_path):
+    for name in names:
+        np.save(tmp_path / f"{name}.npy", np.zeros(6))
+    assert set(onward.load_data(tmp_path)[0]) == set(names)

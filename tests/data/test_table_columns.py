@@ -261,3 +261,10 @@ def test_the_checksum_follows_the_content_and_not_the_spelling():
         {"c": [2**60 + 1, 1, 2]},
     ]
     assert all(table(columns | edit).checksum() != checksum for edit in edits)
+
+
+@pytest.mark.parametrize("cells", [["1.2.10", "1.3.11", "2.1.12"], ["2009-10", "2010-11", "2011-12"]])
+def test_dates_that_may_be_versions_or_seasons_are_pointed_out(cells, tmp_path):
+    (tmp_path / "t.csv").write_text("when,y\n" + "".join(f"{cell},1\n" for cell in cells * 3))
+    table = onward.load_data(tmp_path / "t.csv", target="y")
+    assert any("when is read as dates" in note for note in table.encoded(table.own_encoding()).notes)

@@ -1,5 +1,6 @@
 """Data and code that are edited between two starts of a run."""
 
+import dataclasses
 import functools
 import importlib
 import json
@@ -8,12 +9,23 @@ import shutil
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import onward
 from onward.data import checksums
-from tests.support import blobs, contents, flip_a_byte, line_trainer, saved_steps
+from tests.support import (
+    ONWARD,
+    blobs,
+    contents,
+    finish,
+    flip_a_byte,
+    line_trainer,
+    logged,
+    saved_steps,
+    start,
+)
 
 CODE = """\
 import numpy as np
@@ -52,10 +64,10 @@ def job(tmp_path, monkeypatch):
 def assert_evaluated_as_in_training(onward_cli, run, steps, log=None):
     """The reference is the loss that training itself logged at each step."""
     lines = Path(log or run, "metrics.jsonl").read_text().splitlines()
-    logged = {row["step"]: row["val/loss"] for row in map(json.loads, lines) if "val/loss" in row}
+    losses = {row["step"]: row["val/loss"] for row in map(json.loads, lines) if "val/loss" in row}
     for step in steps:
         result = onward_cli("eval", run, "--checkpoint", step, "--json")
-        assert json.loads(result.out)["val/loss"] == pytest.approx(logged[step], rel=1e-5), step
+        assert json.loads(result.out)["val/loss"] == pytest.approx(losses[step], rel=1e-5), step
         assert "may be wrong" not in result.err
 
 
@@ -79,8 +91,7 @@ def test_each_checkpoint_is_evaluated_with_the_code_and_settings_that_made_it(on
     assert_evaluated_as_in_training(onward_cli, "mirror", [4, 8, 12], log="runs/job")
 
     watched = onward_cli("eval", "runs/job", "--watch", "--json").out.splitlines()
-    logged = [json.loads(line) for line in Path("runs/job/metrics.jsonl").read_text().splitlines()]
-    expected = [row["val/loss"] for row in logged if "val/loss" in row]
+    expected = [row["val/loss"] for row in logged("runs/job") if "val/loss" in row]
     assert [json.loads(line)["val/loss"] for line in watched] == pytest.approx(expected, rel=1e-5)
 
     onward_cli("resume", "runs/job", "--from", 4, "--out", "runs/fork", "duration=6")
@@ -114,6 +125,16 @@ def test_a_copy_that_was_replaced_is_not_trusted_in_silence(onward_cli, job):
     assert "the results may be wrong" in onward_cli("eval", "runs/job").err
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Row:
+    x: np.ndarray
+    y: int
+
+    def __getitem__(self, name):
+        return getattr(self, name)
+
+
 def as_npy(data, folder):
     folder.mkdir(exist_ok=True)
     for name, rows in data.items():
@@ -125,6 +146,7 @@ FORMS = {
     "arrays": lambda data, folder: data,
     "npy": as_npy,
     "list": lambda data, folder: [{"x": x, "y": int(y)} for x, y in zip(data["x"], data["y"], strict=True)],
+    "dataclasses": lambda data, folder: [Row(x, int(y)) for x, y in zip(data["x"], data["y"], strict=True)],
     "split": lambda data, folder: onward.split_data(data, 0.1)[0],
 }
 
@@ -144,6 +166,45 @@ def test_one_edited_label_is_noticed(form, tmp_path):
     with pytest.raises(onward.UsageError, match=r"data\.train.*the dataset's content has changed"):
         fit(3)
     assert contents(tmp_path / "run") == before
+
+
+@pytest.mark.slow
+def test_the_datasets_of_other_libraries_have_checksums_of_their_values():
+    torch = pytest.importorskip("torch")
+    datasets = pytest.importorskip("datasets")
+
+    def forms(label):
+        labels = [0, label, 0]
+        x = torch.ones(3, 2, dtype=torch.bfloat16, requires_grad=True)
+        columns = {"x": [[1.0], [2.0, 3.0], []], "y": labels, "file": [f"/{os.urandom(4).hex()}"] * 3}
+        hugging_face = datasets.Dataset.from_dict(columns).select([2, 1])
+        return [
+            torch.utils.data.TensorDataset(x, torch.tensor(labels)),
+            [{"x": row, "words": ["a", "b"], "y": y} for row, y in zip(x, labels, strict=True)],
+            hugging_face,
+            hugging_face.with_transform(lambda batch: 1 / 0),
+        ]
+
+    for first, again, edited in zip(forms(1), forms(1), forms(2), strict=True):
+        assert checksums.checksum_dataset(first) == checksums.checksum_dataset(again)
+        assert checksums.checksum_dataset(first) != checksums.checksum_dataset(edited)
+
+
+@pytest.mark.slow
+def test_a_package_on_pythons_own_path_is_evaluated_from_the_copy_or_warned_of(job, tmp_path_factory):
+    outside = tmp_path_factory.mktemp("outside")
+    (outside / "common.py").write_text("SCALE = 1\n")
+    Path("src/package").mkdir(parents=True)
+    Path("src/package/__init__.py").write_text("import common\n")
+    Path("src/package/model.py").write_text(CODE)
+    Path("job.yaml").write_text(CONFIG.replace("model.py", "package.model"))
+    variables = os.environ | {"PYTHONPATH": f"{Path.cwd() / 'src'}:{outside}", "PYTHONDONTWRITEBYTECODE": "1"}
+    finish(start(*ONWARD, "train", "job.yaml", env=variables))
+    Path("src/package/model.py").write_text(NEGATED)
+    (outside / "common.py").write_text("SCALE = 2\n")
+    out, err = finish(start(*ONWARD, "eval", "runs/job", "--json", env=variables))
+    assert json.loads(out)["val/loss"] == pytest.approx(logged("runs/job")[-1]["val/loss"])
+    assert "common.py has changed" in err
 
 
 def test_another_split_of_the_same_data_has_another_checksum():
@@ -173,10 +234,10 @@ def test_a_sample_of_large_data_is_spread_over_all_of_it(tmp_path, monkeypatch):
         return checksums.checksum_array(array), checksums.checksum_files({"data": tmp_path / "data"})
 
     original = of_both(np.zeros(10_000, np.uint8))
-    for start in range(0, 10_000, 250):
+    for first in range(0, 10_000, 250):
         array = np.zeros(10_000, np.uint8)
-        array[start : start + 250] = 1
-        assert not set(of_both(array)) & set(original), start
+        array[first : first + 250] = 1
+        assert not set(of_both(array)) & set(original), first
 
 
 def test_a_checksum_is_remembered_until_its_file_changes(tmp_path, monkeypatch):
@@ -241,6 +302,7 @@ from flax import nnx
 import edited_helpers
 
 NOISE = 1.0
+STD = np.array([2.0])
 
 
 class Block(nnx.Module):
@@ -260,6 +322,17 @@ def augment(batch, rng, shift):
     return batch | {"x": batch["x"] * NOISE + shift}
 
 
+class Dataset:
+    def __init__(self, data):
+        self.data = data
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return {"x": self.data["x"][index] / STD[0], "y": self.data["y"][index]}
+
+
 def unused():
     return "nothing"
 
@@ -267,13 +340,17 @@ def unused():
 def train(data, out):
     model = nnx.Sequential(nnx.Linear(4, 1, rngs=nnx.Rngs(0)), Block())
     trainer = onward.Trainer(model, loss, onward.optimizer("sgd"), preprocess=lambda batch: batch | {})
-    trainer.fit(data, batch_size=8, duration=1, out=out, transform=functools.partial(augment, shift=0))
+    transform = functools.partial(augment, shift=0)
+    trainer.fit(Dataset(data), batch_size=8, duration=1, out=out, transform=transform)
 """
 EDITS = {
     "forward": ("activate(model(x))", "activate(-model(x))"),
     "activate": ("return x\n", "return -x\n"),
     "augment": ("+ shift", "- shift"),
     "NOISE": ("NOISE = 1.0", "NOISE = 2.00"),
+    "STD": ("[2.0]", "[2.25]"),
+    "Dataset": ("/ STD[0]", "// STD[0]"),
+    "the arguments of transform": ("shift=0", "shift=0.5"),
     "Block": ("x + 0", "x + 0.5"),
     "<lambda>": ("batch | {})", "dict(batch))"),
     None: ('"nothing"', '"another thing"'),

@@ -87,3 +87,13 @@ def test_a_released_mirror_is_read_and_gone_on_from(onward_cli, tmp_path):
     assert "at step 6" in err
     expected = [json.loads(line) for line in (fixture / "left-alone.jsonl").read_text().splitlines()]
     assert logged(tmp_path / "run") == [pytest.approx(row, rel=1e-3) for row in expected]
+
+
+def test_a_score_of_format_2_on_replaced_data_stays_forgotten_after_a_kill(onward_cli, tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/format-2/run", tmp_path / "run")
+    shutil.copytree(run / "checkpoints", tmp_path / "before")
+    resume = ["resume", run, "data.eval.val.phase=2", "--accept-changes"]
+    assert "no longer counts" in onward_cli(*resume).err
+    shutil.rmtree(run / "checkpoints")  # As if that start had been killed before it saved anything.
+    (tmp_path / "before").rename(run / "checkpoints")
+    assert "no longer counts" in onward_cli(*resume).err

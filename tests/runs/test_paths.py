@@ -40,3 +40,11 @@ def test_arrays_that_an_earlier_release_saved_under_brackets_are_recovered(tmp_p
     assert {name: array.tolist() for name, array in read.items()} == {
         name: array.tolist() for name, array in arrays.items()
     }
+
+
+@pytest.mark.slow
+def test_a_mirror_with_brackets_works_on_another_file_system(tmp_path):
+    url = f"memory://{tmp_path.name} [v2]/run"
+    checkpoint = {"every": 1, "keep": 1, "mirror": url}
+    line_trainer().fit(blobs(), batch_size=8, duration=2, out=tmp_path, checkpoint=checkpoint, verbose=0)
+    assert onward.load_weights(url)["w"].tolist() == onward.load_weights(tmp_path)["w"].tolist()

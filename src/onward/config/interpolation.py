@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from onward.config.values import map_texts, texts
+from onward.config.values import children
 from onward.errors import UsageError
 
 REPAIR = (
@@ -30,9 +30,25 @@ def without_interpolation(values: object, key: str, base: Path, origin_of: Calla
     Raises:
         UsageError: A value has a `${...}` in it.
     """
-    for path, text in texts(values, (key,) if key else ()):
+    for path, text in _texts_and_keys(values, (key,) if key else ()):
         found = _INTERPOLATION.search(text)
         if found and not os.path.exists(base / text):
             name = ".".join(path)
-            raise UsageError(f"{origin_of(name)}: {name}: this value contains {found[0]}. {REPAIR}")
-    return map_texts(lambda _, text: text.replace("\\${", "${"), values)
+            raise UsageError(f"{origin_of(name)}: {name}: it contains {found[0]}. {REPAIR}")
+    return _unescaped(values)
+
+
+def _texts_and_keys(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+    if isinstance(value, str):
+        yield path, value
+    for name, item in children(value):
+        yield (*path, str(name)), str(name)
+        yield from _texts_and_keys(item, (*path, str(name)))
+
+
+def _unescaped(value: object) -> Any:
+    if isinstance(value, dict):
+        return type(value)({_unescaped(name): _unescaped(item) for name, item in value.items()})
+    if isinstance(value, list):
+        return list(map(_unescaped, value))
+    return value.replace("\\${", "${") if isinstance(value, str) else value

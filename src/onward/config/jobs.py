@@ -148,6 +148,13 @@ def job_from_run(run: RunFolder, overrides: Sequence[str], step: int | None = No
                 f"in {version.source}."
             )
             root = copy
+        outside = notes.get("outside", {})
+        moved_on = [path for path, known in outside.items() if _has_changed(Path(path), known)]
+        if moved_on:
+            warn(
+                f"{listing(moved_on)} has changed since the run was trained, so the results may be wrong. "
+                f"The run has no copy of code that lies outside {old_root}."
+            )
         lost = _lost_files(record, step, copy)
         if lost:
             warn(
@@ -168,6 +175,8 @@ def job_from_run(run: RunFolder, overrides: Sequence[str], step: int | None = No
     _open_to_a_new_data_dir(draft.values["data"], follow(notes["folder"]))
     draft.override(overrides)
     search = [root / folder for folder in notes["imports"]] or [root]
+    if root.is_relative_to(here):  # Python's own path, as of an editable install, leads to the originals.
+        search += [root / folder for folder in notes.get("loaded_from", ())]
     return Job(draft, draft.check(), Path(follow(notes["folder"])), find_sources(draft.values, search))
 
 
@@ -184,12 +193,15 @@ def _content(file: Path) -> bytes | None:
     return file.read_bytes() if file.is_file() else None
 
 
+def _has_changed(file: Path, known_digest: str) -> bool:
+    return file.is_file() and digest(file.read_bytes()) != known_digest
+
+
 def _lost_files(record: Record, step: int, copy: Path) -> list[str]:
     """The files that differ from those that trained `step`. Runs of format 2 kept only their latest code."""
     starts = [start for start in record.starts if start["from_step"] < step]
     trained_with = starts[-1]["code"] if starts else {}
-    contents = {name: _content(copy / name) for name in trained_with}
-    return [name for name, content in contents.items() if content and digest(content) != trained_with[name]]
+    return [name for name, known in trained_with.items() if _has_changed(copy / name, known)]
 
 
 def _open_to_a_new_data_dir(data: dict[str, Any], project: str) -> None:

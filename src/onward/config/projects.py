@@ -9,6 +9,7 @@ from onward.config.schema import Config
 from onward.config.values import map_texts, texts
 from onward.data.schema import Spec
 from onward.data.settings import Loading
+from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
 from onward.runs.project import Destination, Project
 from onward.runs.record import Record
@@ -17,7 +18,7 @@ from onward.train.settings import RunSettings
 
 def make_project(job: Job, destination: Destination, spec: Spec) -> Project:
     sources = job.sources
-    code = sources.with_loaded()
+    code, loaded_from, outside = sources.loaded()
     values = job.config.resolved()
     folders = [folder for folder in sources.import_folders if folder.is_relative_to(sources.root)]
     notes = {
@@ -25,6 +26,8 @@ def make_project(job: Job, destination: Destination, spec: Spec) -> Project:
         "root": str(sources.root),
         "data_dir": job.config.data.dir,
         "imports": [str(folder.relative_to(sources.root)) for folder in folders],
+        "loaded_from": loaded_from,
+        "outside": {path: digest(content) for path, content in outside.items()},
         "spec": {name: field.to_json() for name, field in spec.items()},
     }
     paths = [Path(text) for _, text in texts(values) if text.startswith("/")]

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from typing import NamedTuple
 
 from onward.config.paths import split_reference
 from onward.config.values import references
@@ -28,13 +29,45 @@ class Sources:
     files: dict[str, bytes]
     import_folders: list[Path]
 
-    def with_loaded(self) -> dict[str, bytes]:
-        """Returns `files`, and those below the root that were imported in ways that no text shows."""
-        specs = [getattr(module, "__spec__", None) for module in list(sys.modules.values())]
-        origins = {spec.origin for spec in specs if isinstance(spec, ModuleSpec) and spec.origin}
-        loaded = [Path(os.path.normpath(name)) for name in origins if name.endswith(".py") and is_users(name)]
-        below = sorted(file for file in loaded if file.is_relative_to(self.root) and file.is_file())
-        return {file.relative_to(self.root).as_posix(): file.read_bytes() for file in below} | self.files
+    def loaded(self) -> "Loaded":
+        """Returns the user's modules that are imported by now, also in ways that no text shows."""
+        files = dict(self.files)
+        folders = set()
+        outside = {}
+        for name, file in sorted(_loaded_modules().items()):
+            if not file.is_relative_to(self.root):
+                outside[str(file)] = file.read_bytes()
+                continue
+            files.setdefault(file.relative_to(self.root).as_posix(), file.read_bytes())
+            module = file.parent if file.name == "__init__.py" else file
+            folder = Path(os.path.normpath(module / Path(*[".."] * len(name.split(".")))))
+            if folder.is_relative_to(self.root):
+                folders.add(str(folder.relative_to(self.root)))
+        return Loaded(files, sorted(folders), outside)
+
+
+class Loaded(NamedTuple):
+    """The user's modules in this process.
+
+    Attributes:
+        files: The contents of those below the root, by path from there.
+        folders: The folders that they were imported from, such as `src`, by path from the root.
+        outside: The contents of the others, by absolute path. A run keeps no copy of them.
+    """
+
+    files: dict[str, bytes]
+    folders: list[str]
+    outside: dict[str, bytes]
+
+
+def _loaded_modules() -> dict[str, Path]:
+    files = {}
+    for module in list(sys.modules.values()):
+        spec = getattr(module, "__spec__", None)
+        is_source = isinstance(spec, ModuleSpec) and str(spec.origin).endswith(".py")
+        if spec and is_source and is_users(spec.origin) and os.path.isfile(spec.origin):
+            files[spec.name] = Path(os.path.normpath(spec.origin))
+    return files
 
 
 def find_sources(values: object, search: Sequence[Path]) -> Sources:

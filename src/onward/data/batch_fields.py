@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from onward.data.fields import by_field
+from onward.data.fields import by_field, tensor_to_numpy
 from onward.data.sources import Source, is_text
-from onward.data.torch_loaders import tensor_to_numpy
 from onward.errors import listing
 from onward.utils.trees import PyTree, count_rows
 

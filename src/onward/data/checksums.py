@@ -5,19 +5,23 @@ over it. Fixed limits decide which, and never the clock, so the same content alw
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from onward.data.fields import tensor_to_numpy
 from onward.utils.files import cache_folder, write_atomically
 
 _MOST_BYTES = 512 * 2**20  # Of one array, or of one set of files.
-_MOST_ITEMS = 20_000  # Files or examples, each of which takes some time however small it is.
+_MOST_ITEMS = 20_000  # Files or rows, each of which takes some time however small it is.
 _MOST_OBJECTS = 2_000_000  # Python objects in one array, such as strings.
+_PIECE_COST = 1000  # Looking at one field of one example takes as long as hashing this many bytes.
 _BLOCK_BYTES = 2**16
 _SAMPLED_BYTES = 64 * 2**20
 _LENGTH = 16
@@ -60,27 +64,71 @@ def checksum_array(array: np.ndarray) -> str:
     return combine([array.shape, array.dtype.str, hasher.hexdigest()])
 
 
-def checksum_examples(examples: Sequence[object]) -> str:
+def checksum_dataset(dataset: Any) -> str | None:
+    """Returns a checksum of an indexed dataset, or None if reading it would run the user's code.
+
+    Such code may be slow, or augment at random.
+    """
+    library = type(dataset).__module__.partition(".")[0]
+    if type(dataset) is list:
+        return _checksum_examples(dataset)
+    if library == "torch" and hasattr(dataset, "tensors"):
+        return combine(checksum_array(tensor_to_numpy(tensor)) for tensor in dataset.tensors)
+    if library == "datasets" and hasattr(dataset, "__getitems__") and len(dataset) > 0:
+        return _checksum_hugging_face(dataset)
+    return None
+
+
+def _checksum_examples(examples: Sequence[object]) -> str:
     """Returns a checksum of a list of examples, each an array or a pytree of them."""
-    first_bytes = sum(array.nbytes for array in _arrays_in(examples[0]))
-    most = min(_MOST_ITEMS, max(2, _MOST_BYTES // max(1, first_bytes)))
-    parts: list[str] = []
-    for index in spread(len(examples), most).tolist():
-        parts += map(checksum_array, _arrays_in(examples[index]))
-    return combine(parts)
+    first = list(_pieces_of(examples[0]))
+    cost = sum(_PIECE_COST + len(piece) for piece in first)
+    hasher = hashlib.sha256()
+    for index in spread(len(examples), max(2, _MOST_BYTES // max(1, cost))).tolist():
+        for piece in _pieces_of(examples[index]):
+            hasher.update(piece)
+    return combine([hasher.hexdigest()])
 
 
-def _arrays_in(value: object) -> Iterator[np.ndarray]:
+def _pieces_of(value: Any) -> Iterator[bytes]:
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         for name in sorted(value, key=str):
-            yield from _arrays_in(value[name])
-    elif isinstance(value, list | tuple) and not all(isinstance(item, int | float) for item in value):
+            yield from _pieces_of(value[name])
+    elif isinstance(value, list | tuple) and set(map(type, value)) <= {bool, int, float, str}:
+        yield repr(value).encode(errors="replace")
+    elif isinstance(value, list | tuple):
         for item in value:
-            yield from _arrays_in(item)
-    elif isinstance(value, list | tuple) or hasattr(value, "__array__"):
-        yield np.asarray(value)
+            yield from _pieces_of(item)
+    elif hasattr(value, "__array__"):
+        is_tensor = hasattr(value, "requires_grad")
+        array = tensor_to_numpy(value) if is_tensor else np.asarray(value)
+        yield checksum_array(array).encode() if array.dtype.kind in "OT" else array.tobytes()
     else:
-        yield np.asarray(_plain_value(value))
+        yield repr(_plain_value(value)).encode(errors="replace")
+
+
+def _checksum_hugging_face(dataset: Any) -> str:
+    """Only its columns of numbers count. Its other columns may hold paths, which differ between machines."""
+    import pyarrow as pa
+
+    def holds_numbers(kind: Any) -> bool:
+        return holds_numbers(kind.value_type) if hasattr(kind, "value_type") else pa.types.is_primitive(kind)
+
+    names = [field.name for field in dataset.data.schema if holds_numbers(field.type)]
+    if not names:
+        return combine([])
+    stored = dataset.with_format("arrow", columns=names)  # This leaves out any transform.
+    row_bytes = max(1, stored[:1].nbytes)
+    table = stored[spread(len(dataset), min(_MOST_ITEMS, max(2, _SAMPLED_BYTES // row_bytes))).tolist()]
+    parts = []
+    for column in table.columns:
+        values = column.combine_chunks()
+        while hasattr(values.type, "value_type") and hasattr(values, "flatten"):
+            values = values.flatten()
+        parts.append(checksum_array(values.to_numpy(zero_copy_only=False)))
+    return combine(parts)
 
 
 def _plain_value(value: object) -> object:

@@ -92,3 +92,10 @@ def _batch_class(names: tuple[str, ...]) -> Any:
     # A batch is pickled on its way back from a worker, and pickle can't find this class by its name.
     batch_class.__reduce__ = lambda batch: (named_tuple, (names, tuple(batch)))
     return batch_class
+
+
+def tensor_to_numpy(tensor: Any) -> np.ndarray:
+    """Returns a tensor's values, on whichever device it is. NumPy has no bfloat16."""
+    if str(tensor.dtype) == "torch.bfloat16":
+        tensor = tensor.float()
+    return np.asarray(tensor.numpy(force=True))

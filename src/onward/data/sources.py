@@ -12,7 +12,7 @@ import numpy as np
 
 from onward.data.checksums import (
     checksum_array,
-    checksum_examples,
+    checksum_dataset,
     checksum_files,
     combine,
     format_2_checksum_of,
@@ -328,9 +328,7 @@ class IndexedSource(Source):
         return [self._read(index) for index in indices.tolist()]
 
     def checksum(self) -> str | None:
-        if self.runs_user_code:  # It may be slow, or augment at random.
-            return None
-        return checksum_examples(self._examples)
+        return checksum_dataset(self._examples)
 
     def _read(self, index: int) -> Any:
         try:

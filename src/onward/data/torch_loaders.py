@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from onward.data.checksums import checksum_array, checksum_examples, combine
+from onward.data.checksums import checksum_dataset
 
 _END = object()
 
@@ -72,12 +72,7 @@ class TorchLoader:
 
     def checksum(self) -> str | None:
         """Of the dataset, if it can be read without running the user's code."""
-        dataset = self._loader.dataset
-        if type(dataset) is list:
-            return checksum_examples(dataset)
-        if _is_torchs(type(dataset)) and hasattr(dataset, "tensors"):
-            return combine(checksum_array(tensor_to_numpy(tensor)) for tensor in dataset.tensors)
-        return None
+        return checksum_dataset(self._loader.dataset)
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -110,13 +105,6 @@ class TorchLoader:
             for place, generator in enumerate(self._generators):
                 states[place] = generator.get_state()
                 generator.set_state(before[place])
-
-
-def tensor_to_numpy(tensor: Any) -> np.ndarray:
-    """Returns a tensor's values, on whichever device it is. NumPy has no bfloat16."""
-    if str(tensor.dtype) == "torch.bfloat16":
-        tensor = tensor.float()
-    return np.asarray(tensor.numpy(force=True))
 
 
 def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:

@@ -5,14 +5,13 @@ import shutil
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from onward.checkpoint.progress import Progress
 from onward.checkpoint.retention import CheckpointSettings
 from onward.errors import UsageError, listing
 from onward.logs.display import Display
 from onward.runs import sources
-from onward.runs.changes import Change, compare, with_current_checksums
+from onward.runs.changes import CHECKSUM, Change, compare, evaluation_bases, with_current_checksums
 from onward.runs.environment import edited_code, environment_notices
 from onward.runs.folder import RunFolder
 from onward.runs.lock import LOCK_NAME, Lock, in_use
@@ -118,11 +117,6 @@ class Claim:
         self._changes = self._compare(old, str(self.source.path), is_mirrored=bool(settings.mirror))
         return steps[::-1]
 
-    @property
-    def earlier_settings(self) -> dict[str, Any]:
-        """The settings of the run's last start."""
-        return self._old.settings if self._old else {}
-
     def inherit(self, progress: Progress) -> list[str]:
         """Carries the earlier record's history into the new one. Returns what the user should be told."""
         old = self._old
@@ -131,6 +125,7 @@ class Claim:
         self.record.latest_checkpoint = step
         self.record.forked_from = old.forked_from
         self.record.changes = list(old.changes)
+        self.record.format_2_bases = evaluation_bases(old.settings) if old.format < 3 else old.format_2_bases
         # Recording a change reopens a run that stopped early.
         reopens = progress.stop_reason and (self._accept_changes or self.destination.fork)
         for change in self._changes:
@@ -155,6 +150,9 @@ class Claim:
         names = edited_code(old.environment, self.record.environment)
         if old.format < 3 and not self.project:  # It recorded only the loss and the model's class.
             names = [name for name in names if name in old.environment["code"] and name != "<lambda>"]
+        outside = (old.project or {}).get("outside", {})
+        outside_now = (self.record.project or {}).get("outside", {})
+        names += [path for path, known in outside.items() if outside_now.get(path, known) != known]
         if not names:
             return []
         changed = f"Your code has changed since this run was last trained ({listing(names)})."
@@ -162,6 +160,8 @@ class Claim:
             return [f"{changed} The new code is used from here on."]
         if old.format >= 3 or self.project:
             self.record.environment["code"] = old.environment["code"]
+        if self.record.project:
+            self.record.project["outside"] = outside
         return [f"{changed} The run has finished, so nothing is trained with the new code. {self.ways_out()}"]
 
     def prepare(self, progress: Progress, damaged: list[int]) -> None:
@@ -240,7 +240,7 @@ class Claim:
             problem = (
                 f"{subject} was trained with different settings, and the change would affect its weights:"
             )
-            if old.format < 3 and "(examples)" in harmful:
+            if old.format < 3 and CHECKSUM in harmful:
                 harmful += f"\n{_OTHER_ROWS}"
             raise UsageError(f"{problem}{harmful}\n{self.ways_out(True, is_mirrored)}")
         return changes

@@ -18,7 +18,6 @@ from onward.logs.formatting import format_facts
 from onward.logs.jsonl import Row
 from onward.logs.logger import FolderLogger
 from onward.logs.settings import LogSettings
-from onward.runs.changes import evaluation_bases
 from onward.runs.claim import Claim
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
@@ -171,7 +170,7 @@ class FolderRun(Run):
         return {"source": source, "steps": steps, "is_new_fork": claim.is_new_fork, "problems": problems}
 
     def _take_over(self, progress: Progress, problems: list[str]) -> tuple[int, list[int], dict[str, str]]:
-        """Returns the run's revision, the steps whose checkpoints seem intact, and the last start's bases."""
+        """Returns the run's revision, the steps whose checkpoints seem intact, and its oldest bases."""
         source = self._claim.source
         if problems or self._damaged:
             said = " ".join([*problems, *self._damaged.values()])
@@ -180,7 +179,7 @@ class FolderRun(Run):
         for notice in self._claim.inherit(progress):
             self._display.warn(notice)
         whole = [step for step in source.steps() if step not in self._damaged]
-        return len(self.record.changes), whole, evaluation_bases(self._claim.earlier_settings)
+        return len(self.record.changes), whole, self.record.format_2_bases
 
     def _start(self, progress: Progress) -> None:
         mirror = self._claim.mirror

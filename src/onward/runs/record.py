@@ -34,6 +34,7 @@ class Record:
     environment: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     schedule: dict[str, float] | None = None  # The learning rate at some steps, where it is a function.
+    format_2_bases: dict[str, str] = field(default_factory=dict)  # For checkpoints that have no `bases`.
     changes: list[dict[str, Any]] = field(default_factory=list)
     starts: list[dict[str, Any]] = field(default_factory=list)
     forked_from: dict[str, Any] | None = None

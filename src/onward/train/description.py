@@ -15,7 +15,7 @@ from onward.settings import Settings
 from onward.train.plan import Plan
 from onward.train.tasks import EvalTask
 from onward.utils.signatures import function_name
-from onward.utils.user_code import Definition, find_definitions, texts_of
+from onward.utils.user_code import Definition, bound_arguments, constants_of, find_definitions, texts_of
 
 
 def describe_settings(train_step: TrainStep, plan: Plan, project: Project | None) -> dict[str, Any]:
@@ -111,7 +111,15 @@ def _settings_in_sight(train_step: TrainStep, plan: Plan) -> dict[str, Any]:
 
 def _code_in_sight(train_step: TrainStep, plan: Plan, model_code: Sequence[Definition]) -> dict[str, bytes]:
     """Without a config: the text of the user's code that training can reach."""
-    stages = [stage.function for stage in plan.data.stages]
-    callbacks = [task.function for task in plan.callbacks]
-    roots = [train_step.objective.loss.function, *model_code, *stages, *callbacks, plan.data.source]
-    return texts_of(find_definitions(roots))
+    functions = {"the loss": train_step.objective.loss.function}
+    functions |= {stage.role: stage.function for stage in plan.data.stages}
+    training = find_definitions([*functions.values(), *model_code, plan.data.source])
+    # A callback's constants often differ from start to start, such as the time at which it began.
+    callbacks = find_definitions(task.function for task in plan.callbacks)
+    code = texts_of([*training, *callbacks]) | constants_of(training)
+    for role, function in functions.items():
+        # A built-in loss is compared as a setting.
+        arguments = b"" if isinstance(function, Settings) else bound_arguments(function)
+        if arguments:
+            code[f"the arguments of {role}"] = arguments
+    return code

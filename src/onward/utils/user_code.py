@@ -5,9 +5,11 @@ import functools
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
+
+import numpy as np
 
 from onward.utils.signatures import function_name
 
@@ -38,18 +40,49 @@ def find_definitions(roots: Iterable[object]) -> list[Definition]:
 
 
 def texts_of(definitions: Iterable[Definition]) -> dict[str, bytes]:
-    """Returns the text of each definition, and the value of each module constant that it reads, by name."""
+    """Returns the text of each definition by its name."""
     texts: dict[str, set[str]] = {}
     for definition in definitions:
         is_method = isinstance(definition, FunctionType) and _is_method(definition)
         if not is_method:  # Its class's text includes it.
             texts.setdefault(function_name(definition), set()).add(_text_of(definition))
-        if isinstance(definition, FunctionType):
-            for name, value in _globals_read(definition):
-                # Other variables may count or cache something, and differ from one start to the next.
-                if name.isupper() and _is_constant(value):
-                    texts.setdefault(name, set()).add(repr(value))
     return {name: "".join(sorted(each)).encode() for name, each in texts.items()}
+
+
+def constants_of(definitions: Iterable[Definition]) -> dict[str, bytes]:
+    """Returns the value of each module variable with an upper-case name that these definitions read.
+
+    Other variables may count or cache something, and differ from one start to the next.
+    """
+    values: dict[str, set[str]] = {}
+    for function in definitions:
+        read = _globals_read(function) if isinstance(function, FunctionType) else ()
+        for name, value in read:
+            if name.isupper() and value is not None and _is_constant(value):
+                values.setdefault(name, set()).add(_spell(value))
+    return {name: "".join(sorted(each)).encode() for name, each in values.items()}
+
+
+def bound_arguments(function: object, depth: int = 3) -> bytes:
+    """Spells the plain values that a callable carries: a `partial`'s, its defaults or its attributes."""
+    if isinstance(function, functools.partial):
+        values = [function.func, *function.args, *function.keywords.values()]
+    elif isinstance(function, FunctionType):
+        values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    elif isinstance(function, list | tuple):
+        values = list(function[:_LONGEST_CONTAINER])
+    elif callable(function) and not isinstance(function, type):
+        attributes = getattr(function, "__dict__", {})
+        values = [value for name, value in attributes.items() if not name.startswith("_")]
+    else:
+        return b""
+    pieces = []
+    for value in values:
+        if _is_constant(value):
+            pieces.append(_spell(value).encode())
+        elif depth > 1:
+            pieces.append(bound_arguments(value, depth - 1))
+    return b",".join(pieces)
 
 
 def _is_own(thing: Definition | ModuleType) -> bool:
@@ -71,9 +104,17 @@ def _is_method(function: FunctionType) -> bool:
 
 
 def _is_constant(value: object) -> bool:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
     if isinstance(value, tuple | list):
-        return all(map(_is_constant, value))
-    return isinstance(value, _CONSTANT_TYPES)
+        return len(value) <= _LONGEST_CONTAINER and all(map(_is_constant, value))
+    if isinstance(value, np.ndarray):
+        return value.size <= _LONGEST_CONTAINER and value.dtype.kind in "biuf"
+    return value is None or isinstance(value, _CONSTANT_TYPES)
+
+
+def _spell(constant: object) -> str:
+    return repr(constant.tolist() if isinstance(constant, np.ndarray) else constant)
 
 
 def _neighbours(thing: object) -> list[object]:
@@ -97,8 +138,9 @@ def _neighbours(thing: object) -> list[object]:
             return [vars(thing).get("__wrapped__")]
         read = [value for _, value in _globals_read(thing)]
         return [*read, *_closed_over(thing), thing.__defaults__, thing.__kwdefaults__]
-    # Layers and transforms are callable. Looking into other objects of a library might never end.
-    if callable(thing) or _is_own(type(thing)) or isinstance(thing, Iterable):
+    # Layers and transforms are callable, and datasets have a length. Looking into other objects of a library
+    # might never end.
+    if callable(thing) or _is_own(type(thing)) or isinstance(thing, Iterable | Sized):
         return [type(thing), getattr(thing, "__dict__", None)]
     return []
 

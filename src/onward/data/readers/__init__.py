@@ -165,8 +165,7 @@ def _one_split(
     found = splits.find_splits(root, own_files, are_images=format_name == "images")
     if not found and not options.format and format_name != "images":
         found = _splits_in_several_formats(root, files, own_files)
-    # Beside x.npy, files such as train_mask.npy are fields too.
-    if not found or Path("x.npy") in found.strays:
+    if not found or (format_name == "npy" and _are_fields(path, own_files)):
         notes += splits.check_undivided(path, root, own_files, options.split, key)
         return path, files, None
 
@@ -175,6 +174,21 @@ def _one_split(
     if len(places) == 1 and "=" in places[0].name:  # From above, split=train would be read as a column.
         path = root / places[0]
     return path, found.files[split], split
+
+
+def _are_fields(folder: Path, files: list[Path]) -> bool:
+    """Tells fields such as train_mask.npy beside features.npy from splits such as x_train.npy."""
+    if any(file.parent != folder for file in files) or all(parse_name(file.name).splits for file in files):
+        return False
+    if folder / "x.npy" in files:
+        return True
+    import numpy as np
+
+    try:
+        shapes = [np.load(file, mmap_mode="r").shape for file in files if not file.stem.endswith(".values")]
+    except (ValueError, EOFError):
+        return True  # The reader explains what is wrong with the file.
+    return len({shape[:1] for shape in shapes}) == 1
 
 
 def _splits_in_several_formats(root: Path, files: list[Path], own_files: list[Path]) -> splits.Splits | None:

@@ -1,6 +1,7 @@
 """A table as `x` and `y`: numbers standardised and categories one-hot, as the training rows decide."""
 
 import contextlib
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -27,6 +28,8 @@ from onward.errors import UsageError, listing, suggest
 
 MAX_FEATURE_VALUES = 2**33
 
+# These may also be a version such as 1.2.10, or a season such as 2009-10.
+_DOUBTFUL_DATE = re.compile(r"\d\d?\.\d\d?\.\d\d|\d{4}[-/]\d\d")
 _LONGEST_ID = 200  # An array of ids gives each row the room of the longest.
 
 
@@ -233,6 +236,11 @@ class Table(Source):
             except FreeTextError as error:
                 free_texts[name] = error
                 continue
+            example = column.text(int(column.missing.argmin()))
+            if "cycles" in rules[name] and _DOUBTFUL_DATE.fullmatch(example):
+                self._note(
+                    f"{name} is read as dates, such as {example!r}. If not, list it under `categories`"
+                )
             if fitter.is_text_id(rules[name]):
                 ids.append(name)
             elif fitter.is_numeric_id(rules[name]):

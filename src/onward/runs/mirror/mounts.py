@@ -5,6 +5,8 @@ from pathlib import Path
 
 FSTAB = Path("/etc/fstab")
 
+_USUAL_MOUNT_FOLDERS = ("/mnt", "/media", "/Volumes", "/content/drive")
+
 
 def unmounted_drive(folder: Path) -> Path | None:
     """Returns the place around `folder` where the system's table has a drive, if none is mounted there."""
@@ -20,8 +22,11 @@ def unmounted_drive(folder: Path) -> Path | None:
 
 
 def looks_unmounted(folder: Path) -> bool:
-    """Tells whether a new mirror's parent is missing, or is an empty folder such as a mount point leaves."""
+    """Tells whether a new mirror's parent is missing or empty, or is on the root disk where drives belong."""
     if not folder.parent.is_dir():
+        return True
+    is_meant_for_drives = any(folder.is_relative_to(place) for place in _USUAL_MOUNT_FOLDERS)
+    if is_meant_for_drives and not any(map(os.path.ismount, [folder, *folder.parents[:-1]])):
         return True
     is_empty = not any(folder.parent.iterdir())
     return is_empty and not os.path.ismount(folder.parent)

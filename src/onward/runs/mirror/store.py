@@ -1,6 +1,7 @@
 """Files below an fsspec URL."""
 
 import contextlib
+import glob
 import posixpath
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from onward.runs.mirror.mounts import unmounted_drive
 from onward.utils.extras import require
 
 # An object appears whole or not at all, and has no folder. Making one might even create a bucket.
-_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss"}
+_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss", "memory"}
 
 
 class Unreachable(CheckpointError):
@@ -95,10 +96,10 @@ class Store:
     def remove(self, name: str) -> None:
         """Deletes a file or a folder, if it is there."""
         with self._at(name) as (system, path), contextlib.suppress(FileNotFoundError):
-            if self._has_folders:
+            if self.local_path or (self._has_folders and glob.escape(path) == path):
                 system.rm(path, recursive=True)
                 return
-            for file in system.find(path):  # An object store's `rm` would read the path as a pattern.
+            for file in system.find(path):  # `rm` would read the path as a pattern.
                 system.rm_file(file)
 
     def _check_mounted(self) -> None:
