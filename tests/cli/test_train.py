@@ -83,7 +83,7 @@ def test_the_same_command_goes_on_and_a_changed_one_is_never_ignored(onward_cli,
 
     np.savez(project / "train.npz", **blobs(40))
     edit(project / "helpers.py", "relu", "gelu")
-    assert "Your code has changed since this run last started (helpers.py)" in (
+    assert "Your code has changed since this run was last trained (helpers.py)" in (
         onward_cli("resume", run, "duration=9", "optimizer.lr=0.5", "--accept-changes").err
     )
     assert [(change["step"], change["key"]) for change in record_of(run)["changes"]] == [(7, "optimizer.lr")]

@@ -96,7 +96,7 @@ def test_a_task_that_is_gone_leaves_no_memory(add_task, monkeypatch, tmp_path):
     fit(tmp_path, duration=4)
     manifests = [json.loads((tmp_path / f"checkpoints/{step}/manifest.json").read_text()) for step in (3, 4)]
     memories = [manifest["checkpoint"]["progress"].get("memory") for manifest in manifests]
-    assert memories == [{"halving": {"calls": 1}}, None]
+    assert memories == [{"halving": {"calls": 1}}, {}]
 
 
 def test_a_hidden_learning_rate_is_not_scaled_in_silence(add_task):
@@ -119,9 +119,10 @@ def test_progress_comes_back_from_json_as_it_was():
 
 
 def test_progress_is_written_as_the_released_format_has_it():
-    for manifest in ROOT.glob("tests/fixtures/format-2-*/run/checkpoints/7/manifest.json"):
+    for manifest in ROOT.glob("tests/fixtures/format-[23]-*/run/checkpoints/7/manifest.json"):
         saved = json.loads(manifest.read_text())["checkpoint"]["progress"]
-        assert Progress.from_json(saved).to_json() == saved
+        new_in_format_3 = {"bases": {}, "loss_weight": 1.0, "lr_scale": 1.0, "memory": {}}
+        assert Progress.from_json(saved).to_json() == new_in_format_3 | saved
     assert saved["step"] == 7
 
 

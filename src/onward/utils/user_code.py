@@ -8,8 +8,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Sized
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-
-import numpy as np
+from typing import Any
 
 from onward.utils.signatures import function_name
 
@@ -103,18 +102,23 @@ def _is_method(function: FunctionType) -> bool:
     return bool(owner) and not owner.endswith("<locals>")
 
 
-def _is_constant(value: object) -> bool:
+def _is_constant(value: Any) -> bool:
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, tuple | list):
         return len(value) <= _LONGEST_CONTAINER and all(map(_is_constant, value))
-    if isinstance(value, np.ndarray):
-        return value.size <= _LONGEST_CONTAINER and value.dtype.kind in "biuf"
+    if _is_array(value):
+        return bool(value.size <= _LONGEST_CONTAINER and value.dtype.kind in "biuf")
     return value is None or isinstance(value, _CONSTANT_TYPES)
 
 
-def _spell(constant: object) -> str:
-    return repr(constant.tolist() if isinstance(constant, np.ndarray) else constant)
+def _is_array(value: object) -> bool:
+    """It doesn't import NumPy, which `onward --help` must not wait for."""
+    return type(value).__name__ == "ndarray"
+
+
+def _spell(constant: Any) -> str:
+    return repr(constant.tolist() if _is_array(constant) else constant)
 
 
 def _neighbours(thing: object) -> list[object]:
