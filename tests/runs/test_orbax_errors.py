@@ -3,6 +3,8 @@
 import errno
 import sys
 
+import pytest
+
 from onward.checkpoint.format import os_error_code
 from tests.support import finish, start
 
@@ -28,3 +30,23 @@ def test_orbax_names_the_code_of_a_write_that_the_kernel_refuses(tmp_path):
 def test_pythons_own_errors_give_their_code_and_others_give_none():
     assert os_error_code(OSError(errno.ENOSPC, "No space left on device")) == errno.ENOSPC
     assert os_error_code(ValueError("no code in here")) is None
+
+
+LOG_AFTER_A_FAILURE = """
+import logging, pathlib, sys
+import numpy as np
+from onward.checkpoint.orbax_store import write_arrays
+
+try:
+    write_arrays(pathlib.Path(sys.argv[1]), {"0": np.ones(2)})  # The folder exists, which Orbax refuses.
+except ValueError as error:
+    logging.getLogger("asyncio").error("An echo", exc_info=error)
+    logging.getLogger("asyncio").error("The user's own", exc_info=ValueError())
+"""
+
+
+@pytest.mark.slow
+def test_after_a_failed_save_asyncio_repeats_no_error_of_orbax_but_still_logs_others(tmp_path):
+    _, err = finish(start(sys.executable, "-c", LOG_AFTER_A_FAILURE, tmp_path))
+    assert "The user's own" in err
+    assert "An echo" not in err

@@ -6,6 +6,7 @@ import logging
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -117,6 +118,11 @@ def _in_own_thread(function: Callable[..., Any], *arguments: object) -> Any:
         return thread.submit(function, *arguments).result()
 
 
+def _is_not_from_orbax(record: logging.LogRecord) -> bool:
+    frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else []
+    return not any("orbax" in Path(frame.filename).parts for frame in frames)
+
+
 @contextlib.contextmanager
 def _orbax() -> Iterator[Any]:
     """Keeps Orbax from changing the user's logging, and from burying an error under its echoes."""
@@ -136,6 +142,8 @@ def _orbax() -> Iterator[Any]:
 
         yield v1
     except Exception:
+        # The other failed writes are logged whenever they are collected, which may be much later.
+        logging.getLogger("asyncio").addFilter(_is_not_from_orbax)
         time.sleep(_SECONDS_TO_DIE_DOWN)  # The first write to fail is raised while the others are under way.
         raise
     finally:
