@@ -75,7 +75,7 @@ def in_a_new_process(kind, size):
 
 
 def main():
-    print("| data | examples | seconds | more MiB |\n| --- | --- | --- | --- |")
+    print("| Dataset | Examples | Seconds | Extra memory (MiB) |\n| --- | --- | --- | --- |")
     for kind, sizes in CASES.items():
         _, baseline = in_a_new_process(kind, 64)
         for size in sizes:
