@@ -253,3 +253,14 @@ def test_a_new_category_is_pointed_out_once_from_python(tmp_path, capsys):
     for _ in range(2):
         assert trainer.predict(tmp_path / "new.csv", lambda model, batch: batch["x"]).tolist() == [[0, 0]]
     assert capsys.readouterr().err.count("'Rye'") == 1
+
+
+@pytest.mark.parametrize(("header", "is_suggested"), [("bill_mm", False), ("bill_mm,tail_m", True)])
+def test_a_later_file_that_lacks_a_column_is_not_told_to_use_another_feature(header, is_suggested, tmp_path):
+    (tmp_path / "train.csv").write_text("bill_mm,tail_mm,y\n1,2,3\n4,5,6\n")
+    (tmp_path / "new.csv").write_text(f"{header}\n{','.join('1' for _ in header.split(','))}\n")
+    encoding = onward.load_data(tmp_path / "train.csv", target="y").own_encoding()
+    with pytest.raises(onward.UsageError, match="no column 'tail_mm', which the training data has") as error:
+        onward.load_data(tmp_path / "new.csv").encoded(encoding, labelled=False)
+    assert "bill_mm" not in str(error.value)
+    assert ("Did you mean 'tail_m'" in str(error.value)) == is_suggested

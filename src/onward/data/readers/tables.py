@@ -24,7 +24,7 @@ from onward.data.readers.table_features import (
 from onward.data.readers.table_rules import ColumnFitter, FreeTextError, is_named_like_an_id, natural_order
 from onward.data.sampler import Indices
 from onward.data.sources import ID, ArraySource, Encoding, Source
-from onward.errors import UsageError, listing, suggest
+from onward.errors import UsageError, listing, nearest, suggest
 
 MAX_FEATURE_VALUES = 2**33
 
@@ -289,6 +289,7 @@ class Table(Source):
         notation = Notation(self._all_rows, self._options, self._delimiter, encoding)
         columns = self._columns
         notes = list(self.notes)
+        self._check_inputs([rule["name"] for rule in encoding["inputs"]])
 
         def column_for(rule: Rule, among: dict[str, Column]) -> Column:
             return as_in_training(among[self._own_name(rule["name"])], rule, notation, self._options.missing)
@@ -317,6 +318,20 @@ class Table(Source):
                 source.notes += _note_lookalikes(rule["name"], rule["categories"])
                 source.notes += _note_kept_markers(rule, self._options.missing)
         return source
+
+    def _check_inputs(self, names: list[str]) -> None:
+        """Refuses a table that lacks some of the training data's columns, but has others."""
+        found = {self._find(name) for name in names}
+        lacking = [name for name in names if self._find(name) is None]
+        if not lacking or found == {None}:
+            return
+        # Another feature with a similar name is no misspelling of this one.
+        match = nearest(lacking[0], self._columns.keys() - found)
+        hint = f" Did you mean {match!r}?" if match else ""
+        raise self.error(
+            f"has no column {listing(map(repr, lacking))}, which the training data has.{hint} Add or rename "
+            "it. Its cells may be empty."
+        )
 
     def _check_classes_of_format_2(self, targets: dict[str, Column]) -> None:
         """Refuses a table that keeps rows which a run of format 2 skipped, since its split would differ."""
