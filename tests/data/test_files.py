@@ -235,3 +235,31 @@ def test_folders_and_globs_at_a_url(shards, tmp_path, monkeypatch):
     assert read(f"file://{tmp_path}/pets")["y"].tolist() == [0, 1]
     (tmp_path / "pets/cat/a.png").unlink()
     assert read(f"file://{tmp_path}/pets")["id"].tolist() == ["dog/b.png"]
+
+
+def labelled_idx(labels, folder):
+    (folder / "labels-idx1-ubyte").write_bytes(idx(labels, 8))
+    (folder / "images-idx3-ubyte").write_bytes(idx(np.zeros((len(labels), 2, 2), np.uint8), 8))
+    return folder / "images-idx3-ubyte"
+
+
+def labelled_records(labels, folder):
+    with (folder / "data.tfrecord").open("wb") as file:
+        for label in labels.tolist():
+            feature = field(1, b"y") + field(2, field(3, field(1, varint(label))))
+            RecordWriter(file).write(field(1, field(1, feature)))
+    return folder / "data.tfrecord"
+
+
+@pytest.mark.parametrize("write", [labelled_idx, labelled_records])
+def test_one_edited_label_in_the_middle_of_a_file_is_noticed_on_resume(write, tmp_path):
+    def fit(duration):
+        trainer = onward.Trainer({"w": 0.0}, lambda m, batch: m["w"] * batch["y"], onward.optimizer("sgd"))
+        trainer.fit(write(labels, tmp_path), batch_size=8, duration=duration, out=tmp_path / "run", verbose=0)
+
+    labels = np.zeros(400, np.uint8)
+    fit(1)
+    fit(2)
+    labels[217] = 1
+    with pytest.raises(onward.UsageError, match="the dataset's content has changed"):
+        fit(3)
