@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import onward
-from onward.data.readers import table_rules, tables
+from onward.data.readers import table_features, table_rules
 from tests.support import near
 
 
@@ -157,7 +157,7 @@ def test_a_numeric_id_gets_a_warning():
 
 def test_limits_on_categories_name_a_repair_that_helps(monkeypatch):
     data = table({"code": list("abcd")}, categories="code")
-    monkeypatch.setattr(tables, "MAX_FEATURE_VALUES", 15)
+    monkeypatch.setattr(table_features, "MAX_FEATURE_VALUES", 15)
     with pytest.raises(onward.UsageError, match=r"4 rows of 4 features.*'code' under `drop`"):
         data[0]
     monkeypatch.setattr(table_rules, "MAX_CATEGORIES", 3)

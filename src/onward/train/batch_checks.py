@@ -133,9 +133,7 @@ class BatchChecks:
     def _survey(self, call: Call, batch: Batch) -> list[Labels]:
         """Warns of a broadcast, and returns the fields that the loss reads as labels."""
         fields = self._outline(batch, call.training)
-        if (
-            call.training and self._objective.settings.microbatches > 1
-        ):  # The update hides the loss in a loop.
+        if self._microbatches(call.training) > 1:  # The update hides the loss in a loop.
             graph = self._trace(call, fields).graph
         else:
             graph = Graph.of(call.program(batch.part(0).fields).jaxpr.jaxpr, call.state, fields)
@@ -187,9 +185,12 @@ class BatchChecks:
                 if bad:
                     yield bad, bad.describe(_field_names(part.fields)[use.field], part.identity.get("index"))
 
+    def _microbatches(self, training: bool) -> int:
+        return self._objective.settings.microbatches if training else 1
+
     def _outline(self, batch: Batch, training: bool) -> PyTree:
         """The shapes and dtypes of the `_parts`. Unlike their values, these need no other process."""
-        microbatches = self._objective.settings.microbatches if training else 1
+        microbatches = self._microbatches(training)
 
         def first_part(fields: PyTree) -> PyTree:
             if microbatches == 1:
@@ -200,7 +201,7 @@ class BatchChecks:
 
     def _parts(self, batch: Batch, training: bool) -> Iterator[Batch]:
         """Yields what the loss gets at one time, which is a step's batch or one of its microbatches."""
-        microbatches = self._objective.settings.microbatches if training else 1
+        microbatches = self._microbatches(training)
         for step in range(batch.steps):
             own = batch.part(step)
             if microbatches == 1:

@@ -9,7 +9,7 @@ from onward.data.readers.pixels import WHITE, WHITE_IN_16_BITS, ImageFile, open_
 from onward.errors import UsageError
 
 _BLACK_AND_WHITE = {(0, 0, 0), (WHITE, WHITE, WHITE)}
-_SHADE = WHITE // 8  # Class numbers are usually below this, and the shades of a soft edge go beyond it.
+FIRST_SHADE = WHITE // 8  # Class numbers are usually below this, and the shades of a soft edge go beyond it.
 _ROUNDING = 8  # Drawing programs and JPEG shift a colour by up to this much.
 _MANY_SHADES = 8
 _MANY_COLOURS = 64
@@ -56,7 +56,7 @@ def read_mask(source: ImageFile, key: str, usual_ink: list[int] | None = None) -
         has_alpha = "A" in image.getbands()
         pixels = np.asarray(image.convert("RGBA" if has_alpha else "RGB"))
     colours = pixels[..., :3]
-    if is_jpeg and np.mean(np.ptp(colours, axis=-1) > _SHADE) < 0.001:  # JPEG tints the edges.
+    if is_jpeg and np.mean(np.ptp(colours, axis=-1) > FIRST_SHADE) < 0.001:  # JPEG tints the edges.
         return Mask(colours.mean(-1).astype(np.uint8), is_jpeg)
     if has_alpha and pixels[..., 3].min() < pixels[..., 3].max():
         return _read_transparent(colours, pixels[..., 3], source.name, key)
@@ -123,7 +123,7 @@ def _read_transparent(colours: np.ndarray, alpha: np.ndarray, name: str, key: st
     else:
         is_one_ink = np.ptp(visible, axis=0).max() <= _ROUNDING
     if is_one_ink:
-        if ink.any() and alpha.max() > _SHADE:  # An overlay is often drawn half transparent.
+        if ink.any() and alpha.max() > FIRST_SHADE:  # An overlay is often drawn half transparent.
             alpha = np.asarray((alpha * (WHITE / alpha.max())).round(), np.uint8)
         return Mask(alpha, ink=ink.tolist())
     count = len(np.unique(visible.astype(np.int32) @ [1, 2**8, 2**16]))
@@ -146,12 +146,12 @@ def look_of(mask: Mask) -> Look:
     if not is_shade.any():
         return Look.SHARP
     step = mask.white // WHITE
-    if values.min() < 0 or not _SHADE * step < values.max() <= mask.white:
+    if values.min() < 0 or not FIRST_SHADE * step < values.max() <= mask.white:
         return Look.CLASSES
     if not _are_gradual(mask, is_shade):
         return Look.CLASSES
     shades = values[is_shade]
-    has_shades = mask.is_jpeg or (shades.min() < shades.max() and shades.max() > _SHADE * step)
+    has_shades = mask.is_jpeg or (shades.min() < shades.max() and shades.max() > FIRST_SHADE * step)
     return Look.SOFT if has_shades and values.max() > mask.white // 2 else Look.UNCLEAR
 
 
@@ -161,7 +161,7 @@ def _are_gradual(mask: Mask, is_shade: np.ndarray) -> bool:
     lowest = _among_neighbours(np.minimum, mask.values)[is_shade]
     highest = _among_neighbours(np.maximum, mask.values)[is_shade]
     distinct = np.unique(shades).astype(np.int32)
-    margin = _SHADE * (mask.white // WHITE)
+    margin = FIRST_SHADE * (mask.white // WHITE)
     is_middling = (shades > margin) & (shades < mask.white - margin)
     if is_middling.sum() > mask.values.size / 2:
         return False

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onward.data.readers import FileOptions
-from onward.data.readers.mask_files import Look, Mask, look_of, read_format_2_mask, read_mask
+from onward.data.readers.mask_files import FIRST_SHADE, Look, Mask, look_of, read_format_2_mask, read_mask
 from onward.data.readers.pixels import WHITE, ImageFile, to_survey
 from onward.data.sources import Encoding
 from onward.errors import UsageError, listing
@@ -15,7 +15,6 @@ from onward.errors import UsageError, listing
 MaskFiles = list[list[Path]]  # For each image, the files that are merged into its mask.
 
 _HALF = WHITE // 2
-_FIRST_SHADE = WHITE // 8
 _VALUES_LISTED = 8
 _REPAIR = (
     "Set `binary` to false if the values are class numbers. For a foreground and a background, set `binary` "
@@ -84,7 +83,7 @@ def _guess(files: dict[Look, list[str]], value_sets: set[frozenset[int]], key: s
             f"class numbers. {_REPAIR}",
             key,
         )
-    if not classes and any(_FIRST_SHADE < value < WHITE for value in values):
+    if not classes and any(FIRST_SHADE < value < WHITE for value in values):
         raise UsageError(
             f"{files[Look.UNCLEAR][0]} has values that may be soft edges or classes. The masks hold "
             f"{listing(sorted(values), _VALUES_LISTED)}. {_REPAIR}",
@@ -95,7 +94,7 @@ def _guess(files: dict[Look, list[str]], value_sets: set[frozenset[int]], key: s
             f"some masks mark their pixels with 1, as {classes[0]} does, and others with {WHITE}. {_REPAIR}",
             key,
         )
-    are_spread_out = max(values) > _FIRST_SHADE and len(values) < max(values) / 4
+    are_spread_out = max(values) > FIRST_SHADE and len(values) < max(values) / 4
     return "bright classes" if soft or are_spread_out or max(values) >= WHITE else "classes"
 
 
@@ -165,7 +164,7 @@ def _check_guess(mask: Mask, name: str, encoding: Encoding, key: str) -> None:
         values = listing(sorted(_values_in(mask)), _VALUES_LISTED)
         problem = f"{name} has the values {values}, but the training masks that were looked at {learned}."
         raise UsageError(f"{problem} {_REPAIR}", key)
-    if mask.ink and encoding["ink"] and not np.allclose(mask.ink, encoding["ink"], atol=_FIRST_SHADE):
+    if mask.ink and encoding["ink"] and not np.allclose(mask.ink, encoding["ink"], atol=FIRST_SHADE):
         raise UsageError(
             f"{name} is drawn in the colour {mask.ink}, and other masks in {encoding['ink']}. If the colours "
             "are classes, save the masks with a palette. Otherwise set `binary` to true.",

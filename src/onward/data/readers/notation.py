@@ -14,6 +14,8 @@ from onward.data.sources import Encoding
 
 Rule = dict[str, Any]
 
+AMBIGUOUS = "?"  # It takes the place of a decimal mark that may be a point or a comma.
+
 _POINT_CURRENCIES = ("$", "£", "¥", "₹")  # Where these are spent, the decimal mark is a point.
 _REGIONS = {"EU", "EMEA", "APAC", "LATAM"}
 _ONLY_MISSING = {"nan", "nat", "<na>", "#n/a", "\\n"}
@@ -60,7 +62,7 @@ class Notation:
         return True
 
     def decimal(self, column: Column, saved: str | None = None, unit: str = "") -> str | None:
-        """Returns a column's decimal mark, None if nothing tells and it hardly matters, or "?" if in doubt.
+        """Returns a column's decimal mark, None if nothing tells and it hardly matters, or `AMBIGUOUS`.
 
         Args:
             column: The column, without any units.
@@ -77,11 +79,11 @@ class Notation:
             return next(iter(marks))
         has_comma = column.cells.first_number_with(",") is not None
         if is_currency(unit) and not own_marks and (has_comma or column.cells.first_number_with(".")):
-            return "." if unit in _POINT_CURRENCIES else "?"
+            return "." if unit in _POINT_CURRENCIES else AMBIGUOUS
         if not has_comma:
             return None
         if marks or self._delimiter not in (None, ",", ";"):
-            return "?"
+            return AMBIGUOUS
         return "," if self._delimiter == ";" else "."
 
     def format_2_decimal(self, column: Column) -> str:
@@ -133,15 +135,20 @@ def ambiguous_decimal(name: str, column: Column) -> ColumnError:
     )
 
 
+def given_markers(given: list[str] | None) -> frozenset[str]:
+    """Returns the `missing` option's texts in the form that cells are compared with."""
+    return frozenset(marker.strip().lower() for marker in given or ())
+
+
 def number_markers(given: list[str] | None) -> frozenset[str]:
     """Returns what counts as missing among numbers or dates, where `NA` can't be a value."""
-    return MISSING | {marker.strip().lower() for marker in given or ()}
+    return MISSING | given_markers(given)
 
 
 def category_markers(column: Column, given: list[str] | None, is_target: bool) -> frozenset[str]:
     """Returns what counts as missing among categories. A spelling that looks like the others is a value."""
     if given is not None:
-        return frozenset(["", *(marker.strip().lower() for marker in given)])
+        return given_markers(given) | {""}
     if not column.missing.any():
         return MISSING
     spelt = {text for text in column.distinct_names(column.missing) if text.lower() not in column.nulls}

@@ -1,13 +1,17 @@
 """Applies a column's rule to its cells. A rule without `missing` is from a run of format 2."""
 
+import unicodedata
+
 import numpy as np
 import pyarrow as pa
 
 from onward.data.readers.amounts import is_percentage, split_amounts
 from onward.data.readers.cells import MISSING, Cells, Column, ColumnError
 from onward.data.readers.dates import Dates, cycle_features
-from onward.data.readers.notation import Notation, Rule, ambiguous_decimal
-from onward.errors import suggest
+from onward.data.readers.notation import AMBIGUOUS, Notation, Rule, ambiguous_decimal, given_markers
+from onward.errors import listing, suggest
+
+MAX_FEATURE_VALUES = 2**33
 
 _CELL_REPAIR = (
     "Fix the cell or leave it empty. In the training data, you can also list the value under `missing`, or "
@@ -17,15 +21,15 @@ _CELL_REPAIR = (
 
 def as_in_training(column: Column, rule: Rule, notation: Notation, missing: list[str] | None) -> Column:
     """Returns the column with the decimal mark and the missing values that `rule` is applied with."""
-    given = [marker.strip().lower() for marker in missing or ()]
     if "missing" in rule:
         decimal = notation.decimal(column, rule.get("decimal"))
     else:
         decimal = notation.format_2_decimal(column)
     is_text = "cycles" in rule or ("categories" in rule and not rule["numeric"])
-    if decimal == "?" and not is_text and not rule.get("unit"):
+    if decimal == AMBIGUOUS and not is_text and not rule.get("unit"):
         raise ambiguous_decimal(rule["name"], column)
-    return column.read_with("." if decimal == "?" else decimal, [*rule.get("missing", MISSING), *given])
+    markers = given_markers(missing).union(rule.get("missing", MISSING))
+    return column.read_with("." if decimal == AMBIGUOUS else decimal, markers)
 
 
 def read_numbers(column: Column, rule: Rule, notation: Notation) -> tuple[np.ndarray, str | None]:
@@ -40,7 +44,7 @@ def read_numbers(column: Column, rule: Rule, notation: Notation) -> tuple[np.nda
         _check_units(column, rule, np.where(known, units, unit))
     decimal = notation.decimal(bare, rule.get("decimal"), unit)
     if bare is not column:
-        if decimal == "?":
+        if decimal == AMBIGUOUS:
             raise ambiguous_decimal(name, bare)
         # Splitting doesn't know every way to write a number, such as 1e-3, but it leaves those as they are.
         numbers = bare.read_with(decimal or ".").numbers()
@@ -87,14 +91,14 @@ def read_dates(dates: Dates, rule: Rule, notation: Notation) -> np.ndarray:
     return np.where(column.missing, np.nan, seconds)
 
 
-def count_features(rule: Rule) -> int:
+def _count_features(rule: Rule) -> int:
     """Returns how many features of `x` a column becomes."""
     if "categories" in rule:
         return len(rule["categories"])
     return 1 + 2 * len(rule.get("cycles", ())) + int(rule["flagged"])
 
 
-def number_features(column: Column, rule: Rule, notation: Notation) -> list[np.ndarray]:
+def _number_features(column: Column, rule: Rule, notation: Notation) -> list[np.ndarray]:
     """Returns the features of a column of numbers or of dates."""
     if "cycles" in rule:
         values = read_dates(Dates.of(column), rule, notation)
@@ -106,7 +110,7 @@ def number_features(column: Column, rule: Rule, notation: Notation) -> list[np.n
     return [*features, column.missing] if rule["flagged"] else features
 
 
-def category_indices(column: Column, rule: Rule) -> np.ndarray:
+def _category_indices(column: Column, rule: Rule) -> np.ndarray:
     """Returns each row's index among the rule's categories, or -1 where it is in none."""
     known = {name: index for index, name in enumerate(rule["categories"])}
     if column.cells.is_typed:
@@ -148,9 +152,90 @@ def read_labels(column: Column, rule: Rule, notation: Notation) -> np.ndarray:
     if "categories" not in rule:
         numbers, _ = read_numbers(column, rule, notation)
         return numbers.astype(np.int32 if rule["whole"] and fit_int32(numbers) else np.float32)
-    labels = category_indices(column, rule)
+    labels = _category_indices(column, rule)
     if (labels < 0).any():
         row = int(np.argmax(labels < 0))
         problem = f"has {column.shown(row)}, which is not one of the training data's classes."
         raise ColumnError(f"{problem} {suggest(column.text(row), rule['categories'])}")
     return labels
+
+
+def encode_inputs(inputs: list[tuple[Column, Rule]], notation: Notation, notes: list[str]) -> np.ndarray:
+    """Returns `x`, and adds notes on missing cells and new categories."""
+    rows = len(inputs[0][0])
+    width = sum(_count_features(rule) for _, rule in inputs)
+    if rows * width > MAX_FEATURE_VALUES:
+        widest = max((rule for _, rule in inputs), key=_count_features)
+        raise ColumnError(
+            f"would become {rows:,} rows of {width:,} features, which is over {MAX_FEATURE_VALUES // 2**28} "
+            f"GiB. Use fewer rows, or list wide columns such as {widest['name']!r} under `drop`."
+        )
+    x = np.zeros((rows, width), np.float32)
+    gaps = []
+    novelties = []
+    start = 0
+    for column, rule in inputs:
+        name = rule["name"]
+        if column.missing.any():
+            gaps.append(f"{column.missing.sum():,} in {name}")
+        if "categories" in rule:
+            indices = _category_indices(column, rule)
+            known_rows = np.flatnonzero(indices >= 0)
+            x[known_rows, start + indices[known_rows]] = 1
+            is_new = (indices < 0) & ~column.missing
+            if is_new.any():
+                novelties.append(f"{is_new.sum():,} in {name}, such as {column.shown(is_new.argmax())}")
+        else:
+            for offset, feature in enumerate(_number_features(column, rule, notation)):
+                x[:, start + offset] = feature
+            notes += _note_bare_percentages(column, rule)
+        start += _count_features(rule)
+    if gaps:
+        notes.append(
+            "missing numbers are filled with the training mean, and missing categories are encoded as "
+            f"all zeros: {listing(gaps)}"
+        )
+    if novelties:
+        notes.append(
+            f"categories that weren't in the training data are encoded as all zeros: {listing(novelties)}"
+        )
+    return x
+
+
+def _note_bare_percentages(column: Column, rule: Rule) -> list[str]:
+    unit = rule.get("unit", "")
+    if not is_percentage(unit):
+        return []
+    is_bare = (np.nan_to_num(column.numbers()) != 0) & ~column.missing
+    if not is_bare.any():
+        return []
+    return [
+        f"{rule['name']} has percentages, so {column.shown(is_bare.argmax())} is read as that many {unit}"
+    ]
+
+
+def category_notes(rule: Rule, missing: list[str] | None) -> list[str]:
+    """Returns notes on a rule's text categories that may be typing mistakes or missing values."""
+    if "categories" not in rule or rule["numeric"]:
+        return []
+    return _note_lookalikes(rule["name"], rule["categories"]) + _note_kept_markers(rule, missing)
+
+
+def _note_lookalikes(column_name: str, categories: list[str]) -> list[str]:
+    """Returns a note on the first two categories that differ only in case, spacing, width or a full stop."""
+    seen: dict[str, str] = {}
+    for name in categories:
+        simplified = "".join(unicodedata.normalize("NFKC", name).casefold().split()).strip(".\0")
+        if simplified in seen:
+            return [
+                f"{seen[simplified]!r} and {name!r} in {column_name} look alike, but count as two categories"
+            ]
+        seen[simplified] = name
+    return []
+
+
+def _note_kept_markers(rule: Rule, missing: list[str] | None) -> list[str]:
+    kept = [name for name in rule["categories"] if name.lower() in MISSING]
+    if not kept or missing is not None or len(rule["missing"]) < len(MISSING) - len(kept):
+        return []
+    return [f"{kept[0]!r} in {rule['name']} counts as a category. If it is not, list it under `missing`"]

@@ -7,7 +7,14 @@ import numpy as np
 from onward.data.readers.amounts import is_currency, is_percentage, split_amounts
 from onward.data.readers.cells import MISSING, Column, ColumnError
 from onward.data.readers.dates import DAY, Dates
-from onward.data.readers.notation import Notation, Rule, ambiguous_decimal, category_markers, number_markers
+from onward.data.readers.notation import (
+    AMBIGUOUS,
+    Notation,
+    Rule,
+    ambiguous_decimal,
+    category_markers,
+    number_markers,
+)
 from onward.data.readers.table_features import are_whole, fit_int32, read_dates, read_numbers
 from onward.data.sampler import Indices
 
@@ -49,7 +56,7 @@ class ColumnFitter:
         self._notation = notation
         self._missing = missing
         self._decimal = notation.decimal(column)
-        mark = "." if self._decimal == "?" else self._decimal
+        mark = "." if self._decimal == AMBIGUOUS else self._decimal
         self._is_target = is_target
         self._column = column.read_with(mark, None if is_target else number_markers(missing))
         self._known = ~self._column.missing
@@ -90,7 +97,7 @@ class ColumnFitter:
     def _unit(self) -> str | None:
         """Returns the unit of a column of numbers, which may be empty, or None for any other column."""
         if self._is_number[self._known].all() or self._column.cells.is_typed:
-            if self._decimal == "?":
+            if self._decimal == AMBIGUOUS:
                 raise ambiguous_decimal(self._name, self._column)
             return ""
         bare, units = split_amounts(self._column)
@@ -202,7 +209,7 @@ class ColumnFitter:
             "categories": categories,
             "numeric": numeric,
             "missing": sorted(column.markers),
-            "decimal": None if self._decimal == "?" else self._decimal,
+            "decimal": None if self._decimal == AMBIGUOUS else self._decimal,
         }
 
     def is_text_id(self, rule: Rule) -> bool:

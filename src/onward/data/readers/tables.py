@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -11,22 +10,13 @@ import pyarrow as pa
 
 from onward.data.checksums import checksum_array, combine, format_2_checksum_of
 from onward.data.readers import FORMATS, FileOptions, check_options
-from onward.data.readers.amounts import is_percentage
 from onward.data.readers.cells import MISSING, Column, ColumnError, matches, tidy
-from onward.data.readers.notation import Notation, Rule, category_markers, number_markers
-from onward.data.readers.table_features import (
-    as_in_training,
-    category_indices,
-    count_features,
-    number_features,
-    read_labels,
-)
+from onward.data.readers.notation import AMBIGUOUS, Notation, Rule, category_markers, number_markers
+from onward.data.readers.table_features import as_in_training, category_notes, encode_inputs, read_labels
 from onward.data.readers.table_rules import ColumnFitter, FreeTextError, is_named_like_an_id, natural_order
 from onward.data.sampler import Indices
 from onward.data.sources import ID, ArraySource, Encoding, Source
 from onward.errors import UsageError, listing, nearest, suggest
-
-MAX_FEATURE_VALUES = 2**33
 
 # These may also be a version such as 1.2.10, or a season such as 2009-10.
 _DOUBTFUL_DATE = re.compile(r"\d\d?\.\d\d?\.\d\d|\d{4}[-/]\d\d")
@@ -92,11 +82,15 @@ class Table(Source):
             self.size = len(self._column(options.target[0]))
             self.notes += self._row_notes
 
+    def _with_decimal(self, column: Column) -> Column:
+        """Returns the column with its decimal mark, unless that is ambiguous."""
+        decimal = self._notation.decimal(column)
+        return column.read_with(None if decimal == AMBIGUOUS else decimal)
+
     def _as_target(self, name: str) -> Column:
         """Returns a target column with what counts as missing in it."""
         column = self._all_rows[self._own_name(name)]
-        decimal = self._notation.decimal(column)
-        numeric = column.read_with(None if decimal == "?" else decimal, number_markers(self._options.missing))
+        numeric = self._with_decimal(column).read_with(markers=number_markers(self._options.missing))
         markers = category_markers(column, self._options.missing, is_target=True)
         if markers == numeric.markers:
             return numeric
@@ -121,9 +115,7 @@ class Table(Source):
     def checksum(self) -> str | None:
         parts: list[str] = []
         for name in sorted(self._columns):
-            column = self._columns[name]
-            decimal = self._notation.decimal(column)
-            parts += [name, *_checksums_of(column.read_with(None if decimal == "?" else decimal))]
+            parts += [name, *_checksums_of(self._with_decimal(self._columns[name]))]
         return combine(parts)
 
     def format_2_checksum(self) -> str | None:
@@ -131,7 +123,7 @@ class Table(Source):
         for name in sorted(self._columns.keys() - self._partitions):
             column = self._columns[name]
             decimal = self._notation.format_2_decimal(column)
-            names = column.read_with("." if decimal == "?" else decimal).names(numeric=True)
+            names = column.read_with("." if decimal == AMBIGUOUS else decimal).names(numeric=True)
             cells.append((name, names.tolist()))
         return format_2_checksum_of(repr(cells).encode())
 
@@ -306,7 +298,7 @@ class Table(Source):
             labels = [read_labels(column_for(rule, columns), rule, notation) for rule in rules]
             fields["y"] = labels[0] if len(labels) == 1 else np.stack(labels, 1).astype(np.float32)
         inputs = [(column_for(rule, columns), rule) for rule in encoding["inputs"]]
-        fields["x"] = _encode_inputs(inputs, notation, notes)
+        fields["x"] = encode_inputs(inputs, notation, notes)
         id_column = self._find(encoding["id"]) if encoding["id"] else None
         if id_column:
             fields[ID] = columns[id_column].names(numeric=False).astype(str)
@@ -314,9 +306,7 @@ class Table(Source):
         source = ArraySource(fields, self.key, self.label)
         source.notes = notes
         for rule in (*encoding["targets"], *encoding["inputs"]):
-            if "categories" in rule and not rule["numeric"]:
-                source.notes += _note_lookalikes(rule["name"], rule["categories"])
-                source.notes += _note_kept_markers(rule, self._options.missing)
+            source.notes += category_notes(rule, self._options.missing)
         return source
 
     def _check_inputs(self, names: list[str]) -> None:
@@ -347,48 +337,6 @@ class Table(Source):
 def is_format_2(encoding: Encoding) -> bool:
     """Tells whether a table's encoding was saved by a run of format 2 or earlier."""
     return encoding["reader"] == "table" and "delimiter" not in encoding
-
-
-def _encode_inputs(inputs: list[tuple[Column, Rule]], notation: Notation, notes: list[str]) -> np.ndarray:
-    """Returns `x`, and adds notes on missing cells and new categories."""
-    rows = len(inputs[0][0])
-    width = sum(count_features(rule) for _, rule in inputs)
-    if rows * width > MAX_FEATURE_VALUES:
-        widest = max((rule for _, rule in inputs), key=count_features)
-        raise ColumnError(
-            f"would become {rows:,} rows of {width:,} features, which is over {MAX_FEATURE_VALUES // 2**28} "
-            f"GiB. Use fewer rows, or list wide columns such as {widest['name']!r} under `drop`."
-        )
-    x = np.zeros((rows, width), np.float32)
-    gaps = []
-    novelties = []
-    start = 0
-    for column, rule in inputs:
-        name = rule["name"]
-        if column.missing.any():
-            gaps.append(f"{column.missing.sum():,} in {name}")
-        if "categories" in rule:
-            indices = category_indices(column, rule)
-            known_rows = np.flatnonzero(indices >= 0)
-            x[known_rows, start + indices[known_rows]] = 1
-            is_new = (indices < 0) & ~column.missing
-            if is_new.any():
-                novelties.append(f"{is_new.sum():,} in {name}, such as {column.shown(is_new.argmax())}")
-        else:
-            for offset, feature in enumerate(number_features(column, rule, notation)):
-                x[:, start + offset] = feature
-            notes += _note_bare_percentages(column, rule)
-        start += count_features(rule)
-    if gaps:
-        notes.append(
-            "missing numbers are filled with the training mean, and missing categories are encoded as "
-            f"all zeros: {listing(gaps)}"
-        )
-    if novelties:
-        notes.append(
-            f"categories that weren't in the training data are encoded as all zeros: {listing(novelties)}"
-        )
-    return x
 
 
 def _checksums_of(column: Column) -> list[str]:
@@ -428,35 +376,3 @@ def _spelt_missing(column: Column) -> set[str]:
         return set()
     texts = column.distinct_names(column.missing)
     return {text for text in texts if text.lower() in MISSING - column.nulls - {""}}
-
-
-def _note_bare_percentages(column: Column, rule: Rule) -> list[str]:
-    unit = rule.get("unit", "")
-    if not is_percentage(unit):
-        return []
-    is_bare = (np.nan_to_num(column.numbers()) != 0) & ~column.missing
-    if not is_bare.any():
-        return []
-    return [
-        f"{rule['name']} has percentages, so {column.shown(is_bare.argmax())} is read as that many {unit}"
-    ]
-
-
-def _note_kept_markers(rule: Rule, missing: list[str] | None) -> list[str]:
-    kept = [name for name in rule["categories"] if name.lower() in MISSING]
-    if not kept or missing is not None or len(rule["missing"]) < len(MISSING) - len(kept):
-        return []
-    return [f"{kept[0]!r} in {rule['name']} counts as a category. If it is not, list it under `missing`"]
-
-
-def _note_lookalikes(column_name: str, categories: list[str]) -> list[str]:
-    """Returns a note on the first two categories that differ only in case, spacing, width or a full stop."""
-    seen: dict[str, str] = {}
-    for name in categories:
-        simplified = "".join(unicodedata.normalize("NFKC", name).casefold().split()).strip(".\0")
-        if simplified in seen:
-            return [
-                f"{seen[simplified]!r} and {name!r} in {column_name} look alike, but count as two categories"
-            ]
-        seen[simplified] = name
-    return []

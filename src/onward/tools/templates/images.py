@@ -112,7 +112,7 @@ def _mask_values(source: Source) -> np.ndarray:
 
 
 def _spread(size: int) -> list[int]:
-    """Returns the indices of a sample that reaches from the first example to the last."""
+    """Returns the indices of a sample that is evenly spaced over the examples."""
     return list(range(0, size, math.ceil(size / _IMAGES_SAMPLED)))
 
 
