@@ -3,24 +3,17 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from onward.config.datasets import Datasets
 from onward.config.imports import resolve
 from onward.config.jobs import Job
 from onward.config.objects import bind, build_function, call, offer, resolve_arguments
 from onward.config.projects import make_project, saved_spec
-from onward.config.schema import Code, Data
-from onward.config.values import texts
-from onward.data import readers
-from onward.data.load import open_source
 from onward.data.loader import Loader, TrainingData
 from onward.data.pipeline import Stage
 from onward.data.schema import Spec, spec_from_json
 from onward.data.settings import Loading
-from onward.data.sources import Source
-from onward.data.split import split_source
-from onward.data.streams import Stream
 from onward.engine.loss import UserFunction
 from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError
@@ -46,15 +39,8 @@ def build(job: Job) -> Iterator["Experiment"]:
     """Imports a config's code while the block lasts, and finds the mistakes that are quick to find."""
     config = job.config
     with job.active():
-        sets = {"train": config.data.train} | {
-            f"eval.{name}": data for name, data in config.data.eval.items()
-        }
-        for key, data in sets.items():
-            if data.path and "://" not in data.path:
-                readers.check_path(Path(data.path), f"data.{key}")
-            if data.use and config.data.dir:
-                _note_own_files(job, key, data.arguments, config.data.dir)
         experiment = Experiment(job)
+        experiment.datasets.check_paths()
         if config.predict:
             UserFunction(experiment.predict_function(), "predict")
         yield experiment
@@ -66,6 +52,7 @@ class Experiment:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.config = job.config
+        self.datasets = Datasets(job)
 
     def check(self) -> None:
         """Finds what is wrong with the config's names, arguments and data, without building its model."""
@@ -86,7 +73,7 @@ class Experiment:
     ) -> None:
         config = self.config
         optimizer = self.optimizer()
-        source = self.splits["train"]
+        source = self.datasets.splits["train"]
         eval_sets = self.eval_sets()
         data = self.plan.data
         spec: Spec = {}
@@ -130,47 +117,31 @@ class Experiment:
         """`fit`'s arguments for the batches, the duration and the settings that go with them."""
         loading = self.config.data.model_dump(include=set(Loading.model_fields))
         settings = self.config.model_dump(include=set(FitSettings.model_fields))
-        return {"transform": self.transform, **loading, **settings}
-
-    @functools.cached_property
-    def splits(self) -> dict[str, Source]:
-        """`train`, and the evaluation sets that are split from it."""
-        config = self.config
-        whole = self._source(config.data.train, "data.train")
-        return split_source(whole, config.data.split, config.seed) if config.data.split else {"train": whole}
-
-    @functools.cached_property
-    def preprocess(self) -> Any:
-        return self._function(self.config.data.preprocess, "data.preprocess")
-
-    @functools.cached_property
-    def transform(self) -> Any:
-        return self._function(self.config.data.transform, "data.transform")
+        return {"transform": self.datasets.transform, **loading, **settings}
 
     @functools.cached_property
     def plan(self) -> Plan:
         """The run without its evaluation sets and callbacks, which some commands never need."""
-        source = self.splits["train"]
-        stages = Stage.of(preprocess=self.preprocess, transform=self.transform)
+        source = self.datasets.splits["train"]
+        stages = Stage.of(preprocess=self.datasets.preprocess, transform=self.datasets.transform)
         return Plan(TrainingData(source, self.config.data, stages, self.config.seed), self.config, {}, [])
 
     def eval_sets(self) -> dict[str, EvalSet]:
-        config = self.config
-        sources = {name: self.splits[name] for name in config.data.split.shares} if config.data.split else {}
-        sources |= {name: self._source(data, f"data.eval.{name}") for name, data in config.data.eval.items()}
+        sources = self.datasets.for_evaluation()
         return {
-            name: EvalSet(source, **config.eval.of(name).model_dump()) for name, source in sources.items()
+            name: EvalSet(each, **self.config.eval.of(name).model_dump()) for name, each in sources.items()
         }
 
     def callbacks(self) -> list[Callback]:
         callbacks = []
         for index, code in enumerate(self.config.callbacks):
-            function = build_function(code, f"callbacks.{index}", ("every",), **self._data_dir())
+            function = build_function(code, f"callbacks.{index}", ("every",), **self.datasets.offered)
             callbacks.append(Callback(function, str(code.every)))
         return callbacks
 
     def predict_function(self) -> Any:
-        return self._function(self.config.predict, "predict")
+        code = self.config.predict
+        return build_function(code, "predict") if code else None
 
     def optimizer(self) -> Any:
         block = self.config.optimizer
@@ -195,7 +166,7 @@ class Experiment:
     def trainer(self, spec: Spec, optimizer: Any = None) -> Trainer:
         """A new trainer, whose model is sized for data of this spec."""
         config = self.config
-        preprocess = self.preprocess
+        preprocess = self.datasets.preprocess
         builders: dict[str, Any] = {}
         for key, code in {"model": config.model, "state": config.state, "context": config.context}.items():
             if code:
@@ -207,24 +178,6 @@ class Experiment:
         return Trainer(
             loss=loss, optimizer=optimizer, preprocess=preprocess, devices=devices, **builders, **settings
         )
-
-    def _function(self, code: Code | None, key: str) -> Any:
-        return build_function(code, key) if code else None
-
-    def _source(self, data: Data, key: str) -> Source:
-        if data.use is None:
-            return readers.read(data.path, data.options, key)
-        seed_globals(self.config.seed)  # Each set is then the same, whichever others are loaded.
-        make = functools.partial(call, data.use, data.arguments, key, (), **self._data_dir())
-        label = f"the data from {data.use.rpartition('/')[2]}"
-        made = make()
-        return Stream(make, key, label, made) if isinstance(made, Iterator) else open_source(made, key, label)
-
-    def _data_dir(self) -> dict[str, str | Path]:
-        folder = self.config.data.dir
-        if not folder:
-            return {}
-        return {"data_dir": folder if "://" in folder else Path(folder)}
 
     def _has_begun(self, destination: Destination) -> bool:
         if destination.fork or RunFolder(destination.path).steps():
@@ -243,14 +196,3 @@ class Preview:
         self.core: TrainerCore = trainer._core
         self.core.schema = loader.schema
         self.core.train_step = self.core.train_step.for_horizon(plan.horizon)
-
-
-def _note_own_files(job: Job, key: str, arguments: dict[str, Any], data_dir: str) -> None:
-    """It may be a vocabulary that belongs to the project, or the sample that stands in for the real data."""
-    for path, text in texts(arguments):
-        is_own = Path(text).is_relative_to(job.project) and not Path(text).is_relative_to(data_dir)
-        if is_own and path[-1] != "use":
-            make_display(0).warn(
-                f"data.{key} uses {text} from the project folder, because the data folder {data_dir} has no "
-                "such path."
-            )

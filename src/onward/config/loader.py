@@ -10,7 +10,16 @@ from typing import Any
 
 from onward.config.document import MAX_DEPTH, parse_yaml, read_document
 from onward.config.interpolation import without_interpolation
-from onward.config.paths import FILE_KEYS, RateTable, ShortForm, absolute, anchor, data_path, under_data_dir
+from onward.config.paths import (
+    FILE_KEYS,
+    RateTable,
+    ShortForm,
+    absolute,
+    anchor,
+    data_path,
+    outside_phases,
+    under_data_dir,
+)
 from onward.config.schema import Config
 from onward.config.values import children, map_texts
 from onward.data.settings import Split, Workers
@@ -207,6 +216,7 @@ def _merge(old: object, new: object, path: tuple[str, ...] = ()) -> Any:
 
 def _spelt_out(value: object, path: tuple[str, ...]) -> object:
     """Returns a short form, such as `schedule: cosine`, as the block that it stands for."""
+    path = outside_phases(path)
     if path not in _BLOCKS:
         return value
     return _BLOCKS[path].expand(value) if value else None

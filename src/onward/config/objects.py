@@ -5,10 +5,35 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import pydantic
+from pydantic import Field
+
 from onward.config.imports import resolve
-from onward.config.schema import Code
 from onward.errors import UsageError, brief
+from onward.settings import Settings, describe
 from onward.utils.signatures import checked_arguments, named_parameters, requested
+
+
+class Open(Settings):
+    """A block whose other keys are arguments for the code that it names."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Code(Open):
+    use: str = Field(
+        description="The code to use, written as `use: file.py:name` or `use: package.module:name`."
+    )
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        if not isinstance(value, dict | Code):
+            raise UsageError(f"expected file.py:name or {{use: file.py:name}}, but got {describe(value)}.")
+        return value
 
 
 def bind(reference: str, arguments: Mapping[str, Any], key: str, also: tuple[str, ...] = ()) -> Any:

@@ -19,6 +19,7 @@ _CODE_KEYS = {
 # Patterns and names hold `/` and `.`, and are no paths even if such a file exists.
 _NAME_KEYS = [
     *[(key,) for key in ("freeze", "train_only", "recompute", "l2", "precision", "targeted_dropout")],
+    ("unfreeze",),
     ("sharding",),
     ("compiler_options",),
     ("data", "ragged"),
@@ -29,7 +30,12 @@ _NAME_KEYS = [
 ]
 
 # Text in place of one of these blocks stands for this key of it.
-_MAIN_KEYS = {("warm_start",): "source", ("checkpoint", "best"): "metric", ("early_stopping",): "metric"}
+_MAIN_KEYS = {
+    ("warm_start",): "source",
+    ("checkpoint", "best"): "metric",
+    ("early_stopping",): "metric",
+    ("plateau",): "metric",
+}
 
 
 class DataPath(str):
@@ -87,6 +93,7 @@ def anchor(value: object, base: Path, path: tuple[str, ...] = ()) -> Any:
         base: The folder that its relative paths start from.
         path: The keys that lead to `value` within the config.
     """
+    path = outside_phases(path)
     if any(path[: len(key)] == key for key in _NAME_KEYS):
         return value
     if isinstance(value, str):
@@ -102,6 +109,11 @@ def anchor(value: object, base: Path, path: tuple[str, ...] = ()) -> Any:
         files = [name for name in FILE_KEYS if isinstance(value.get(name), str)]
         return value | {name: data_path(value[name], base) for name in files}
     return {name: anchor(item, base, (*path, str(name))) for name, item in value.items()}
+
+
+def outside_phases(path: tuple[str, ...]) -> tuple[str, ...]:
+    """A phase's `loss`, `optimizer` and `train_only` are written like the top-level keys of those names."""
+    return path[2:] if path[:1] == ("phases",) and len(path) > 2 else path
 
 
 def _anchor_text(text: str, base: Path, path: tuple[str, ...]) -> object:
