@@ -132,9 +132,9 @@ def optimizer(
         weight_decay: Decoupled weight decay. Each step subtracts `lr * weight_decay * w` from every weight
             `w`, except biases and normalization scales. By default, the optimizer keeps Optax's own default,
             which is 1e-4 for AdamW.
-        schedule: The learning rate schedule: `"constant"`, `"linear"` or `"cosine"`. For warmup and other
-            schedules, pass a dict of the settings that are listed under `optimizer.schedule` in
-            `docs/reference/settings.md`.
+        schedule: The learning rate schedule: `"constant"`, `"linear"`, `"cosine"`, `"one_cycle"` or
+            `"warmup_stable_decay"`. For warmup and other schedules, pass a dict of the settings that are
+            listed under `optimizer.schedule` in `docs/reference/settings.md`.
         clip: Gradient clipping. A number clips the global norm. A dict can set `global_norm`, `tensor_norm`
             and `value`, which correspond to Keras's `global_clipnorm`, `clipnorm` and `clipvalue`.
         groups: Parameter groups: a dict that maps a name pattern to an `lr_factor` and a `weight_decay` for

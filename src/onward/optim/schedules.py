@@ -19,6 +19,14 @@ Rate = float | Mapping[int, float] | Callable[[jax.Array], Any]
 _KEY = "optimizer.schedule"
 _GEOMETRIC_START = 0.01  # A geometric warm-up starts from this share of the learning rate.
 _STEP_FACTOR = 0.1  # A step decay multiplies the learning rate by this, unless it has a `factor`.
+_ENDING = ("linear", "cosine", "one_cycle", "warmup_stable_decay")  # These reach `final` at `until`.
+_DECAYING_SHARE = 0.2  # Of a warmup-stable-decay schedule, unless it has a `decay`.
+_LAST_STEP = 2**31 - 1
+
+# These are the defaults of PyTorch's OneCycleLR.
+_RISING_SHARE = 0.3
+_ONE_CYCLE_START = 1 / 25
+_ONE_CYCLE_END = _ONE_CYCLE_START / 1e4
 
 
 class Schedule:
@@ -56,8 +64,9 @@ class Schedule:
     def needs_horizon(self) -> bool:
         """Whether the learning rate depends on the length of an epoch or of the run."""
         settings = self._settings
-        spans = [settings.warmup, settings.delay, settings.until, settings.every, *(settings.at or ())]
-        ends_with_run = settings.name in ("linear", "cosine") and settings.until is None
+        spans = [settings.warmup, settings.delay, settings.until, settings.every, settings.decay]
+        spans += settings.at or []
+        ends_with_run = settings.name in _ENDING and settings.until is None
         return ends_with_run or bool(self._table) or any(span and span.word == "epoch" for span in spans)
 
     def base_rate(self) -> Any:
@@ -71,9 +80,11 @@ class Schedule:
         delay = horizon.steps(settings.delay, f"{_KEY}.delay")
         if self._function:
             rate = _call_schedule(self._function, jnp.maximum(step - delay, 0) if delay else step)
+        elif settings.name == "one_cycle":
+            rate = self._one_cycle(step, horizon, warmup)
         else:
             rate = self._decayed(step, horizon, warmup, delay)
-        if warmup:
+        if warmup and settings.name != "one_cycle":
             done = jnp.minimum(step / warmup, 1)
             rate *= done if settings.warmup_shape == "linear" else _GEOMETRIC_START ** (1 - done)
         if settings.reference_batch_size:
@@ -83,11 +94,23 @@ class Schedule:
     def _decayed(self, step: jax.Array, horizon: Horizon, warmup: int, delay: int) -> jax.Array | float:
         settings = self._settings
         start = max(warmup, delay)
+        if settings.name == "warmup_stable_decay":
+            start = self._end_of_stable(horizon, warmup)
         elapsed = jnp.maximum(step - start, 0)
-        if settings.name in ("linear", "cosine"):
+        if settings.name in _ENDING:
             done = jnp.minimum(elapsed / self._length_of_decay(horizon, start), 1)
-            left = 1 - done if settings.name == "linear" else jnp.cos(jnp.pi / 2 * done) ** 2
+            if settings.name == "cosine":
+                return _along_cosine(self._base, settings.final or 0, done)
+            left = 1 - done
             return self._base * left + (settings.final or 0) * (1 - left)
+        if settings.name == "cosine_with_restarts":
+            first_length = horizon.steps(settings.every, f"{_KEY}.every")
+            cycle, done = _place_in_cycles(elapsed, first_length, settings.growth or 1)
+            final = settings.final or 0
+            peak = final + (self._base - final) * jnp.power(settings.factor or 1.0, cycle)
+            return _along_cosine(peak, final, done)
+        if settings.name == "inverse_sqrt":
+            return self._base * jnp.sqrt(start / jnp.maximum(step, start))
         if settings.name == "exponential":
             every = horizon.steps(settings.every, f"{_KEY}.every")
             periods = elapsed // every if settings.staircase else elapsed / every
@@ -96,6 +119,23 @@ class Schedule:
         for point, later_rate in self._changes(horizon):
             rate = jnp.where(step >= max(point, delay), later_rate, rate)
         return rate
+
+    def _one_cycle(self, step: jax.Array, horizon: Horizon, warmup: int) -> jax.Array:
+        """As in PyTorch, the last update of the warm-up has the peak, and the very last one has `final`."""
+        end = warmup + self._length_of_decay(horizon, warmup)
+        peak_step = max((warmup or _RISING_SHARE * end) - 1, 0)
+        final = self._settings.final
+        if final is None:
+            final = self._base * _ONE_CYCLE_END
+        rising = _along_cosine(self._base * _ONE_CYCLE_START, self._base, step / (peak_step or 1))
+        done = jnp.minimum((step - peak_step) / max(end - 1 - peak_step, 1), 1)
+        return jnp.where(step < peak_step, rising, _along_cosine(self._base, final, done))
+
+    def _end_of_stable(self, horizon: Horizon, warmup: int) -> int:
+        """A decay that is too long for the run begins when the warm-up ends."""
+        end = warmup + self._length_of_decay(horizon, warmup)
+        decay = horizon.steps(self._settings.decay, f"{_KEY}.decay") or max(round(_DECAYING_SHARE * end), 1)
+        return max(end - decay, warmup)
 
     def _length_of_decay(self, horizon: Horizon, start: int) -> int:
         key = f"{_KEY}.until"
@@ -126,6 +166,26 @@ class Schedule:
         points = [horizon.steps(span, f"{_KEY}.at") for span in spans]
         _check_order(spans, points)
         return [(point, self._base * factor**falls) for falls, point in enumerate(points, start=1)]
+
+
+def _along_cosine(first: jax.Array | float, last: float, done: jax.Array) -> jax.Array:
+    """Goes from `first` to `last` along half a cosine wave, as `done` goes from 0 to 1."""
+    left = jnp.cos(jnp.pi / 2 * done) ** 2
+    return first * left + last * (1 - left)
+
+
+def _place_in_cycles(step: jax.Array, first_length: int, growth: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the number of cycles before `step`, and the share of its own cycle that is done."""
+    if growth == 1:
+        return step // first_length, step % first_length / first_length
+    # A logarithm in float32 would put some restarts a step too early or late, so they are listed.
+    starts = [0]
+    lengths = [first_length]
+    while starts[-1] + lengths[-1] <= _LAST_STEP:
+        starts.append(starts[-1] + lengths[-1])
+        lengths.append(lengths[-1] * growth)
+    cycle = jnp.sum(step >= jnp.array(starts)) - 1
+    return cycle, (step - jnp.array(starts)[cycle]) / jnp.array(list(map(float, lengths)))[cycle]
 
 
 def _call_schedule(function: Callable[[jax.Array], Any], step: jax.Array) -> Any:

@@ -11,13 +11,28 @@ from onward.settings import Count, Settings, as_list
 from onward.utils.patterns import Patterns
 
 # The keys that belong to one kind of schedule. Those in neither table go with every kind.
-_REQUIRED = {"exponential": ("factor", "every"), "step": ("at",)}
+_REQUIRED = {"exponential": ("factor", "every"), "step": ("at",), "cosine_with_restarts": ("every",)}
 _OPTIONAL = {
     "linear": ("final", "until"),
     "cosine": ("final", "until"),
     "exponential": ("staircase",),
     "step": ("factor",),
+    "one_cycle": ("final", "until"),
+    "cosine_with_restarts": ("final", "factor", "growth"),
+    "warmup_stable_decay": ("final", "until", "decay"),
 }
+
+ScheduleName = Literal[
+    "constant",
+    "linear",
+    "cosine",
+    "exponential",
+    "step",
+    "one_cycle",
+    "cosine_with_restarts",
+    "warmup_stable_decay",
+    "inverse_sqrt",
+]
 
 
 class OptimizerSettings(Settings):
@@ -48,15 +63,16 @@ class OptimizerSettings(Settings):
 class ScheduleSettings(Settings):
     """How the learning rate warms up and decays."""
 
-    name: Literal["constant", "linear", "cosine", "exponential", "step"] = Field(
+    name: ScheduleName = Field(
         "constant",
-        description="The learning rate schedule: `constant`, `linear`, `cosine`, `exponential` or `step`. "
+        description="The learning rate schedule: `constant`, `linear`, `cosine`, `exponential`, `step`, "
+        "`one_cycle`, `cosine_with_restarts`, `warmup_stable_decay` or `inverse_sqrt`. "
         "`schedule: cosine` is short for `schedule: {name: cosine}`.",
     )
     warmup: PeriodOrZero = Field(
         None,
         description="Learning rate warmup: the number of steps or epochs over which the learning rate rises "
-        "to its full value.",
+        "to its full value. For `one_cycle`, it defaults to 30% of the run.",
     )
     warmup_shape: Literal["linear", "geometric"] = Field(
         "linear",
@@ -71,23 +87,36 @@ class ScheduleSettings(Settings):
     final: float | None = Field(
         None,
         ge=0,
-        description="The learning rate at the end of a `linear` or `cosine` schedule. Defaults to 0.",
+        description="The learning rate at the end of a `linear`, `cosine`, `one_cycle` or "
+        "`warmup_stable_decay` schedule, or of each cycle of `cosine_with_restarts`. Defaults to 0, or to "
+        "`lr / 250000` for `one_cycle`.",
     )
     until: Period | None = Field(
         None,
-        description="The step or epoch at which a `linear` or `cosine` schedule reaches its `final` learning "
-        "rate. Defaults to the end of the run.",
+        description="The step or epoch at which a `linear`, `cosine`, `one_cycle` or `warmup_stable_decay` "
+        "schedule reaches its `final` learning rate. Defaults to the end of the run.",
+    )
+    decay: Period | None = Field(
+        None,
+        description="The number of steps or epochs at the end of a `warmup_stable_decay` schedule over which "
+        "the learning rate falls to `final`. Defaults to 20% of the run.",
     )
     factor: float | None = Field(
         None,
         gt=0,
         description="The learning rate decay factor. An `exponential` schedule requires it, and applies it "
-        "once per `every`. A `step` schedule applies it at each point in `at`, and defaults to 0.1.",
+        "once per `every`. A `step` schedule applies it at each point in `at`, and defaults to 0.1. "
+        "`cosine_with_restarts` applies it to the peak at each restart, and defaults to 1.",
     )
     every: Period | None = Field(
         None,
         description="The number of steps or epochs over which an `exponential` schedule multiplies the "
-        "learning rate by `factor`.",
+        "learning rate by `factor`, or the length of the first cycle of `cosine_with_restarts`.",
+    )
+    growth: Count | None = Field(
+        None,
+        description="Each cycle of `cosine_with_restarts` is this many times as long as the one before, like "
+        "PyTorch's `T_mult`. Defaults to 1.",
     )
     staircase: bool | None = Field(
         None,
@@ -128,6 +157,22 @@ class ScheduleSettings(Settings):
                 "this setting has no effect without a warmup. Add one, for example `warmup: 500 steps`.",
                 "warmup_shape",
             )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_start_of_decay(self) -> Self:
+        if self.name == "inverse_sqrt" and not (self.warmup or self.delay):
+            raise UsageError(
+                "the inverse_sqrt schedule falls with the square root of step / warmup, so it needs a "
+                "warmup. Add one, for example `warmup: 4000 steps`, or set `delay`.",
+                "warmup",
+            )
+        if self.name == "one_cycle" and self.warmup_shape != "linear":
+            raise UsageError("the one_cycle schedule rises along a cosine. Remove this key.", "warmup_shape")
+        instead = {"one_cycle": "warmup", "warmup_stable_decay": "decay"}
+        if self.delay and self.name in instead:
+            repair = f"To choose when the learning rate starts to fall, set `{instead[self.name]}`."
+            raise UsageError(f"the {self.name} schedule doesn't use this setting. {repair}", "delay")
         return self
 
 
