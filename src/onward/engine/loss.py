@@ -103,8 +103,7 @@ class Objective:
         eval_mode = Mode(dtype=self.model.mode.dtype)
         mode = self.model.mode if training else eval_mode
         model_key, user_key, ema_key, context_key = jax.random.split(key, 4)
-        target = str(getattr(self.loss.function, "target", "y"))  # A built-in loss names it.
-        batch = lower_batch(batch, self.settings.precision, target, training)
+        batch = self._lowered(batch, training)
         with contextlib.ExitStack() as stack:
             model = self.model.assemble(state, model_key, mode)
             stack.enter_context(self.model.adapter.running(model, mode))
@@ -167,6 +166,15 @@ class Objective:
         examples = {name: own for name, own in by_example.items() if own is not None}
         tallies = values | {name: mean.tally(rows) for name, mean in means.items()}
         return Measurement(tallies, examples, images, buffers)
+
+    def _lowered(self, batch: PyTree, training: bool) -> PyTree:
+        """The batch in the precision to compute in. A built-in loss names the fields that keep theirs."""
+        target = str(getattr(self.loss.function, "target", "y"))
+        lowered = lower_batch(batch, self.settings.precision, target, training)
+        weight_field = getattr(self.loss.function, "weight_field", None)
+        if isinstance(batch, dict) and weight_field in batch:
+            return lowered | {weight_field: batch[weight_field]}
+        return lowered
 
     def _unpack(self, result: object) -> tuple[dict[str, Any], Arrays]:
         """The loss and its metrics by name, and the arrays of any state that it returned."""

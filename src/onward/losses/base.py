@@ -10,6 +10,7 @@ import pydantic
 from onward import adapters
 from onward.adapters.base import Model
 from onward.errors import UsageError, brief, listing, suggest
+from onward.losses.weights import SAMPLE_WEIGHT
 from onward.metrics import Mean, mean
 from onward.settings import Settings, as_list, describe, explained
 from onward.utils.signatures import function_name, requested
@@ -45,8 +46,25 @@ class ReadyLoss(Settings):
             super().__init__(**options)
 
     @abstractmethod
-    def _compare(self, outputs: jax.Array, targets: jax.Array, mask: jax.Array | None) -> Comparison:
+    def _compare(
+        self,
+        outputs: jax.Array,
+        targets: jax.Array,
+        mask: jax.Array | None,
+        sample_weight: jax.Array | None,
+        training: bool,
+    ) -> Comparison:
         """Computes the loss, and puts the outputs and targets in the form that built-in metrics take."""
+
+    @property
+    def needs_labels(self) -> bool:
+        """Whether the loss can't train until its `for_labels` method has seen the training labels."""
+        return False
+
+    @property
+    def weight_field(self) -> str | None:
+        """The field that weights the training loss, if a batch has it. As the mask, it does so already."""
+        return None if self.mask == SAMPLE_WEIGHT else SAMPLE_WEIGHT
 
     def __call__(
         self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree = None
@@ -65,7 +83,8 @@ class ReadyLoss(Settings):
             )
         outputs = widened(outputs)
         targets = self._field(batch, "target")
-        compared = self._compare(outputs, targets, self._mask_of(batch))
+        sample_weight = self._sample_weight(batch) if training else None
+        compared = self._compare(outputs, targets, self._mask_of(batch), sample_weight, training)
         if outputs.size == targets.size:  # A last axis of length 1 would broadcast against the targets.
             outputs = outputs.reshape(targets.shape)
         metrics = {}
@@ -107,6 +126,14 @@ class ReadyLoss(Settings):
         if self.mask is not None:
             return self._field(batch, "mask")
         return self._fields(batch).get(f"{self.target}_mask")  # Padded targets come with such a field.
+
+    def _sample_weight(self, batch: PyTree) -> Any:
+        fields = self._fields(batch)
+        if self.weight_field is None or self.weight_field not in fields:
+            return None
+        if fields[self.weight_field] is None:
+            raise UsageError(f"the field {self.weight_field!r} holds text. Make it a number.", "loss")
+        return fields[self.weight_field]
 
     @staticmethod
     def _fields(batch: PyTree) -> Mapping[str, Any]:

@@ -2,19 +2,21 @@
 
 import functools
 import re
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import pydantic
 from pydantic import Field
 
 from onward import adapters
 from onward.adapters.base import Model
 from onward.engine.labels import SUM_TOLERANCE, declare_labels
-from onward.errors import UsageError
-from onward.losses import class_metrics
+from onward.errors import UsageError, brief
+from onward.losses import class_metrics, weights
 from onward.losses.base import Comparison, Metric, ReadyLoss
-from onward.metrics import mean, spread_over
+from onward.metrics import Mean, mean, spread_over
 from onward.settings import Whole
 from onward.utils.ranking import least, share_of
 from onward.utils.trees import PyTree
@@ -23,6 +25,10 @@ from onward.utils.trees import PyTree
 class _CrossEntropy(ReadyLoss):
     label_smoothing: float = Field(0.0, ge=0, le=1)
     ignore_label: Whole | None = None
+    class_weight: Any = None
+
+    # These are kept apart from the setting, so that a run records `balanced` and not its result.
+    _weights_by_number: dict[int, float] | None = pydantic.PrivateAttr(None)
 
     ready_metrics: ClassVar[dict[str, Metric]] = {
         "accuracy": class_metrics.accuracy,
@@ -34,6 +40,33 @@ class _CrossEntropy(ReadyLoss):
         "perplexity": class_metrics.perplexity,
     }
     label_axes: ClassVar[int]  # The least number of axes that the labels have, with the batch axis.
+
+    @pydantic.field_validator("class_weight")
+    @classmethod
+    def _check_class_weight(cls, given: object) -> weights.ClassWeight | None:
+        return weights.check_class_weight(given)
+
+    @property
+    def needs_labels(self) -> bool:
+        return self._weights_by_number is None and weights.depends_on_labels(self.class_weight)
+
+    def for_labels(self, counts: np.ndarray, class_names: tuple[str, ...] | None) -> Self:
+        """Returns a copy that has worked out its class weights. `Trainer.fit` calls this method for you.
+
+        Args:
+            counts: The number of training labels of each class.
+            class_names: The names of the classes in order, if the data has any.
+
+        Raises:
+            UsageError: `class_weight` names a class that the data doesn't have.
+        """
+        loss = self.model_copy()
+        if isinstance(self.class_weight, dict):
+            loss._weights_by_number = weights.numbered_weights(self.class_weight, class_names)
+        elif self.class_weight == weights.BALANCED:
+            is_ignored = np.arange(len(counts)) == self.ignore_label
+            loss._weights_by_number = weights.balanced_weights(np.where(is_ignored, 0, counts))
+        return loss
 
     @classmethod
     def _ready_metric(cls, name: str) -> Metric:
@@ -53,7 +86,14 @@ class _CrossEntropy(ReadyLoss):
             )
         return super().__call__(model, batch, key, training, state)
 
-    def _compare(self, outputs: jax.Array, targets: jax.Array, mask: jax.Array | None) -> Comparison:
+    def _compare(
+        self,
+        outputs: jax.Array,
+        targets: jax.Array,
+        mask: jax.Array | None,
+        sample_weight: jax.Array | None,
+        training: bool,
+    ) -> Comparison:
         logits, given, soft_labels = self._align(outputs, targets)
         classes = logits.shape[-1]
         mask = spread_over(given, mask)
@@ -74,7 +114,38 @@ class _CrossEntropy(ReadyLoss):
         smoothing = self.label_smoothing
         if smoothing:
             losses = (1 - smoothing) * losses - smoothing * jax.nn.log_softmax(logits).mean(-1)
-        return Comparison(mean(losses, self._loss_weights(losses, mask)), logits, labels, mask)
+        loss_weights = weights.with_sample_weight(self._loss_weights(losses, mask), sample_weight)
+        if not training or self.class_weight is None:
+            return Comparison(mean(losses, loss_weights), logits, labels, mask)
+        shares = jax.nn.one_hot(labels, classes, dtype=logits.dtype) if soft_labels is None else soft_labels
+        loss = self._class_weighted(logits, shares, jnp.isnan(losses), loss_weights)
+        return Comparison(loss, logits, labels, mask)
+
+    def _class_weighted(
+        self, logits: jax.Array, shares: jax.Array, is_invalid: jax.Array, loss_weights: jax.Array
+    ) -> Mean:
+        """PyTorch's weighted cross-entropy. `shares` has each label's probability for each class."""
+        classes = logits.shape[-1]
+        class_weights = jnp.asarray(self._class_weights(classes), logits.dtype)
+        smoothed = (1 - self.label_smoothing) * shares + self.label_smoothing / classes
+        factors = class_weights * smoothed
+        losses = -jnp.where(factors == 0, 0, factors * jax.nn.log_softmax(logits)).sum(-1)
+        [(totals, _)] = mean(jnp.where(is_invalid, jnp.nan, losses), loss_weights).terms
+        [(divisors, _)] = mean((class_weights * shares).sum(-1), loss_weights).terms
+        return Mean(((totals, jax.lax.stop_gradient(divisors)),))
+
+    def _class_weights(self, classes: int) -> np.ndarray:
+        if self.needs_labels:
+            raise UsageError(
+                f"{brief(self.class_weight)} depends on the training data's labels, which only `fit` reads. "
+                "To train with `step`, give a list with a weight for each class, such as [1, 5].",
+                "loss.class_weight",
+            )
+        if self.class_weight != weights.BALANCED:
+            return weights.weight_vector(self._weights_by_number or self.class_weight, classes)
+        assert self._weights_by_number is not None
+        # A label that is no class was counted too. The check of the labels explains that mistake.
+        return np.array([self._weights_by_number.get(number, 1.0) for number in range(classes)])
 
     def _loss_weights(self, losses: jax.Array, mask: jax.Array) -> jax.Array:
         return mask
@@ -119,7 +190,13 @@ class Classification(_CrossEntropy):
     single logit per example, which is the logit of class 1. Labels are either class indices that start at 0,
     or probabilities that add up to 1 over the last axis. Any other label raises an error that names it.
 
+    Class weights, and a batch field called `sample_weight`, weight the training loss. It is then divided by
+    the sum of the weights, as in PyTorch. The metrics and the evaluation loss are not weighted.
+
     Args:
+        class_weight: Class weights for imbalanced data: a list with a weight for each class, or a dict from
+            class numbers or class names to weights, in which a missing class has the weight 1. `"balanced"`
+            gives each class the weight `labels / (classes * labels of that class)`, as in scikit-learn.
         label_smoothing: The amount of label smoothing, ε. The target becomes
             `(1 - ε) * one_hot + ε / classes`. Defaults to 0.
         ignore_label: A label value to exclude from both the loss and the metrics.
@@ -130,8 +207,8 @@ class Classification(_CrossEntropy):
         inputs: The name of the batch field that the model is called on. Defaults to `"x"`. A batch that is a
             tuple is read as `(x, y, mask)`.
         target: The name of the batch field that holds the targets. Defaults to `"y"`.
-        mask: The name of a batch field that holds a boolean mask or per-example weights, like Keras's
-            `sample_weight`. Defaults to the padding mask of variable-length targets, if there is one.
+        mask: The name of a batch field that holds a boolean mask or weights, for both the loss and the
+            metrics. Defaults to the padding mask of variable-length targets, if there is one.
         forward: A function of `(model, batch)` that returns the outputs, to use instead of calling the model
             on `inputs`. It may also have parameters called `key`, `training` and `state`. If it has `state`,
             it must return `(outputs, state)`.
@@ -161,6 +238,7 @@ class Sequence(_CrossEntropy):
     with `y[t]`.
 
     Args:
+        class_weight: A weight for each class in the training loss, as in `Classification`.
         label_smoothing: The amount of label smoothing, ε. The target becomes
             `(1 - ε) * one_hot + ε / classes`. Defaults to 0.
         ignore_label: A label value to exclude from both the loss and the metrics.
@@ -210,6 +288,7 @@ class Segmentation(_CrossEntropy):
         hardest: Hard pixel mining: the fraction of each image's labelled pixels that count in the loss. The
             pixels with the highest loss are kept. The metrics still count every labelled pixel. Defaults to
             1.
+        class_weight: A weight for each class in the training loss, as in `Classification`.
         label_smoothing: The amount of label smoothing, ε. The target becomes
             `(1 - ε) * one_hot + ε / classes`. Defaults to 0.
         ignore_label: A label value to exclude from both the loss and the metrics.

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from onward.errors import UsageError
 from onward.losses.base import Comparison, Metric, ReadyLoss
+from onward.losses.weights import with_sample_weight
 from onward.metrics import Statistic, mean, spread_over, statistic
 from onward.utils.trees import widened
 
@@ -37,6 +38,9 @@ class Regression(ReadyLoss):
     The model's outputs and the targets must have the same shape, except that either one may have an extra
     last axis of length 1. A target that is masked out may be NaN.
 
+    If the batch has a field called `sample_weight`, the training loss is the weighted mean. The metrics and
+    the evaluation loss are not weighted.
+
     Args:
         error: The loss for a difference `e` between an output and its target. `"mse"` (the default) is `e²`,
             and `"mae"` is `|e|`. `"huber"` is `e² / 2` while `|e|` is at most `delta`, and
@@ -48,8 +52,8 @@ class Regression(ReadyLoss):
         inputs: The name of the batch field that the model is called on. Defaults to `"x"`. A batch that is a
             tuple is read as `(x, y, mask)`.
         target: The name of the batch field that holds the targets. Defaults to `"y"`.
-        mask: The name of a batch field that holds a boolean mask or weights, like Keras's `sample_weight`.
-            Defaults to the padding mask of variable-length targets, if there is one.
+        mask: The name of a batch field that holds a boolean mask or weights, for both the loss and the
+            metrics. Defaults to the padding mask of variable-length targets, if there is one.
         forward: A function of `(model, batch)` that returns the outputs, to use instead of calling the model
             on `inputs`. It may also have parameters called `key`, `training` and `state`. If it has `state`,
             it must return `(outputs, state)`.
@@ -81,7 +85,14 @@ class Regression(ReadyLoss):
             )
         return self
 
-    def _compare(self, outputs: jax.Array, targets: jax.Array, mask: jax.Array | None) -> Comparison:
+    def _compare(
+        self,
+        outputs: jax.Array,
+        targets: jax.Array,
+        mask: jax.Array | None,
+        sample_weight: jax.Array | None,
+        training: bool,
+    ) -> Comparison:
         if outputs.shape not in (targets.shape, (*targets.shape, 1)) and targets.shape != (*outputs.shape, 1):
             raise UsageError(
                 f"the outputs have shape {outputs.shape}, but the targets have shape {targets.shape}. "
@@ -95,4 +106,5 @@ class Regression(ReadyLoss):
             errors = optax.huber_loss(outputs, targets, delta=self.delta or 1.0)
         else:
             errors = self.ready_metrics[self.error](outputs, targets)
-        return Comparison(mean(errors, mask), outputs, targets, mask)
+        loss = mean(errors, with_sample_weight(mask, sample_weight))
+        return Comparison(loss, outputs, targets, mask)
