@@ -72,12 +72,12 @@ class DataSettings(Loading):
 
     @property
     def set_names(self) -> list[str]:
-        return [*(self.split.shares if self.split else ()), *self.eval]
+        return [*(self.split.names if self.split else ()), *self.eval]
 
     @pydantic.model_validator(mode="after")
     def _check_names_differ(self) -> Self:
         for name in self.eval:
-            if self.split and name in self.split.shares:
+            if self.split and name in self.split.names:
                 repair = f"Rename one of them, or remove this one with data.eval.{name}=null."
                 raise UsageError(
                     f"data.split also creates a dataset with this name. {repair}", f"eval.{name}"

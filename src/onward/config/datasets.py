@@ -56,7 +56,7 @@ class Datasets:
     def for_evaluation(self) -> dict[str, Source]:
         """The evaluation sets by name, beginning with those that are split from the training data."""
         data = self.config.data
-        sources = {name: self.splits[name] for name in data.split.shares} if data.split else {}
+        sources = {name: self.splits[name] for name in data.split.names} if data.split else {}
         return sources | {name: self._source(each, f"data.eval.{name}") for name, each in data.eval.items()}
 
     def _function(self, code: Code | None, key: str) -> Any:

@@ -8,11 +8,10 @@ import jax
 import numpy as np
 
 from onward.data.fields import by_field, tensor_to_numpy
-from onward.data.sources import Source, is_text
+from onward.data.sources import LABEL_NAMES, Source, is_text
 from onward.errors import listing
 from onward.utils.trees import PyTree, count_rows
 
-_LABEL_NAMES = ("y", "label", "labels", "target", "targets")
 _VALUES_IN_CHECKSUM = 4096
 
 
@@ -31,7 +30,7 @@ def as_batch(item: object, source: Source) -> PyTree:
         ) from None
     fields = by_field(batch)
     single = [name for name, rows in fields.items() if not rows.ndim]
-    if len(single) == len(fields) or set(single) & set(_LABEL_NAMES):
+    if len(single) == len(fields) or set(single) & set(LABEL_NAMES):
         shapes = listing(f"{name}{list(rows.shape)}" for name, rows in fields.items()) or "no fields"
         setting = "`batch_size` in its evaluation settings" if "eval." in source.key else "`batch_size`"
         raise source.error(

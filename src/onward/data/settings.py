@@ -1,17 +1,20 @@
 """The settings of reading, splitting and loading data."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from onward.duration import Span, Time
-from onward.errors import UsageError
+from onward.errors import UsageError, nearest
 from onward.settings import Count, Settings, Trait, Whole, as_whole, describe
 from onward.utils.patterns import Patterns
 
 MAX_BUCKETS = 256
+MAX_FOLDS = 10_000
+VALIDATION = "val"
 
 
 class Workers(Settings):
@@ -105,6 +108,15 @@ class Loading(Settings):
         return numbers if is_list else numbers[0]
 
 
+def is_share(value: object) -> bool:
+    """Tells whether a value is a fraction of a dataset."""
+    return isinstance(value, float) and 0 < value < 1
+
+
+def _is_unset(value: object) -> bool:
+    return value is None
+
+
 class Split(Settings):
     """Each other key names an evaluation set, and gives its share of the examples."""
 
@@ -124,26 +136,121 @@ class Split(Settings):
         "Defaults to the run's seed. Set it to get the same split in runs with different seeds.",
     )
 
+    stratify: bool | str = Field(
+        False,
+        exclude_if=lambda stratify: stratify is False,
+        description="A stratified split: `true` gives every part the same proportions of each label. "
+        "To stratify by another field or column, give its name.",
+    )
+    time: str | None = Field(
+        None,
+        min_length=1,
+        exclude_if=_is_unset,
+        description="A split by time: the field or column with the dates, as in `split: {val: 0.2, time: "
+        "date}`. The latest examples are held out, and the part that is listed last is the latest.",
+    )
+    folds: Whole | None = Field(
+        None,
+        ge=2,
+        le=MAX_FOLDS,
+        exclude_if=_is_unset,
+        description="The number of folds for k-fold cross-validation. One of them becomes the evaluation "
+        "dataset `val`. Fractions such as `test: 0.1` are held out first, and are the same for every fold.",
+    )
+    fold: Whole | None = Field(
+        None,
+        ge=0,
+        exclude_if=_is_unset,
+        description="Which of the `folds` is `val`, counted from 0. Defaults to 0. "
+        "Sweep over this setting to cross-validate.",
+    )
+
     @classmethod
     def expand(cls, value: object) -> object:
-        return {"val": value} if isinstance(value, float) else value
+        return {VALIDATION: value} if isinstance(value, float) else value
 
     @property
     def shares(self) -> dict[str, float]:
         return dict(self.model_extra or {})
 
-    @pydantic.model_validator(mode="after")
-    def _check_shares(self) -> Self:
+    @property
+    def names(self) -> list[str]:
+        """The evaluation sets that the split makes."""
+        return [VALIDATION, *self.shares] if self.folds else list(self.shares)
+
+    @property
+    def held_out_fold(self) -> int:
+        return self.fold or 0
+
+    @property
+    def part_count(self) -> int:
+        """The number of pieces that the data is cut into. By time, the first fold needs an earlier one."""
+        if self.folds and self.time:
+            return len(self.shares) + self.folds + 1
+        return len(self.shares) + (self.folds or 1)
+
+    @pydantic.field_validator("stratify", mode="before")
+    @classmethod
+    def _check_stratify(cls, given: object) -> object:
+        if given is None:
+            return False
+        if not isinstance(given, bool | str) or given == "":
+            raise UsageError(f"expected true, or the name of a field or column, but got {describe(given)}.")
+        return given
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _with_shares(cls, value: object, validate: pydantic.ModelWrapValidatorHandler[Self]) -> Self:
+        """A fraction names an evaluation set even under a setting's name, as in `time: 0.2`."""
+        value = cls.expand(value)
+        if not isinstance(value, Mapping):
+            return validate(value)
+        options = {}
+        shares = {}
+        for name, item in value.items():
+            if name in ("by", "seed") or (name in cls.model_fields and not is_share(item)):
+                options[name] = item
+            elif item is not None:
+                shares[name] = item
+        split = validate(options)
+        split.__pydantic_extra__ = shares
+        split._check_shares()
+        split._check_combination()
+        return split
+
+    def _check_shares(self) -> None:
         for name, share in self.shares.items():
-            if not isinstance(share, float) or not 0 < share < 1:
+            if not is_share(share):
+                match = nearest(name, type(self).model_fields)
+                repair = f"Did you mean {match!r}?" if match else "Write it like {val: 0.2, by: writer}."
                 raise UsageError(
-                    f"expected a fraction between 0 and 1, but got {describe(share)}. "
-                    "Write it like {val: 0.2, by: writer}.",
-                    name,
+                    f"expected a fraction between 0 and 1, but got {describe(share)}. {repair}", str(name)
                 )
-        if not 0 < sum(self.shares.values()) < 1 - 1e-9:
+        if self.fold is not None and not self.folds:
+            raise UsageError("this setting needs the number of folds. Add it, as in `folds: 5`.", "fold")
+        if not self.names or sum(self.shares.values()) >= 1 - 1e-9:
             raise UsageError(
                 "the fractions must add up to more than 0 and less than 1, as in {val: 0.1, test: 0.1}. "
                 "The remaining examples are used for training."
             )
-        return self
+
+    def _check_combination(self) -> None:
+        if self.folds and self.held_out_fold >= self.folds:
+            raise UsageError(
+                f"folds are counted from 0, so there is no fold {self.fold}. Use 0 to {self.folds - 1}.",
+                "fold",
+            )
+        if self.folds and VALIDATION in self.shares:
+            raise UsageError(
+                "with `folds`, one fold is `val`, so it has no fraction. Remove the fraction, or override it "
+                "with data.split.val=null.",
+                VALIDATION,
+            )
+        given = {"by": self.by, "stratify": self.stratify or None, "seed": self.seed}
+        for name, value in given.items():
+            if self.time and value is not None:
+                raise UsageError(
+                    "a split by `time` holds out the latest examples, whatever their group or class, and "
+                    f"draws nothing at random. Remove `{name}` or `time`.",
+                    name,
+                )

@@ -24,6 +24,7 @@ from onward.errors import UsageError, brief, listing, suggest
 from onward.utils.trees import KeyPath, named_leaves, path_name
 
 ID = "id"
+LABEL_NAMES = ("y", "label", "labels", "target", "targets")
 
 Encoding = dict[str, Any]  # What a reader learns from the training data, as JSON. It has a `reader` key.
 Lengths = dict[str, np.ndarray]  # By the name of a ragged field, it has the length in each example.
@@ -140,11 +141,38 @@ class Source:
 
     def field(self, name: str) -> np.ndarray:
         """Returns one field's value in every example, so that a split can group by it."""
+        return self._collect(lambda fields: self._pick(fields, name))
+
+    def labels(self) -> np.ndarray:
+        """Returns every example's label, so that a split can be stratified."""
+        return self._collect(self._pick_label)
+
+    def times(self, name: str) -> np.ndarray:
+        """Returns a field that a split orders the examples by. A reader that knows dates gives numbers."""
+        return self.field(name)
+
+    def _collect(self, pick: Callable[[dict[str, Any]], Any]) -> np.ndarray:
+        """Reads all examples, and returns what `pick` takes from the fields of each."""
         values = []
         for start in range(0, len(self), _EXAMPLES_READ_AT_ONCE):
             for example in self.examples(np.arange(start, min(start + _EXAMPLES_READ_AT_ONCE, len(self)))):
-                values.append(np.asarray(self._pick(named_leaves(plain(example)), name)))
-        return np.array(values)
+                values.append(np.asarray(pick(_by_any_name(plain(example)))))
+        return self._as_values(values)
+
+    def _as_values(self, rows: Any) -> np.ndarray:
+        if isinstance(rows, Ragged) or (isinstance(rows, list) and len(set(map(np.shape, rows))) > 1):
+            raise self.error(
+                "can't be split by a field whose length varies. Choose a field with one value per example."
+            )
+        return np.asarray(rows)
+
+    def _pick_label(self, fields: Mapping[str, Any]) -> Any:
+        for name in LABEL_NAMES:
+            if name in fields:
+                return fields[name]
+        raise self.error(
+            f"has no label to stratify by. Set `stratify` to the name of a field: {listing(fields)}."
+        )
 
     def _pick(self, fields: Mapping[str, Any], name: str) -> Any:
         if name not in fields:
@@ -269,7 +297,10 @@ class ArraySource(Source):
         return lengths
 
     def field(self, name: str) -> np.ndarray:
-        return np.asarray(self._pick(self.whole(), name))
+        return self._as_values(self._pick(_by_any_name(self._fields), name))
+
+    def labels(self) -> np.ndarray:
+        return self._as_values(self._pick_label(_by_any_name(self._fields)))
 
 
 class FileArrays(ArraySource):
@@ -365,10 +396,20 @@ class Subset(Source):
         known = self._whole.lengths(also)
         if known is None:
             return None
-        return {name: lengths[self._indices[np.arange(len(self))]] for name, lengths in known.items()}
+        return {name: self._own(lengths) for name, lengths in known.items()}
 
     def field(self, name: str) -> np.ndarray:
-        return np.asarray(self._whole.field(name)[self._indices[np.arange(len(self))]])
+        return self._own(self._whole.field(name))
+
+    def labels(self) -> np.ndarray:
+        return self._own(self._whole.labels())
+
+    def times(self, name: str) -> np.ndarray:
+        return self._own(self._whole.times(name))
+
+    def _own(self, values: np.ndarray) -> np.ndarray:
+        """Picks this part's values from those of all examples."""
+        return np.asarray(values[self._indices[np.arange(len(self))]])
 
     def origin(self, indices: Indices) -> Indices:
         return self._whole.origin(self._indices[indices])
@@ -389,6 +430,11 @@ class Subset(Source):
         if whole.size != self._whole.size:
             raise self.error("has rows with no label. Pass `target` to load_data before you split the data.")
         return self if whole is self._whole else Subset(whole, self._indices, self.label).named(self.key)
+
+
+def _by_any_name(fields: Any) -> dict[str, Any]:
+    """Flattens fields into a dict. Those of a tuple go by their positions, and also by `x` and `y`."""
+    return by_field(fields) | named_leaves(fields)
 
 
 def _rows_of(column: np.ndarray | Ragged) -> np.ndarray | list[np.ndarray]:

@@ -87,6 +87,14 @@ class ImageFolder(FileSource):
         folders = [path.rpartition("/")[0] for path in self._names]
         return np.array(self._pick({ID: self._names, "folder": folders}, name))
 
+    def labels(self) -> np.ndarray:
+        if self._masks or not self._find_classes():
+            raise self.error(
+                "has no class folders to stratify by. Remove `stratify`, or set it to `folder` to stratify "
+                "by the folder that holds each image."
+            )
+        return np.array(self._folders_at(len(self._wrappers)))
+
     def fit(self, rows: Callable[[], Indices]) -> Encoding:
         return dict(self._learned)
 

@@ -98,12 +98,16 @@ def _count_features(rule: Rule) -> int:
     return 1 + 2 * len(rule.get("cycles", ())) + int(rule["flagged"])
 
 
+def read_values(column: Column, rule: Rule, notation: Notation) -> np.ndarray:
+    """Returns a column's numbers, or the seconds of its dates, with NaN in its gaps."""
+    if "cycles" in rule:
+        return read_dates(Dates.of(column), rule, notation)
+    return read_numbers(column, rule, notation)[0]
+
+
 def _number_features(column: Column, rule: Rule, notation: Notation) -> list[np.ndarray]:
     """Returns the features of a column of numbers or of dates."""
-    if "cycles" in rule:
-        values = read_dates(Dates.of(column), rule, notation)
-    else:
-        values, _ = read_numbers(column, rule, notation)
+    values = read_values(column, rule, notation)
     features = [(values - rule["mean"]) / rule["std"], *cycle_features(values, rule.get("cycles", []))]
     for feature in features:
         feature[column.missing] = 0

@@ -69,6 +69,18 @@ class ColumnFitter:
         """Returns the rule for a column of `x`."""
         return self._number_rule() or self._date_rule() or self._text_rule()
 
+    def time_rule(self) -> Rule:
+        """Returns the rule for a column that orders the rows by time."""
+        rule = self._number_rule() or self._date_rule()
+        if rule is None:
+            is_date = Dates.of(self._column).layouts.take(self._column.codes) >= 0
+            example = self._column.shown((self._known & ~is_date).argmax())
+            raise ColumnError(
+                f"can't be split by time, because {self._name!r} has values that aren't dates or numbers, "
+                f"such as {example}. Write them like 2024-01-31, or choose another column."
+            )
+        return rule
+
     def target_rule(self) -> Rule:
         """Returns the rule for a column of `y`."""
         cells = self._column.cells

@@ -12,7 +12,13 @@ from onward.data.checksums import checksum_array, combine, format_2_checksum_of
 from onward.data.readers import FORMATS, FileOptions, check_options
 from onward.data.readers.cells import MISSING, Column, ColumnError, matches, tidy
 from onward.data.readers.notation import AMBIGUOUS, Notation, Rule, category_markers, number_markers
-from onward.data.readers.table_features import as_in_training, category_notes, encode_inputs, read_labels
+from onward.data.readers.table_features import (
+    as_in_training,
+    category_notes,
+    encode_inputs,
+    read_labels,
+    read_values,
+)
 from onward.data.readers.table_rules import ColumnFitter, FreeTextError, is_named_like_an_id, natural_order
 from onward.data.sampler import Indices
 from onward.data.sources import ID, ArraySource, Encoding, Source
@@ -33,6 +39,14 @@ def read_frame(frame: Any, options: FileOptions, key: str) -> Source:
             raise UsageError(f"the DataFrame has two columns named {name!r}. Rename one.", key)
         columns[str(name)] = Column.of_values(values, "in row {} of the DataFrame".format)
     return Table(columns, options, key, "the DataFrame")
+
+
+def read_times(values: np.ndarray, name: str, source: Source) -> np.ndarray:
+    """Reads a field of texts or date objects as a table's column of dates would be read."""
+    if values.dtype.kind == "S":
+        values = np.char.decode(values, errors="replace")
+    column = Column.of_values(values, "in example {}".format)
+    return Table({name: column}, FileOptions(), source.key, source.label).times(name)
 
 
 class Table(Source):
@@ -167,6 +181,26 @@ class Table(Source):
 
     def field(self, name: str) -> np.ndarray:
         return self._column(name).names(numeric=False)
+
+    def labels(self) -> np.ndarray:
+        if not self._options.target:
+            raise self.error("has no label to stratify by. Set `target`, or name a column as `stratify`.")
+        categories = [self._own_name(name) for name in self._options.categories or ()]
+        columns = []
+        for name in map(self._own_name, self._options.target):
+            rule, labels = self.read_target(name, name in categories)
+            columns.append(np.array(rule["categories"])[labels] if "categories" in rule else labels)
+        return columns[0] if len(columns) == 1 else np.stack(columns, axis=1)
+
+    def times(self, name: str) -> np.ndarray:
+        column = self._column(name)
+        missing = self._options.missing
+        with self._reporting():
+            fitter = ColumnFitter(
+                name, column, np.arange(len(self)), self._notation, missing, is_target=False
+            )
+            rule = fitter.time_rule()
+            return read_values(as_in_training(column, rule, self._notation, missing), rule, self._notation)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

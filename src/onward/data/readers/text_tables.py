@@ -201,6 +201,9 @@ class _Unread(Source, Provisional):
     def field(self, name: str) -> np.ndarray:
         raise self._error
 
+    def labels(self) -> np.ndarray:
+        raise self._error
+
     def fit(self, rows: Callable[[], Indices]) -> Encoding:
         raise self._error
 

@@ -115,6 +115,9 @@ class Records(FileSource):
     def field(self, name: str) -> np.ndarray:
         return Source.field(self.encoded(self.own_encoding()), name)
 
+    def labels(self) -> np.ndarray:
+        return Source.labels(self.encoded(self.own_encoding()))
+
     def fit(self, rows: Callable[[], Indices]) -> Encoding:
         return dict(self._learned)
 
