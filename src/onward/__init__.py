@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from onward.data.fetch import fetch_data
     from onward.data.load import load_data
     from onward.data.loader import data_spec
+    from onward.data.mix import mix_data
     from onward.data.readers.numpy_files import save_data
     from onward.data.split import split_data
     from onward.metrics import mean, statistic
@@ -40,6 +41,7 @@ __all__ = [
     "load_weights",
     "losses",
     "mean",
+    "mix_data",
     "optimizer",
     "save_data",
     "split_data",
@@ -55,6 +57,7 @@ _HOMES = {
     "data_spec": "onward.data.loader",
     "fetch_data": "onward.data.fetch",
     "load_data": "onward.data.load",
+    "mix_data": "onward.data.mix",
     "save_data": "onward.data.readers.numpy_files",
     "split_data": "onward.data.split",
     "images": "onward.utils.images",

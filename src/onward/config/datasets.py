@@ -11,6 +11,7 @@ from onward.config.objects import Code, build_function, call
 from onward.config.values import texts
 from onward.data import readers
 from onward.data.load import open_source
+from onward.data.mix import Mix
 from onward.data.sources import Source
 from onward.data.split import split_source
 from onward.data.streams import Stream
@@ -29,9 +30,9 @@ class Datasets:
         """Finds a file that is missing, without reading any."""
         job = self.job
         config = self.config
-        sets = {"train": config.data.train} | {
-            f"eval.{name}": data for name, data in config.data.eval.items()
-        }
+        sets = config.data.train.unmixed("train")
+        for name, data in config.data.eval.items():
+            sets |= data.unmixed(f"eval.{name}")
         for key, data in sets.items():
             if data.path and "://" not in data.path:
                 readers.check_path(Path(data.path), f"data.{key}")
@@ -63,6 +64,9 @@ class Datasets:
         return build_function(code, key) if code else None
 
     def _source(self, data: Data, key: str) -> Source:
+        if data.parts:
+            parts = {name: self._source(part, f"{key}.mix.{name}") for name, part in data.parts.items()}
+            return Mix(parts, data.arguments["weights"], key)
         if data.use is None:
             return readers.read(data.path, data.options, key)
         seed_globals(self.config.seed)  # Each set is then the same, whichever others are loaded.

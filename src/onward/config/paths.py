@@ -107,7 +107,12 @@ def anchor(value: object, base: Path, path: tuple[str, ...] = ()) -> Any:
     if _is_data_set(path) and "use" not in value and "path" in value:
         # Its other options name columns, not files.
         files = [name for name in FILE_KEYS if isinstance(value.get(name), str)]
-        return value | {name: data_path(value[name], base) for name in files}
+        anchored = {name: data_path(value[name], base) for name in files}
+        if "mix" in value:
+            anchored["mix"] = anchor(value["mix"], base, (*path, "mix"))
+        return value | anchored
+    if _is_data_set(path) and "use" in value:  # An argument that is called `mix` holds no datasets.
+        return {name: anchor(item, base, (*path, "arguments", str(name))) for name, item in value.items()}
     return {name: anchor(item, base, (*path, str(name))) for name, item in value.items()}
 
 
@@ -139,6 +144,8 @@ def _anchor_text(text: str, base: Path, path: tuple[str, ...]) -> object:
 
 
 def _is_data_set(path: tuple[str, ...]) -> bool:
+    if path[-2:-1] == ("mix",) and _is_data_set(path[:-2]):
+        return True
     return path == ("data", "train") or (len(path) == 3 and path[:2] == ("data", "eval"))
 
 
@@ -168,6 +175,8 @@ def under_data_dir(values: dict[str, Any]) -> dict[str, Any]:
 
 def _moved(data_set: object, folder: str) -> object:
     is_code = isinstance(data_set, dict) and "use" in data_set
+    if isinstance(data_set, dict) and not is_code and isinstance(data_set.get("mix"), dict):
+        return data_set | {"mix": {name: _moved(part, folder) for name, part in data_set["mix"].items()}}
 
     def move(key: object, text: str) -> str:
         written = text.written if isinstance(text, DataPath) else text

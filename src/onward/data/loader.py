@@ -43,6 +43,12 @@ class TrainingData:
         if size and batch_size and batch_size > size:
             problem = f"{batch_size} is more than the {size} examples in {self.source.label}."
             raise UsageError(f"{problem} Use a batch size of {size} or less.", "batch_size")
+        for ingredient in self.source.mixture:
+            if not ingredient.size:
+                raise self.source.error(
+                    f"has no example of {ingredient.name!r} left to train on. Split each dataset before you "
+                    "mix them."
+                )
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -105,7 +111,7 @@ class Loader:
         encoding = known.encoding if known and known.encoding else source.own_encoding()
         padding = known.padding if known and not source.is_batched else None
         self.pipeline = Pipeline(source.encoded(encoding), data.seed, data.stages, padding)
-        self._order = ShuffledOrder(source.size or batch_size, batch_size, data.seed)
+        self._order = ShuffledOrder(source.size or batch_size, batch_size, data.seed, source.mixture)
         self._cursor: Cursor | None = None
         if isinstance(source, BatchStream):
             self._cursor = source.batch_cursor(data.seed)
@@ -229,7 +235,8 @@ class Loader:
             return
         self.pipeline = dataclasses.replace(self.pipeline, padding=padding)
         if not self._cursor:
-            self._order = BucketedOrder(padding.buckets_of(ragged.lengths), self._batch_size, self.data.seed)
+            buckets = padding.buckets_of(ragged.lengths)
+            self._order = BucketedOrder(buckets, self._batch_size, self.data.seed, self._order.mixture)
 
     def _deliver(self, delivery: Delivery) -> None:
         devices = delivery.devices
@@ -269,7 +276,9 @@ class Loader:
             first = self._cursor.position(step)["examples"]
             request = Request(first + np.arange(len(examples)), step, 0, examples)
         else:
-            request = Request(self._order.indices(step), step, step // self._order.steps_per_epoch)
+            # A mix repeats examples within an epoch, and each repeat must be augmented anew.
+            epoch = step if self._order.mixture else step // self._order.steps_per_epoch
+            request = Request(self._order.indices(step), step, epoch)
         return self._share.narrowed(request) if self._share else request
 
     @property

@@ -3,6 +3,9 @@
 The shuffle uses its own integer hashes. Unlike NumPy's generators, they can't change between versions.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import numpy.typing as npt
 
@@ -12,6 +15,7 @@ Indices = npt.NDArray[np.int64]
 _TABLE_LIMIT = 2**16  # Up to here a shuffle is a sorted table. Beyond, each position is computed alone.
 _BLOCK = 2**14  # This many positions are computed at once, to spread NumPy's cost per call.
 _FEISTEL_ROUNDS = 6
+_MIXING = 2  # It sets the keys of a mix apart from those of an epoch and of its buckets.
 
 
 def scramble(words: Words) -> Words:
@@ -30,10 +34,22 @@ def combine(*numbers: int) -> Words:
     return word
 
 
-class ShuffledOrder:
-    """The order of training. Each epoch is `size // batch_size` full batches from a fresh permutation."""
+class Ingredient(NamedTuple):
+    """One dataset of a mix. Its examples follow those of the one before."""
 
-    def __init__(self, size: int, batch_size: int, seed: int) -> None:
+    name: str
+    size: int
+    share: float  # Of the training examples.
+
+
+class ShuffledOrder:
+    """The order of training. Each epoch is `size // batch_size` full batches from a fresh permutation.
+
+    With a `mixture`, an epoch is as long, but each ingredient goes through permutations at its own pace.
+    """
+
+    def __init__(self, size: int, batch_size: int, seed: int, mixture: Sequence[Ingredient] = ()) -> None:
+        self.mixture = mixture
         self.size = size
         self.batch_size = batch_size
         self.seed = seed
@@ -51,9 +67,54 @@ class ShuffledOrder:
 
     def _compute_block(self, epoch: int, block: int) -> Indices:
         """Returns the examples of a run of consecutive batches."""
+        if self.mixture:
+            first_step = epoch * self.steps_per_epoch + block * self._steps_per_block
+            return self._draw_mixed(first_step + np.arange(self._steps_per_block + 1))
         length = self._steps_per_block * self.batch_size
         positions = np.arange(block * length, min((block + 1) * length, self.size), dtype=np.uint64)
         return permute(positions, self.size, combine(self.seed, epoch))
+
+    def _draw_mixed(self, steps: Indices) -> Indices:
+        """Returns the examples of the batches from the first of `steps` up to the last, which is left out."""
+        drawn_before = _apportion(steps * self.batch_size, [each.share for each in self.mixture])
+        examples = []
+        batches = []
+        start = 0
+        for number, (ingredient, drawn) in enumerate(zip(self.mixture, drawn_before, strict=True)):
+            draws = range(int(drawn[0]), int(drawn[-1]))
+            examples.append(start + _in_passes(draws, ingredient.size, self.seed, number))
+            batches.append(np.repeat(steps[:-1], np.diff(drawn)))
+            start += ingredient.size
+        all_examples = np.concatenate(examples)
+        all_batches = np.concatenate(batches)
+        # A batch is shuffled within, so that each device and each microbatch gets a mixture too.
+        lots = scramble(scramble(all_batches.astype(np.uint64)) ^ all_examples.astype(np.uint64))
+        return all_examples[np.lexsort((lots, all_batches))]
+
+
+def _apportion(totals: Indices, shares: list[float]) -> list[Indices]:
+    """Divides each total by the shares, in such a way that no count falls as the total rises."""
+    counts = {}
+    remaining = sorted(range(len(shares)), key=lambda number: shares[number])
+    while len(remaining) > 1:
+        # The smallest takes at most half of what is left, so rounding can't make the rest fall.
+        fraction = shares[remaining[0]] / sum(shares[number] for number in remaining)
+        count = np.floor(totals * fraction + 0.5).astype(np.int64)
+        counts[remaining.pop(0)] = count
+        totals = totals - count
+    counts[remaining[0]] = totals
+    return [counts[number] for number in range(len(shares))]
+
+
+def _in_passes(draws: range, size: int, seed: int, ingredient: int) -> Indices:
+    """Returns the examples at these places in an endless row of permutations of `range(size)`."""
+    pieces = [np.zeros(0, np.int64)]
+    for number in range(draws.start // size, (draws.stop - 1) // size + 1):
+        first = max(draws.start - number * size, 0)
+        end = min(draws.stop - number * size, size)
+        key = combine(seed, number, _MIXING, ingredient)
+        pieces.append(permute(np.arange(first, end, dtype=np.uint64), size, key))
+    return np.concatenate(pieces)
 
 
 class BucketedOrder(ShuffledOrder):
@@ -62,8 +123,10 @@ class BucketedOrder(ShuffledOrder):
     A bucket's last batch is filled up from the next, so no more is left out than without buckets.
     """
 
-    def __init__(self, buckets: np.ndarray, batch_size: int, seed: int) -> None:
-        super().__init__(len(buckets), batch_size, seed)
+    def __init__(
+        self, buckets: np.ndarray, batch_size: int, seed: int, mixture: Sequence[Ingredient] = ()
+    ) -> None:
+        super().__init__(len(buckets), batch_size, seed, mixture)
         self._buckets = buckets
         self._steps_per_block = self.steps_per_epoch  # Sorting needs the whole epoch at once.
 

@@ -1,18 +1,21 @@
 """The settings of reading, splitting and loading data."""
 
 import itertools
+import math
 from collections.abc import Mapping
+from numbers import Real
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from onward.duration import Span, Time
-from onward.errors import UsageError, nearest
+from onward.errors import UsageError, brief, listing, nearest, suggest
 from onward.settings import Count, Settings, Trait, Whole, as_whole, describe
 from onward.utils.patterns import Patterns
 
 MAX_BUCKETS = 256
+MAX_DATASETS = 1000
 MAX_FOLDS = 10_000
 VALIDATION = "val"
 
@@ -106,6 +109,37 @@ class Loading(Settings):
                 "To pad to one fixed length, give it as a list, such as [512]."
             )
         return numbers if is_list else numbers[0]
+
+
+def check_mix(datasets: object, weights: object, key: str) -> None:
+    """Checks the names and the weights of a mix. `key` is what the datasets were given as."""
+    if (
+        not isinstance(datasets, Mapping)
+        or not datasets
+        or not all(isinstance(name, str) for name in datasets)
+    ):
+        problem = (
+            f"expected datasets by name, such as {{'web': web, 'code': code}}, but got {brief(datasets)}."
+        )
+        raise UsageError(problem, key)
+    if len(datasets) > MAX_DATASETS:
+        raise UsageError(f"a mix can have at most {MAX_DATASETS:,} datasets. Join some of them.", key)
+    if weights is None:
+        return
+    if not isinstance(weights, Mapping):
+        problem = f"expected a number for each name ({listing(datasets)}), but got {describe(weights)}."
+        raise UsageError(problem, "weights")
+    for name, weight in weights.items():
+        if name not in datasets:
+            raise UsageError(f"no dataset has this name. {suggest(name, datasets)}", f"weights.{name}")
+        is_number = isinstance(weight, Real) and not isinstance(weight, bool)
+        if not is_number or not 0 <= weight < math.inf:
+            raise UsageError(f"expected a number, 0 or more, but got {describe(weight)}.", f"weights.{name}")
+    for name in datasets:
+        if name not in weights:
+            raise UsageError(f"{name!r} has no weight. Give one for each dataset.", "weights")
+    if not any(weights.values()):
+        raise UsageError("all weights are 0. Make at least one of them greater.", "weights")
 
 
 def is_share(value: object) -> bool:

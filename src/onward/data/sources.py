@@ -5,7 +5,7 @@ import copy
 import functools
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from onward.data.checksums import (
     spread,
 )
 from onward.data.fields import Ragged, by_field
-from onward.data.sampler import Indices
+from onward.data.sampler import Indices, Ingredient
 from onward.errors import UsageError, brief, listing, suggest
 from onward.utils.trees import KeyPath, named_leaves, path_name
 
@@ -34,8 +34,15 @@ _ROWS_IN_CHECKSUM = 64
 _VALUES_IN_CHECKSUM = 4096
 
 
+class Origin(NamedTuple):
+    """A dataset as it was read, and a function that returns the indices of its training examples."""
+
+    source: "Source"
+    rows: Callable[[], Indices]
+
+
 class Source:
-    """A dataset, as `onward.load_data` and `onward.split_data` return it.
+    """A dataset, as `onward.load_data`, `onward.split_data` and `onward.mix_data` return it.
 
     Pass it to `fit`, `evaluate` or `predict`. `len(data)` is the number of examples, `data[0]` is one
     example, and `data[:100]` holds the first 100 rows of each field.
@@ -108,6 +115,11 @@ class Source:
     @functools.cached_property
     def _self_encoded(self) -> "Source":
         return self.encoded(self.own_encoding())
+
+    @property
+    def mixture(self) -> list[Ingredient]:
+        """The datasets that training draws from by weight. There are none unless this is a mix."""
+        return []
 
     def error(self, problem: str) -> UsageError:
         """Makes an error whose message is this data's label followed by `problem`."""
@@ -205,6 +217,34 @@ class Source:
             JSON values, with the kind of reader under `reader`, or None if there is nothing to learn.
         """
         return None
+
+    def origins(self, rows: Callable[[], Indices]) -> list[Origin]:
+        """Returns the datasets that these examples come from, before any split or mix."""
+        return [Origin(self, rows)]
+
+    def fit_together(self, origins: list[Origin]) -> Encoding | None:
+        """Like `fit`, for all the datasets of a mix. This one is the first of them.
+
+        Unless a reader can learn from several datasets at once, they must each teach the same.
+        """
+        encodings = [source.fit(rows) for source, rows in origins]
+        own = encodings[0] or {}
+        for (source, _), encoding in zip(origins, encodings, strict=True):
+            other = encoding or {}
+            if other.get("reader") != own.get("reader"):
+                problem = f"can't be mixed with {source.label}, which is another kind of data."
+                raise self.error(f"{problem} Convert them to one format.")
+            self.check_same_options(source, own, other)
+        return encodings[0]
+
+    def check_same_options(self, source: "Source", own: Mapping[str, Any], other: Mapping[str, Any]) -> None:
+        """Refuses to mix this data with a source that is read with other options."""
+        for name in {**own, **other}:
+            if own.get(name) != other.get(name):
+                raise self.error(
+                    f"can't be mixed with {source.label}, because `{name}` is {brief(own.get(name))} for the "
+                    f"one and {brief(other.get(name))} for the other. Give them the same options."
+                )
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> "Source":
         """Returns the data as a model gets it.
@@ -386,6 +426,16 @@ class Subset(Source):
         self.runs_user_code = whole.runs_user_code
         self.uneven_repair = whole.uneven_repair
 
+    @property
+    def mixture(self) -> list[Ingredient]:
+        ingredients = self._whole.mixture
+        if not ingredients:
+            return []
+        # The part of a mix lists its examples in order.
+        starts = np.searchsorted(self._indices, np.cumsum([0, *(each.size for each in ingredients)]))
+        sizes = np.diff(starts).tolist()
+        return [each._replace(size=size) for each, size in zip(ingredients, sizes, strict=True)]
+
     def columns(self, indices: Indices) -> Any:
         return self._whole.columns(self._indices[indices])
 
@@ -424,6 +474,9 @@ class Subset(Source):
 
     def fit(self, rows: Callable[[], Indices]) -> Encoding | None:
         return self._whole.fit(lambda: self._indices[rows()])
+
+    def origins(self, rows: Callable[[], Indices]) -> list[Origin]:
+        return self._whole.origins(lambda: self._indices[rows()])
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
         whole = self._whole.encoded(encoding, labelled)

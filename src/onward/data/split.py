@@ -113,6 +113,9 @@ def _choose_rows(source: Source, settings: Split, key: Words) -> dict[str, Any]:
         )
     if settings.stratify:
         return partitions.by_class(_classes(source, settings), settings, key)
+    if source.mixture:  # Each dataset gives its share, however small it is.
+        sizes = [ingredient.size for ingredient in source.mixture]
+        return partitions.by_class(np.repeat(np.arange(len(sizes)), sizes), settings, key)
     return partitions.at_random(len(source), settings, key)
 
 

@@ -227,6 +227,23 @@ class Column:
         column = cls.of_texts(pa.array(texts, pa.large_string()), where)
         return dataclasses.replace(column, nulls=frozenset(nulls), has_lists=has_lists)
 
+    @classmethod
+    def joined(cls, columns: list["Column"]) -> "Column":
+        """Makes one column of the rows of several. Its messages still name their places in the files."""
+        starts = np.cumsum([0, *map(len, columns)])
+
+        def where(row: int) -> str:
+            number = int(np.searchsorted(starts, row, side="right")) - 1
+            return columns[number].where(row - int(starts[number]))
+
+        values = [column.cells.values.take(column.codes) for column in columns]
+        if all(column.cells.is_typed for column in columns):
+            return cls.of_values(np.concatenate(values), where)
+        texts = pa.chunked_array([pa.array(each).cast(pa.large_string()) for each in values])
+        nulls = frozenset().union(*(column.nulls for column in columns))
+        has_lists = any(column.has_lists for column in columns)
+        return dataclasses.replace(cls.of_texts(texts, where), nulls=nulls, has_lists=has_lists)
+
     def __len__(self) -> int:
         return len(self.codes)
 

@@ -24,7 +24,7 @@ from onward.data.readers.pixels import (
 from onward.data.readers.split_names import parse_name
 from onward.data.readers.splits import ALL, is_held_out
 from onward.data.sampler import Indices
-from onward.data.sources import ID, Encoding, FileSource, Source
+from onward.data.sources import ID, Encoding, FileSource, Origin, Source
 from onward.errors import UsageError, listing, suggest
 
 _MAY_HAVE_16_BITS = (".png", ".tif", ".tiff", ".pgm", ".ppm")
@@ -98,15 +98,36 @@ class ImageFolder(FileSource):
     def fit(self, rows: Callable[[], Indices]) -> Encoding:
         return dict(self._learned)
 
+    def fit_together(self, origins: list[Origin]) -> Encoding | None:
+        folders = [source for source, _ in origins if isinstance(source, ImageFolder)]
+        if len(folders) < len(origins):
+            return super().fit_together(origins)
+        for folder in folders:
+            self.check_same_options(folder, self._decoding_options, folder._decoding_options)
+            if bool(folder._masks) != bool(self._masks):
+                problem = f"can't be mixed with {folder.label}, because only one of them has masks."
+                raise self.error(f"{problem} Set `masks` for the other too.")
+        return self._learn_from(folders)
+
+    @property
+    def _decoding_options(self) -> dict[str, Any]:
+        return self._options.model_dump(exclude={"format", "split", "masks"})
+
     @functools.cached_property
     def _learned(self) -> Encoding:
+        return self._learn_from([self])
+
+    def _learn_from(self, folders: list["ImageFolder"]) -> Encoding:
         options = self._options
         encoding = {"reader": "images", "size": options.size, "channels": options.channels or 3}
         if self._masks:
-            labels = {"classes": None} | learn_masks(self._masks, options, self.key)
+            masks = [files for folder in folders for files in folder._masks]
+            labels = {"classes": None} | learn_masks(masks, options, self.key)
         else:
-            labels = {"classes": self._find_classes(), "binary": None}
-        may_be_deep = [file for file in self._files if file.suffix.lower() in _MAY_HAVE_16_BITS]
+            classes = {name for folder in folders for name in folder._find_classes()}
+            labels = {"classes": sorted(classes), "binary": None}
+        files = [file for folder in folders for file in folder._files]
+        may_be_deep = [file for file in files if file.suffix.lower() in _MAY_HAVE_16_BITS]
         depth = learn_pixel_range(to_survey(may_be_deep, self.key), options.pixel_range, self.key)
         return encoding | labels | depth
 

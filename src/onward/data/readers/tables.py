@@ -19,9 +19,10 @@ from onward.data.readers.table_features import (
     read_labels,
     read_values,
 )
+from onward.data.readers.table_options import TableOptions
 from onward.data.readers.table_rules import ColumnFitter, FreeTextError, is_named_like_an_id, natural_order
 from onward.data.sampler import Indices
-from onward.data.sources import ID, ArraySource, Encoding, Source
+from onward.data.sources import ID, ArraySource, Encoding, Origin, Source
 from onward.errors import UsageError, listing, nearest, suggest
 
 # These may also be a version such as 1.2.10, or a season such as 2009-10.
@@ -239,6 +240,53 @@ class Table(Source):
             "delimiter": self._delimiter,
         }
         return self._fitted
+
+    def fit_together(self, origins: list[Origin]) -> Encoding | None:
+        tables = [source for source, _ in origins if isinstance(source, Table)]
+        if len(tables) < len(origins):
+            return super().fit_together(origins)
+        whole = self._joined_with(tables)
+        starts = np.cumsum([0, *map(len, tables)])
+        rows = np.concatenate([start + origin.rows() for start, origin in zip(starts, origins, strict=False)])
+        encoding = whole.fit(lambda: rows)
+        for note in whole.notes:
+            self._note(note)
+        shared = self.file_options()
+        for table in tables:
+            shared = {
+                name: value for name, value in table.file_options().items() if shared.get(name) == value
+            }
+        return encoding | {"options": shared}
+
+    def file_options(self) -> dict[str, Any]:
+        """Returns the options that a later file may need in order to be parsed like this one."""
+        return {}
+
+    def _joined_with(self, tables: list["Table"]) -> "Table":
+        """Returns one table with the rows of all of these."""
+        option_names = TableOptions.model_fields.keys() - {"drop"}
+        options = self._options.model_dump(include=option_names)
+        names = self._kept_names()
+        for table in tables:
+            self.check_same_options(table, options, table._options.model_dump(include=option_names))
+            differing = {name.lower() for name in names} ^ {name.lower() for name in table._kept_names()}
+            if differing:
+                raise self.error(
+                    f"can't be mixed with {table.label}, because only one of them has the column "
+                    f"{listing(map(repr, sorted(differing)))}. Add it to the other, or list it under `drop`."
+                )
+        columns = {name: Column.joined([table._column(name) for table in tables]) for name in names}
+        label = f"the mix of {listing(table.label for table in tables)}"
+        whole = Table(columns, FileOptions(**options), self.key, label, self._delimiter)
+        if len(whole) != sum(map(len, tables)):
+            raise whole.error(
+                "disagrees about which targets are missing values. Set `missing` for each table."
+            )
+        return whole
+
+    def _kept_names(self) -> list[str]:
+        dropped = [self._own_name(name) for name in self._options.drop or ()]
+        return [name for name in self._columns if name not in dropped]
 
     def _fit_target(self, name: str, is_category: bool) -> Rule:
         # A rare class may be in none of the training rows, so a target's come from all of them.

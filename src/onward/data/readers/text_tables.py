@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -141,12 +142,14 @@ class _TextTable(Table, Provisional):
     def fit(self, rows: Callable[[], Indices]) -> Encoding:
         if self._delimiter and not self._options.columns and self._has_data_for_a_header():
             raise self.error(f"begins with a row that looks like data, not like a header. {NO_HEADER_REPAIR}")
-        encoding = super().fit(rows)
+        return super().fit(rows) | {"options": self.file_options()}
+
+    def file_options(self) -> dict[str, Any]:
         names = {"encoding", "delimiter", "columns", "quotes", "footer"}
         options = self._options.model_dump(include=names, exclude_none=True)
         if self._has_bare_quotes:
             options["quotes"] = False
-        return encoding | {"options": options}
+        return options
 
     def _has_data_for_a_header(self) -> bool:
         """Tells whether the header has numbers, and each of its texts is a value of the column below."""
