@@ -27,7 +27,7 @@ from onward.engine.state import MODEL_GROUPS
 from onward.errors import UsageError, brief, listing
 from onward.logs.display import Display, make_display
 from onward.metrics import Statistic
-from onward.optim.optimizers import Optimizer, as_optimizer
+from onward.optim.optimizers import Optimizer
 from onward.optim.schedules import check_rate
 from onward.optim.settings import Pruning
 from onward.optim.sparsity import choose_kernels, prune
@@ -44,11 +44,12 @@ from onward.train.checks import check_plan
 from onward.train.core import TrainerCore
 from onward.train.description import describe_run, describe_settings, format_2_checksums
 from onward.train.inference import Inference, example_table, place_context
+from onward.train.microbatches import fewest_that_fit
 from onward.train.plan import Plan
 from onward.train.settings import FitSettings, RunSettings
 from onward.train.signals import make_signals
 from onward.utils.integers import integer_ranges
-from onward.utils.trees import Arrays, PyTree
+from onward.utils.trees import Arrays, PyTree, count_rows
 from onward.utils.user_code import find_definitions
 from onward.warm_start.match import LoadReport, match_weights
 from onward.warm_start.settings import WarmStart
@@ -81,9 +82,13 @@ class Trainer(Inference):
             fills in.
         optimizer: The result of `onward.optimizer`, or any Optax optimizer. A trainer without an optimizer
             can still evaluate and predict.
+        phases: Several losses and optimizers that update parts of the model in turn, as in a GAN. Pass it
+            instead of `loss`. It maps each phase's name to its `loss`, and optionally its own `optimizer`,
+            the weights to update as `train_only`, and a number of updates as `repeat`.
         seed: The random seed. It determines the order of the data and all other randomness, such as dropout.
         freeze: Name patterns for the weights to freeze, such as `["encoder*"]`.
         train_only: Name patterns for the weights to train. All other weights are frozen.
+        unfreeze: When frozen weights start to train, by name pattern, such as `{"encoder": "2 epochs"}`.
         freeze_batchnorm: Whether BatchNorm layers use their running statistics during training, without
             updating them.
         l2: The strength λ of L2 regularization, which adds ½λΣw² to the loss. Biases and normalization scales
@@ -92,7 +97,7 @@ class Trainer(Inference):
         ema: The decay of an EMA (exponential moving average) of the weights, such as 0.999. It is
             debiased, so the initial weights have no share in it. By default, no EMA is kept.
         microbatches: Gradient accumulation: each batch is split into this many microbatches, and their
-            gradients are added up for one update.
+            gradients are added up for one update. `"auto"` takes the fewest that fit in memory.
         recompute: Gradient checkpointing: name patterns for the submodules whose activations are recomputed
             in the backward pass, to save memory.
         precision: Mixed precision: the dtype to compute in, which is `"float32"`, `"bfloat16"` or
@@ -123,17 +128,19 @@ class Trainer(Inference):
     def __init__(
         self,
         model: Any,
-        loss: Callable[..., Any],
+        loss: Callable[..., Any] | None = None,
         optimizer: Optimizer | optax.GradientTransformation | None = None,
         *,
+        phases: Mapping[str, Mapping[str, Any]] | None = None,
         seed: int = 0,
         freeze: Patterns = (),
         train_only: Patterns | None = None,
+        unfreeze: Mapping[str, str | int] | None = None,
         freeze_batchnorm: bool = False,
         l2: float | Mapping[str, Any] | None = None,
         model_losses: bool = True,
         ema: float | None = None,
-        microbatches: int = 1,
+        microbatches: int | Literal["auto"] = 1,
         recompute: Patterns = (),
         precision: str | Mapping[str, Any] = "float32",
         targeted_dropout: bool | Mapping[str, Any] | None = None,
@@ -148,8 +155,8 @@ class Trainer(Inference):
     ) -> None:
         arguments = locals() | {"compiler_options": dict(compiler_options or {})}
         settings = TrainerSettings.parse({name: arguments[name] for name in TrainerSettings.model_fields})
-        optimizer = None if optimizer is None else as_optimizer(optimizer)
-        super().__init__(TrainerCore(model, loss, optimizer, settings, state, context, devices, preprocess))
+        core = TrainerCore(model, loss, optimizer, phases, settings, state, context, devices, preprocess)
+        super().__init__(core)
         self._group = self._core.placement.group
         self._project: Project | None = None  # The config that it was built from, which its run then keeps.
         self._model_code = find_definitions([model])
@@ -216,6 +223,7 @@ class Trainer(Inference):
         log: Mapping[str, Any] | None = None,
         checkpoint: Mapping[str, Any] | None = None,
         early_stopping: str | Mapping[str, Any] | None = None,
+        plateau: str | Mapping[str, Any] | None = None,
         nonfinite: Literal["stop", "skip"] | None = None,
         nonfinite_limit: int | None = None,
         time_limit: str | None = None,
@@ -261,6 +269,9 @@ class Trainer(Inference):
                 "val/accuracy"}`.
             early_stopping: The name of a metric to monitor for early stopping, or settings such as
                 `{"metric": "val/loss", "patience": 5, "min_gain": 0.001}`.
+            plateau: Reduces the learning rate when a metric has stopped improving, like `ReduceLROnPlateau`.
+                Pass the metric's name, or settings such as `{"metric": "val/loss", "factor": 0.5,
+                "patience": 2}`.
             nonfinite: What to do when the loss or a gradient is NaN or infinite. `"stop"`, the default, ends
                 the run with an error. `"skip"` skips that step's update.
             nonfinite_limit: With `nonfinite="skip"`, how many steps in a row may be skipped before the run
@@ -289,7 +300,7 @@ class Trainer(Inference):
         """
         arguments = dict(locals())
         core = self._changeable()
-        self._optimizer()
+        self._check_has_optimizer()
         given = {name: arguments[name] for name in FitSettings.model_fields if arguments[name] is not None}
         settings = FitSettings.parse(given | {"duration": duration})
         if verbose not in (0, 1, 2):
@@ -356,21 +367,24 @@ class Trainer(Inference):
                 32 bits, or takes a label that is no class for another class.
         """
         core = self._changeable()
-        optimizer = self._optimizer()
+        self._check_has_optimizer()
         overrides: dict[str, Any] = {}
         if lr is not None:
-            optimizer.check_rate_can_change()
+            core.train_step.check_rate_can_change("lr")
             overrides["lr"] = lr if isinstance(lr, jax.Array) else check_rate(lr, "lr")
         if loss_weight is not None:
             overrides["loss_weight"] = loss_weight
         controls = core.controls(**overrides) if overrides else None
-        if context is not None and "context" not in core.train_step.objective.loss.wants:
+        if context is not None and not any("context" in loss.wants for loss in core.train_step.losses):
             raise UsageError(
                 "a context was passed, but the loss has no parameter called `context`. Add that parameter.",
                 "context",
             )
         batch, ids = split_ids(batch)
         placed_context = place_context(core, context)
+        core.thaw()
+        if core.train_step.awaits_microbatches:
+            core.use_microbatches(fewest_that_fit(core, batch, count_rows(batch), placed_context))
         checked = Batch(batch, {}, (0, 0), ranges=integer_ranges(batch))
         core.checks.check(core.loss_call(in_chunks=False, context=placed_context), checked, skips=True)
         report = core.update(batch, controls, placed_context)
@@ -602,13 +616,11 @@ class Trainer(Inference):
             )
         return self._core
 
-    def _optimizer(self) -> Optimizer:
-        optimizer = self._core.train_step.optimizer
-        if optimizer is None:
+    def _check_has_optimizer(self) -> None:
+        if self._core.train_step.optimizer is None:
             raise UsageError(
                 "This trainer has no optimizer. Pass one to Trainer, for example onward.optimizer('adam')."
             )
-        return optimizer
 
 
 def _check_same_arrays(old: Mapping[str, Arrays], new: Mapping[str, Arrays]) -> None:

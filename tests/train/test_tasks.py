@@ -101,7 +101,7 @@ def test_a_task_that_is_gone_leaves_no_memory(add_task, monkeypatch, tmp_path):
 
 def test_a_hidden_learning_rate_is_not_scaled_in_silence(add_task):
     add_task(Halving("halving", every=1))
-    with pytest.raises(onward.UsageError, match="lr: "):
+    with pytest.raises(onward.UsageError, match="lr_scale: a prebuilt"):
         line_trainer(optimizer=optax.sgd(0.1)).fit(blobs(), batch_size=8, duration=2, verbose=0)
 
 

@@ -1,6 +1,7 @@
 """The part of a run's state that lives on the host. It is saved in each checkpoint, beside the arrays."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,11 @@ from onward.logs.details import Detail
 EARLY_STOPPING = "early_stopping"
 
 
+def as_saved(memory: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a task's memory as a checkpoint gives it back, with arrays as numbers and lists."""
+    return dict(json.loads(json.dumps(memory, default=lambda array: array.tolist())))
+
+
 @dataclass
 class Progress:
     """Where a run is. Together with the `TrainState` of the same step, it is all that a resume needs."""
@@ -19,6 +25,7 @@ class Progress:
     tasks_done: bool = True  # Whether this step's tasks have run. If they haven't, a resume runs them.
     seconds: float = 0.0  # The time in the loop, over all starts.
     stream: dict[str, Any] | None = None  # Where a stream is after this step.
+    microbatches: int | None = None  # What `microbatches: auto` came to when the run began.
     revision: int = 0  # How many of the run's accepted changes it has taken in.
 
     # Training leaves these for the tasks.
@@ -61,6 +68,8 @@ class Progress:
         """Early stopping's memory has keys of its own, as in the first run format."""
         saved = dataclasses.asdict(self)
         saved["settled"] = saved.pop("tasks_done")
+        if self.microbatches is None:
+            del saved["microbatches"]
         saved |= saved["memory"].pop(EARLY_STOPPING, {"plateau": None, "stale": 0})
         return saved
 

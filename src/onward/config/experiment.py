@@ -10,11 +10,13 @@ from onward.config.imports import resolve
 from onward.config.jobs import Job
 from onward.config.objects import bind, build_function, call, offer, resolve_arguments
 from onward.config.projects import make_project, saved_spec
+from onward.config.schema import OptimizerBlock
 from onward.data.loader import Loader, TrainingData
 from onward.data.pipeline import Stage
 from onward.data.schema import Spec, spec_from_json
 from onward.data.settings import Loading
 from onward.engine.loss import UserFunction
+from onward.engine.phases import read_phases
 from onward.engine.settings import TrainerSettings
 from onward.errors import UsageError
 from onward.logs.display import make_display
@@ -25,6 +27,7 @@ from onward.runs.mirror.sync import has_checkpoint
 from onward.runs.project import Destination
 from onward.train.callbacks import Callback
 from onward.train.core import TrainerCore
+from onward.train.microbatches import settle_microbatches
 from onward.train.monitor import say_notes
 from onward.train.plan import EvalSet, Plan
 from onward.train.settings import FitSettings
@@ -58,8 +61,7 @@ class Experiment:
         """Finds what is wrong with the config's names, arguments and data, without building its model."""
         config = self.config
         bind(config.model.use, config.model.arguments, "model")
-        UserFunction(build_function(config.loss, "loss"), "loss")
-        self.optimizer()
+        read_phases(**self.recipe(self.optimizer()))
         Plan(self.plan.data, config, self.eval_sets(), self.callbacks())
 
     def train(
@@ -144,24 +146,21 @@ class Experiment:
         return build_function(code, "predict") if code else None
 
     def optimizer(self) -> Any:
-        block = self.config.optimizer
-        if not block.use:
-            given = {
-                name: value for name, value in block.model_dump().items() if value is not None or name == "lr"
-            }
-            return optimizer(**resolve_arguments(given, "optimizer"))
-        factory = resolve(block.use, "optimizer")
-        takes = signature_of(factory).parameters if callable(factory) else {}
-        extras = block.model_fields_set & Recipe.model_fields.keys() - takes.keys()
-        if extras and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
-            repair = (
-                "Replace `use` with `name`. It takes an optimizer's name such as adam, or {use: "
-                "file.py:name} for a function that builds the optimizer from a learning rate."
-            )
-            raise UsageError(
-                f"{HIDDEN_RATE}, so Onward can't apply this setting. {repair}", f"optimizer.{min(extras)}"
-            )
-        return call(block.use, block.model_dump(exclude_unset=True, exclude={"use"}), "optimizer")
+        """The top-level optimizer."""
+        return _build_optimizer(self.config.optimizer)
+
+    def recipe(self, optimizer: Any) -> dict[str, Any]:
+        """`Trainer`'s `loss`, `optimizer` and `phases`. Without the top-level `optimizer`, nothing trains."""
+        config = self.config
+        if config.loss:
+            return {"loss": build_function(config.loss, "loss"), "optimizer": optimizer, "phases": None}
+        phases = {}
+        for name, block in (config.phases or {}).items():
+            phase = {"train_only": block.train_only, "repeat": block.repeat}
+            with _within(f"phases.{name}"):
+                own = _build_optimizer(block.optimizer) if block.optimizer and optimizer else None
+                phases[name] = phase | {"loss": build_function(block.loss, "loss"), "optimizer": own}
+        return {"loss": None, "optimizer": optimizer if config.uses_top_optimizer else None, "phases": phases}
 
     def trainer(self, spec: Spec, optimizer: Any = None) -> Trainer:
         """A new trainer, whose model is sized for data of this spec."""
@@ -171,13 +170,11 @@ class Experiment:
         for key, code in {"model": config.model, "state": config.state, "context": config.context}.items():
             if code:
                 builders[key] = offer(bind(code.use, code.arguments, key), code.arguments, {"spec": spec})
-        loss = build_function(config.loss, "loss")
+        recipe = self.recipe(optimizer)
         seed_globals(config.seed)
         settings = config.model_dump(include=set(TrainerSettings.model_fields))
         devices = self.job.devices
-        return Trainer(
-            loss=loss, optimizer=optimizer, preprocess=preprocess, devices=devices, **builders, **settings
-        )
+        return Trainer(preprocess=preprocess, devices=devices, **recipe, **builders, **settings)
 
     def _has_begun(self, destination: Destination) -> bool:
         if destination.fork or RunFolder(destination.path).steps():
@@ -196,3 +193,35 @@ class Preview:
         self.core: TrainerCore = trainer._core
         self.core.schema = loader.schema
         self.core.train_step = self.core.train_step.for_horizon(plan.horizon)
+        settle_microbatches(self.core, loader)
+
+
+def _build_optimizer(block: OptimizerBlock) -> Any:
+    if not block.use:
+        given = {
+            name: value for name, value in block.model_dump().items() if value is not None or name == "lr"
+        }
+        return optimizer(**resolve_arguments(given, "optimizer"))
+    factory = resolve(block.use, "optimizer")
+    takes = signature_of(factory).parameters if callable(factory) else {}
+    extras = block.model_fields_set & Recipe.model_fields.keys() - takes.keys()
+    if extras and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
+        repair = (
+            "Replace `use` with `name`. It takes an optimizer's name such as adam, or {use: "
+            "file.py:name} for a function that builds the optimizer from a learning rate."
+        )
+        raise UsageError(
+            f"{HIDDEN_RATE}, so Onward can't apply this setting. {repair}", f"optimizer.{min(extras)}"
+        )
+    return call(block.use, block.model_dump(exclude_unset=True, exclude={"use"}), "optimizer")
+
+
+@contextlib.contextmanager
+def _within(block: str) -> Iterator[None]:
+    """Makes the errors of a phase's loss and optimizer name the keys that the phase has them under."""
+    try:
+        yield
+    except UsageError as error:
+        if not error.key:
+            raise
+        raise UsageError(error.problem, f"{block}.{error.key}") from None

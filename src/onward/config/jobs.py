@@ -28,7 +28,7 @@ from onward.runs.sources import version_for
 from onward.utils.seeding import seed_globals
 
 # These decide what a checkpoint's weights compute, along with `data.preprocess`.
-_MODEL_KEYS = ("model", "loss", "state", "context", *TrainerSettings.model_fields)
+_MODEL_KEYS = ("model", "loss", "phases", "state", "context", *TrainerSettings.model_fields)
 
 
 @dataclass(frozen=True)

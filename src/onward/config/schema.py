@@ -8,6 +8,7 @@ from pydantic import Field
 from onward.config.data_schema import DataSettings
 from onward.config.objects import Code
 from onward.duration import Span, Time
+from onward.engine.settings import UNUSED_LOSS, UNUSED_OPTIMIZER, PhaseSettings
 from onward.errors import UsageError, suggest
 from onward.optim.settings import OptimizerSettings
 from onward.settings import Trait
@@ -20,6 +21,7 @@ LEADING_KEYS = (
     "duration",
     "model",
     "loss",
+    "phases",
     "predict",
     "state",
     "context",
@@ -54,15 +56,36 @@ class OptimizerBlock(OptimizerSettings):
         "is called with the other keys under `optimizer` as its arguments.",
     )
 
+    def resolved(self) -> dict[str, Any]:
+        """A custom optimizer gets only the keys that were given, since they are its arguments."""
+        return self.model_dump(exclude_unset=bool(self.use))
+
+
+class PhaseBlock(PhaseSettings):
+    loss: Code = Field(description=PhaseSettings.model_fields["loss"].description)
+    optimizer: OptimizerBlock | None = Field(
+        None, description=PhaseSettings.model_fields["optimizer"].description
+    )
+
+    def resolved(self) -> dict[str, Any]:
+        values = self.model_dump() | {"optimizer": self.optimizer.resolved() if self.optimizer else None}
+        return {name: value for name, value in values.items() if value is not None}
+
 
 class Config(RunSettings):
     model: Code = Field(
         description="The model class, or a function that builds the model. Write `model.py:Net`, or `{use: "
         "model.py:Net, width: 32}` to pass arguments."
     )
-    loss: Code = Field(
+    loss: Code | None = Field(
+        None,
         description="The loss: a function of `(model, batch)` such as `model.py:loss`, or a built-in loss "
-        "such as `onward.losses:Classification`."
+        "such as `onward.losses:Classification`. It is required, unless there are `phases`.",
+    )
+    phases: dict[str, PhaseBlock] | None = Field(
+        None,
+        description="Several losses and optimizers that update parts of the model in turn, as in a GAN. Each "
+        "phase has a name, and the keys `loss`, `optimizer`, `train_only` and `repeat`.",
     )
     predict: Annotated[Code | None, Trait.HARMLESS] = Field(
         None,
@@ -115,6 +138,29 @@ class Config(RunSettings):
                 return {**rest, "data": data, "eval": {**shared, "sets": kept}}
         return value
 
+    @pydantic.field_validator("phases", mode="before")
+    @classmethod
+    def _without_removed_phases(cls, phases: object) -> object:
+        if not isinstance(phases, dict):
+            return phases
+        return {name: phase for name, phase in phases.items() if phase is not None} or None
+
+    @pydantic.model_validator(mode="after")
+    def _check_losses(self) -> "Config":
+        if not self.loss and not self.phases:
+            raise UsageError(
+                f"required, but not given. Add it. {Config.model_fields['loss'].description}", "loss"
+            )
+        if self.loss and self.phases:
+            raise UsageError(UNUSED_LOSS, "loss")
+        if not self.uses_top_optimizer and self.optimizer.resolved() != OptimizerBlock().resolved():
+            raise UsageError(UNUSED_OPTIMIZER, "optimizer")
+        return self
+
+    @property
+    def uses_top_optimizer(self) -> bool:
+        return not self.phases or any(phase.optimizer is None for phase in self.phases.values())
+
     @pydantic.model_validator(mode="after")
     def _check_set_names(self) -> "Config":
         names = self.data.set_names
@@ -132,6 +178,7 @@ class Config(RunSettings):
         values["eval"]["sets"] = {
             name: each.model_dump(exclude_unset=True) for name, each in self.eval.sets.items()
         }
-        if self.optimizer.use:
-            values["optimizer"] = self.optimizer.model_dump(exclude_unset=True)
+        values["optimizer"] = self.optimizer.resolved()
+        if self.phases:
+            values["phases"] = {name: phase.resolved() for name, phase in self.phases.items()}
         return {name: values[name] for name in LEADING_KEYS} | values

@@ -74,6 +74,15 @@ def jit(train_step: TrainStep, function: Callable[..., Any], **options: Any) -> 
     return jax.jit(within_mesh, compiler_options=compiler_options(train_step), **options)
 
 
+def memory_needed(compiled: jax.stages.Compiled) -> int:
+    """The bytes that a program takes on one device, with its arguments, as the compiler plans it."""
+    plan = compiled.memory_analysis()
+    sizes = {
+        kind: getattr(plan, f"{kind}_size_in_bytes", 0) for kind in ("argument", "output", "alias", "temp")
+    }
+    return sizes["argument"] + sizes["output"] - sizes["alias"] + sizes["temp"]
+
+
 def compiler_options(train_step: TrainStep) -> dict[str, Any]:
     """What XLA is told about each of the step's programs."""
     settings = train_step.objective.settings

@@ -1,8 +1,8 @@
 """Splits a model into its arrays and a `ModelDef`, with the settings' patterns looked up once."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Set
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,19 @@ from onward.engine.state import TrainState
 from onward.errors import UsageError, listing
 from onward.optim.sparsity import choose_kernels
 from onward.utils.integers import check_integers
-from onward.utils.patterns import Aliases, is_within, leaf_name, parent_of, select
+from onward.utils.patterns import Aliases, is_within, leaf_name, matching, parent_of, select
 from onward.utils.trees import Arrays, Kernel, TreeLayout
+
+
+class Norm(NamedTuple):
+    """The names of a BatchNorm layer's arrays."""
+
+    weights: set[str]
+    statistics: set[str]
+
+    def is_fixed(self, frozen: Set[str]) -> bool:
+        """Whether it keeps to its running statistics while these arrays are frozen."""
+        return any(part and part <= frozen for part in self)
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,9 @@ class ModelDef:
     mode: Mode  # How the model runs in an update.
     buffers: frozenset[str]  # Frozen or not.
     trained: tuple[str, ...] = field(compare=False)
+    frozen: frozenset[str] = field(compare=False)
+    thawing: Mapping[str, frozenset[str]] = field(compare=False)  # The arrays of each pattern of `unfreeze`.
+    norms: Mapping[str, Norm] = field(compare=False)
     decaying: frozenset[str] = field(compare=False)  # Unless the optimizer says otherwise.
     penalised: tuple[str, ...] = field(compare=False)  # The weights under the L2 penalty.
     kernels: Mapping[str, Kernel] = field(compare=False)
@@ -40,6 +54,27 @@ class ModelDef:
         # Statistics keep their precision, frozen or not.
         statistics = {name: array for name, array in state.frozen.items() if name in self.buffers}
         return self.adapter.assemble(weights | statistics | state.buffers, key, mode)
+
+    def training_only(self, names: Collection[str]) -> Self:
+        """The model as an update of just these weights sees it. All of its layers run as before."""
+        return replace(
+            self,
+            trained=tuple(name for name in self.trained if name in names),
+            penalised=tuple(name for name in self.penalised if name in names),
+            dropped={name: axes for name, axes in self.dropped.items() if name in names},
+            constraints={name: limit for name, limit in self.constraints.items() if name in names},
+        )
+
+    def after_thawing(self, patterns: Collection[str]) -> Self:
+        """The model while only these patterns of `unfreeze` have started to train."""
+        waiting = [names for pattern, names in self.thawing.items() if pattern not in patterns]
+        if not waiting:
+            return self
+        frozen = self.frozen.union(*waiting)
+        fixed_norms = {path for path, norm in self.norms.items() if norm.is_fixed(frozen)}
+        frozen = frozen.union(*(self.norms[path].statistics for path in fixed_norms))
+        mode = replace(self.mode, fixed_norms=self.mode.fixed_norms | fixed_norms)
+        return replace(self.training_only(set(self.trained) - frozen), frozen=frozen, mode=mode)
 
 
 def split_model(
@@ -75,7 +110,14 @@ def split_model(
         raise UsageError("the model has stateful layers. Pass their state too: state=trainer.state.", "state")
 
     check_integers(buffers, "model")
-    frozen, fixed_norms = _find_frozen(settings, anatomy, params, buffers)
+    frozen = _find_frozen(settings, anatomy, params, buffers)
+    thawing = _find_thawing(settings, anatomy, params, frozen)
+    frozen = frozen.difference(*thawing.values())
+    norms = {path: Norm(_within(path, params), _within(path, buffers)) for path in anatomy.batch_norms}
+    if settings.freeze_batchnorm and not norms:
+        raise UsageError("the model has no BatchNorm layer. Remove the setting.", "freeze_batchnorm")
+    fixed_norms = {path for path, norm in norms.items() if settings.freeze_batchnorm or norm.is_fixed(frozen)}
+    frozen = frozen.union(*(norms[path].statistics for path in fixed_norms))
     trained = tuple(name for name in params if name not in frozen)
     compute = settings.precision.compute
     dtype = None if compute == "float32" else jnp.dtype(compute)
@@ -84,6 +126,9 @@ def split_model(
         hand_state=layout,
         buffers=frozenset(buffers),
         trained=trained,
+        frozen=frozenset(frozen),
+        thawing=thawing,
+        norms=norms,
         decaying=anatomy.matrices,
         penalised=_find_penalised(settings, anatomy, params, trained),
         kernels=anatomy.kernels,
@@ -102,8 +147,8 @@ def split_model(
 
 def _find_frozen(
     settings: TrainerSettings, anatomy: Anatomy, params: Collection[str], buffers: Collection[str]
-) -> tuple[set[str], set[str]]:
-    """The arrays that stay as they are, and the BatchNorms that keep to their running statistics."""
+) -> set[str]:
+    """The arrays that the model or the settings freeze at the start of a run."""
     names = sorted([*params, *buffers])
     frozen = set(anatomy.frozen) | select(settings.freeze, names, "freeze", aliases=anatomy.aliases)
     if settings.train_only is not None:
@@ -114,16 +159,35 @@ def _find_frozen(
         for norm in modules.intersection(anatomy.batch_norms):
             live |= _within(norm, buffers)
         frozen |= set(names) - chosen - live
-    if settings.freeze_batchnorm and not anatomy.batch_norms:
-        raise UsageError("the model has no BatchNorm layer. Remove the setting.", "freeze_batchnorm")
-    fixed_norms = set()
-    for norm in anatomy.batch_norms:
-        weights = _within(norm, params)
-        statistics = _within(norm, buffers)
-        if settings.freeze_batchnorm or any(part and part <= frozen for part in (weights, statistics)):
-            fixed_norms.add(norm)
-            frozen |= statistics
-    return frozen, fixed_norms
+    return frozen
+
+
+def _find_thawing(
+    settings: TrainerSettings, anatomy: Anatomy, params: Collection[str], frozen: set[str]
+) -> dict[str, frozenset[str]]:
+    """The frozen arrays of each pattern of `unfreeze`. An array belongs to the first that matches it."""
+    thawing: dict[str, frozenset[str]] = {}
+    for pattern in settings.unfreeze:
+        if matching(pattern, anatomy.frozen, anatomy.aliases):
+            raise UsageError(
+                f"{pattern!r} matches a layer that the model itself freezes, as with trainable=False in "
+                "Keras, and such a layer can't be unfrozen. Leave it trainable, and list it in `freeze`.",
+                "unfreeze",
+            )
+        weights = select([pattern], params, "unfreeze", aliases=anatomy.aliases)
+        if weights.isdisjoint(frozen):
+            raise UsageError(
+                f"no weight that {pattern!r} matches is frozen. List them in `freeze` too.", "unfreeze"
+            )
+        arrays = matching(pattern, frozen, anatomy.aliases).difference(*thawing.values())
+        if weights.isdisjoint(arrays):
+            raise UsageError(
+                f"every frozen weight that {pattern!r} matches already belongs to an earlier pattern. "
+                "List this pattern before the others.",
+                "unfreeze",
+            )
+        thawing[pattern] = frozenset(arrays)
+    return thawing
 
 
 def _within(module: str, names: Collection[str]) -> set[str]:

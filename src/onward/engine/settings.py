@@ -1,10 +1,11 @@
 """The trainer's plain settings."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
+from onward.duration import Period
 from onward.errors import UsageError, suggest
 from onward.optim.settings import TargetedDropout
 from onward.settings import Count, Settings, Trait, Whole, as_list, describe
@@ -12,6 +13,9 @@ from onward.utils.patterns import Patterns
 
 DATA = "data"  # The mesh's axis that divides a batch.
 FSDP = "fsdp"  # The axis that divides a batch and the state.
+
+UNUSED_LOSS = "each of the `phases` has its own loss, so this one wouldn't be used. Remove it."
+UNUSED_OPTIMIZER = "each of the `phases` has its own optimizer, so this one wouldn't be used. Remove it."
 
 
 class L2(Settings):
@@ -113,6 +117,26 @@ class Sharding(Settings):
         return self
 
 
+class PhaseSettings(Settings):
+    """One of the updates that make up a step. A config narrows the types of `loss` and `optimizer`."""
+
+    loss: Any = Field(description="The phase's loss, written like the top-level `loss`.")
+    optimizer: Any = Field(
+        None,
+        description="The phase's optimizer, written like the top-level `optimizer`, which is the default. "
+        "Each phase has its own optimizer state.",
+    )
+    train_only: Patterns | None = Field(
+        None, description="Name patterns for the weights that the phase updates. By default, it updates all."
+    )
+    repeat: Count = Field(
+        1,
+        le=100,
+        description="How many updates the phase makes in each step. They use the same batch, with different "
+        "random keys.",
+    )
+
+
 class TrainerSettings(Settings):
     seed: Whole = Field(
         0,
@@ -126,6 +150,11 @@ class TrainerSettings(Settings):
     )
     train_only: Patterns | None = Field(
         None, description="Name patterns for the only weights to train. All other weights are frozen."
+    )
+    unfreeze: dict[str, Period] = Field(
+        {},
+        description="Gradual unfreezing: maps a name pattern to the step or epoch after which the matching "
+        "frozen weights start to train, for example `{encoder: 2 epochs}`.",
     )
     freeze_batchnorm: bool = Field(
         False,
@@ -145,10 +174,10 @@ class TrainerSettings(Settings):
         description="Keeps an EMA (exponential moving average) of the weights with this decay, for example "
         "0.999.",
     )
-    microbatches: Count = Field(
+    microbatches: Count | Literal["auto"] = Field(
         1,
         description="Gradient accumulation: each batch is split into this many equal microbatches, and their "
-        "gradients are added up for one update.",
+        "gradients are added up for one update. `auto` takes the fewest that fit in the device's memory.",
     )
     recompute: Patterns = Field(
         [],
@@ -178,6 +207,26 @@ class TrainerSettings(Settings):
     @classmethod
     def _none_as_empty(cls, value: object) -> object:
         return [] if value is None else value
+
+    @pydantic.field_validator("unfreeze", mode="before")
+    @classmethod
+    def _check_unfreeze(cls, value: object) -> object:
+        if not isinstance(value, dict | None):
+            raise UsageError(
+                "expected name patterns with the time at which each starts to train, as in "
+                f"{{encoder: 2 epochs}}, but got {describe(value)}."
+            )
+        return {pattern: time for pattern, time in (value or {}).items() if time is not None}
+
+    @pydantic.field_validator("microbatches", mode="wrap")
+    @classmethod
+    def _check_microbatches(cls, value: object, check: pydantic.ValidatorFunctionWrapHandler) -> object:
+        try:
+            return check(value)
+        except pydantic.ValidationError:
+            raise UsageError(
+                f"expected a whole number from 1 up, or `auto`, but got {describe(value)}."
+            ) from None
 
     @pydantic.field_validator("targeted_dropout", mode="before")
     @classmethod

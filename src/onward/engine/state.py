@@ -1,7 +1,7 @@
 """What goes into an update and what comes out: the state, the controls and the report."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import IntEnum
 from typing import Any, Self, TypedDict
 
@@ -30,7 +30,7 @@ class TrainState:
     Each field is a flat dict, so that calling the update costs the same however the model is nested.
 
     Attributes:
-        params: The weights that are trained.
+        params: The weights that are trained, now or once `unfreeze` has come to them.
         frozen: The weights and buffers that stay as they are.
         buffers: The arrays that the model updates itself, such as BatchNorm's statistics.
         optimizer: The optimizer's moments and counts.
@@ -69,8 +69,17 @@ class TrainState:
 
     def averaged(self) -> Self:
         """The same state, with the moving average in place of the trained weights."""
-        params = {name: mean.astype(self.params[name].dtype) for name, mean in self.ema.items()}
-        return self.replace(params=params)
+        arrays = self.model_arrays()
+        params = {name: mean.astype(arrays[name].dtype) for name, mean in self.ema.items()}
+        frozen = {name: array for name, array in self.frozen.items() if name not in params}
+        return self.replace(params=params, frozen=frozen)
+
+    def with_frozen(self, names: Collection[str]) -> Self:
+        """The same state, in which these weights and buffers count as frozen too."""
+        params = {name: array for name, array in self.params.items() if name not in names}
+        buffers = {name: array for name, array in self.buffers.items() if name not in names}
+        held = {name: array for name, array in (self.params | self.buffers).items() if name in names}
+        return self.replace(params=params, buffers=buffers, frozen=self.frozen | held)
 
     def for_evaluation(self) -> Self:
         """The state with the weights that training has arrived at.

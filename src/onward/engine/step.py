@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Collection
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ import optax
 from onward.cpu.tuning import Tuning
 from onward.duration import Horizon
 from onward.engine.gradients import differentiate
-from onward.engine.loss import Context, Measurement, Objective
+from onward.engine.loss import Context, Measurement, Objective, UserFunction
+from onward.engine.model import ModelDef
 from onward.engine.precision import next_scale
 from onward.engine.sharding import Placement
 from onward.engine.state import (
@@ -27,13 +28,23 @@ from onward.engine.state import (
     TrainState,
     derive_key,
 )
+from onward.errors import UsageError
 from onward.metrics import Statistic, ratio
 from onward.optim.clipping import clipped
 from onward.optim.ema import EMA_WEIGHT, next_weight, updated_ema
-from onward.optim.optimizers import Optimizer, run_update
+from onward.optim.optimizers import Factory, Optimizer, run_update
 from onward.optim.schedules import Schedule
 from onward.optim.sparsity import drop_masks
-from onward.utils.trees import Arrays, PyTree, TreeLayout, count_rows, is_floating, named_leaves
+from onward.utils.trees import Arrays, PyTree, TreeLayout, count_rows, is_floating, named_leaves, path_name
+
+T = TypeVar("T")
+
+
+class Descent(NamedTuple):
+    """The new values of the weights that an update changes, and of their optimizer's state."""
+
+    params: Arrays
+    moments: Arrays
 
 
 class Proposal(NamedTuple):
@@ -45,6 +56,7 @@ class Proposal(NamedTuple):
     grad_norm: jax.Array
     finite: dict[str, Arrays]  # A flag for each of the `scalars`, `gradients` and `buffers`.
     unreached: dict[str, None]  # Its keys name the weights that get no gradient.
+    descent: Descent | None = None  # Only a step that had to make its updates already has this.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,22 +65,27 @@ class TrainStep:
 
     A subclass overrides `propose`, `apply` and `init_optimizer`. The check, the counters and the report
     stay in `__call__`, so that every kind of step skips, halts and resumes alike.
+
+    The state holds every weight that is ever trained, so it has one structure for a whole run. When
+    `unfreeze` comes to a pattern, `at_step` gives another step, which is compiled anew.
     """
 
     objective: Objective
     optimizer: Optimizer | None  # Without one, a trainer only evaluates and predicts.
     placement: Placement
     horizon: Horizon = dataclasses.field(default_factory=Horizon)
+    thawed: frozenset[str] = frozenset()  # The patterns of `unfreeze` whose time has come.
+    chosen_microbatches: int | None = None  # What `microbatches: auto` has come to.
 
     def __call__(
         self, state: TrainState, batch: PyTree, context: Context | None, controls: Controls
     ) -> tuple[TrainState, Report]:
         proposal = self.tuned_propose(state, batch, context, controls)
         counters = state.counters
-        finite = _all(proposal.finite)
+        finite = all_true(proposal.finite)
         # In float16, a bad gradient from a good forward pass only means that the loss scale is too high.
         can_rescale = counters.get("loss_scale", jnp.zeros(())) > 1
-        excused = can_rescale & _all([proposal.finite["scalars"], proposal.finite["buffers"]])
+        excused = can_rescale & all_true([proposal.finite["scalars"], proposal.finite["buffers"]])
         diverged = ~finite & ~excused
         halted = counters["halted"] | (diverged & (counters["streak"] >= controls["skips_allowed"]))
         overflowed = ~finite & excused & ~halted
@@ -110,16 +127,25 @@ class TrainStep:
         self, state: TrainState, batch: PyTree, context: Context | None, controls: Controls
     ) -> Proposal:
         """Works out the gradients and the learning rate, and which of them are finite."""
+        key = derive_key(state.counters["seed"], Purpose.TRAIN, state.counters["step"])
+        return self.propose_with(key, state, batch, context, controls)
+
+    def propose_with(
+        self, key: jax.Array, state: TrainState, batch: PyTree, context: Context | None, controls: Controls
+    ) -> Proposal:
+        """`propose`, with the loss and the model drawing from `key`."""
+        objective = dataclasses.replace(self.objective, model=self.current_model)
+        state = state.with_frozen(objective.model.frozen | (state.params.keys() - objective.model.trained))
         counters = state.counters
         dropped = self._drop_masks(state)
 
         def measure(params: Arrays, buffers: Arrays, batch: PyTree, key: jax.Array) -> Measurement:
             current = state.replace(params=params, buffers=buffers)
-            return self.objective.measure(current, batch, context, key, dropped)
+            return objective.measure(current, batch, context, key, dropped)
 
-        key = derive_key(counters["seed"], Purpose.TRAIN, counters["step"])
-        microbatches = self.objective.settings.microbatches
-        gradients, measured, reached = differentiate(measure, state, batch, key, microbatches, self.placement)
+        gradients, measured, reached = differentiate(
+            measure, state, batch, key, self.microbatches, self.placement
+        )
 
         scalars = {"the loss": ratio(measured.tallies["loss"]) * controls["loss_weight"]}
         lr = controls["lr"]
@@ -140,41 +166,69 @@ class TrainStep:
 
     def apply(self, state: TrainState, proposal: Proposal, controls: Controls) -> TrainState:
         """The state after a finite proposal. It gets no frozen arrays, and leaves the counters alone."""
+        params, moments = proposal.descent or self.descend(state, proposal, controls)
+        ema = {}
+        decay = self.objective.settings.ema
+        if decay is not None:
+            means = {name: state.ema[name] for name in params}
+            ema = updated_ema(means, params, state.counters.get(EMA_WEIGHT), decay)
+        new = state.replace(
+            params=state.params | params,
+            buffers=state.buffers | proposal.measured.buffers,
+            optimizer=state.optimizer | moments,
+            ema=state.ema | ema,
+        )
+        return cast_like(new, state)
+
+    def descend(self, state: TrainState, proposal: Proposal, controls: Controls) -> Descent:
+        """Lets the optimizer move the weights that have a gradient."""
         assert self.optimizer is not None
-        model = self.objective.model
+        model = self.current_model
         weight = controls["loss_weight"]
         # For a complex weight, JAX's gradient is the conjugate of the way uphill.
         gradients = {name: g.conj() * weight.astype(g.dtype) for name, g in proposal.gradients.items()}
         if self.optimizer.recipe.clip:
             gradients = clipped(gradients, self.optimizer.recipe.clip)
-        moments = TreeLayout.of(jax.eval_shape(self.init_optimizer, state.params)).fill(state.optimizer)
+        params = {name: state.params[name] for name in gradients}
+        outline = jax.eval_shape(functools.partial(self._init_moments, self.thawed), params)
+        moments = TreeLayout.of(outline).fill(state.optimizer)
         loss = ratio(proposal.measured.tallies["loss"])
         nest = model.adapter.nest
-        transformation = self._transformation(proposal.lr)
-        updates, moments = run_update(transformation, nest(gradients), moments, nest(state.params), loss)
-        params = optax.apply_updates(state.params, named_leaves(updates))
+        transformation = self._transformation(proposal.lr, self.thawed)
+        updates, moments = run_update(transformation, nest(gradients), moments, nest(params), loss)
+        params = optax.apply_updates(params, named_leaves(updates))
         params |= {name: limit(params[name]) for name, limit in model.constraints.items()}
-        ema = state.ema
-        decay = self.objective.settings.ema
-        if decay is not None:
-            ema = updated_ema(ema, params, state.counters.get(EMA_WEIGHT), decay)
-        buffers = proposal.measured.buffers
-        new = state.replace(params=params, buffers=buffers, optimizer=named_leaves(moments), ema=ema)
-        return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state)  # type: ignore[no-any-return]
+        return Descent(params, named_leaves(moments))
 
     def init_optimizer(self, params: Arrays) -> PyTree:
         """The optimizer's initial state, as any nest of arrays."""
         if self.optimizer is None:
             return {}
-        lr = self.schedule.base_rate() if self.schedule else None
-        return self._transformation(lr).init(self.objective.model.adapter.nest(params))
+        model = self.objective.model
+        return self._init_moments(model.thawing.keys(), {name: params[name] for name in model.trained})
 
     def for_horizon(self, horizon: Horizon) -> Self:
-        """The step for a run of this length. It is this very one, unless a schedule or a ramp needs that."""
-        timed = [self.schedule, self.objective.settings.targeted_dropout]
-        if horizon != self.horizon and any(each and each.needs_horizon for each in timed):
+        """The step for a run of this length. It is this very one, unless a setting depends on that."""
+        settings = self.objective.settings
+        timed = [*(optimizer.schedule for optimizer in self.optimizers), settings.targeted_dropout]
+        needs_horizon = any(each and each.needs_horizon for each in timed)
+        needs_horizon |= any(time.word == "epoch" for time in settings.unfreeze.values())
+        if horizon != self.horizon and needs_horizon:
             return dataclasses.replace(self, horizon=horizon)
         return self
+
+    def at_step(self, step: int) -> Self:
+        """The step that follows so many earlier ones. It is this very one, unless something thaws."""
+        thawed = frozenset(pattern for pattern, start in self.thaw_steps.items() if step >= start)
+        return self if thawed == self.thawed else dataclasses.replace(self, thawed=thawed)
+
+    def check_rate_can_change(self, key: str) -> None:
+        """Raises a `UsageError` for the setting `key` if an optimizer's learning rate can't be changed."""
+        try:
+            for optimizer in self.optimizers:
+                optimizer.check_rate_can_change()
+        except UsageError as error:
+            raise UsageError(error.problem, key) from None
 
     def learning_rates(self, steps: list[int], batch_size: int) -> dict[int, float]:
         """Those of the updates that follow so many steps. Empty if the optimizer keeps them to itself."""
@@ -189,6 +243,36 @@ class TrainStep:
         return self.optimizer.schedule if self.optimizer else None
 
     @property
+    def optimizers(self) -> list[Optimizer]:
+        return [self.optimizer] if self.optimizer else []
+
+    @property
+    def losses(self) -> list[UserFunction]:
+        return [self.objective.loss]
+
+    @property
+    def microbatches(self) -> int:
+        setting = self.objective.settings.microbatches
+        if setting == "auto":
+            return self.chosen_microbatches or 1
+        return setting
+
+    @property
+    def awaits_microbatches(self) -> bool:
+        return self.objective.settings.microbatches == "auto" and self.chosen_microbatches is None
+
+    @functools.cached_property
+    def thaw_steps(self) -> dict[str, int]:
+        """For each pattern of `unfreeze`, how many steps are made before its weights train."""
+        times = self.objective.settings.unfreeze
+        return {pattern: self.horizon.steps(time, "unfreeze") for pattern, time in times.items()}
+
+    @functools.cached_property
+    def current_model(self) -> ModelDef:
+        """The model with whatever is still frozen for this step."""
+        return self.objective.model.after_thawing(self.thawed)
+
+    @property
     def tuning(self) -> Tuning:
         is_on = self.placement.platform == "cpu" and self.objective.settings.cpu_rewrites
         return Tuning(is_on, self.placement.mesh.size)
@@ -199,11 +283,32 @@ class TrainStep:
         return self.tuning.rewrite(self.propose)
 
     @functools.cached_property
-    def _transformation(self) -> Callable[[jax.Array | None], optax.GradientTransformation]:
+    def _factory(self) -> Factory:
         """Optax is given each step's learning rate, so an override or a skip needs no special case."""
         assert self.optimizer is not None
         model = self.objective.model
         return self.optimizer.for_weights(model.trained, model.decaying, model.aliases)
+
+    def _transformation(self, lr: jax.Array | None, thawed: Collection[str]) -> optax.GradientTransformation:
+        """Each pattern of `unfreeze` has an optimizer state of its own, which stays fresh until it thaws."""
+        thawing = self.objective.model.thawing
+        if not thawing:
+            return self._factory(lr)
+        labels: dict[str, int] = {}  # Label 0 is for the weights that are trained from the start.
+        parts = {0: self._factory(lr)}
+        for label, pattern in enumerate(thawing, start=1):
+            if pattern in thawed:
+                labels |= dict.fromkeys(thawing[pattern], label)
+                parts[label] = self._factory(lr)
+
+        def label_each(params: PyTree) -> PyTree:
+            return jax.tree.map_with_path(lambda path, _: labels.get(path_name(path), 0), params)
+
+        return optax.partition(parts, label_each)
+
+    def _init_moments(self, thawed: Collection[str], params: Arrays) -> PyTree:
+        lr = self.schedule.base_rate() if self.schedule else None
+        return self._transformation(lr, thawed).init(self.objective.model.adapter.nest(params))
 
     def _drop_masks(self, state: TrainState) -> Arrays:
         settings = self.objective.settings.targeted_dropout
@@ -211,7 +316,7 @@ class TrainStep:
             return {}
         step = state.counters["step"]
         key = derive_key(state.counters["seed"], Purpose.TARGETED_DROPOUT, step)
-        return drop_masks(settings, state.params, self.objective.model.dropped, key, step, self.horizon)
+        return drop_masks(settings, state.params, self.current_model.dropped, key, step, self.horizon)
 
 
 @jax.jit
@@ -221,5 +326,10 @@ def finiteness(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda array: jnp.isfinite((array - array).sum()), tree)
 
 
-def _all(flags: PyTree) -> jax.Array:
+def cast_like(new: T, old: T) -> T:
+    """An optimizer may widen what it updates, but the state must keep its types."""
+    return jax.tree.map(lambda array, like: jnp.asarray(array, like.dtype), new, old)  # type: ignore[no-any-return]
+
+
+def all_true(flags: PyTree) -> jax.Array:
     return jnp.stack(jax.tree.leaves(flags)).all()

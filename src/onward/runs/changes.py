@@ -14,6 +14,9 @@ from onward.runs.record import Record
 from onward.settings import Settings, Trait
 
 CHECKSUM = "(checksum)"
+# The settings that every score depends on.
+_MEASURING = re.compile(r"data\.preprocess|(phases\.[^.]+\.)?loss\.(?!metrics)")
+_WATCHERS = ("early_stopping", "plateau")
 
 
 @dataclass(frozen=True)
@@ -97,8 +100,7 @@ def with_current_checksums(
 def evaluation_bases(settings: Mapping[str, Any]) -> dict[str, str]:
     """Returns a digest for each evaluation dataset, of the settings that its scores depend on."""
     names = [key[len("eval.") : -len(".every")] for key in settings if re.fullmatch(r"eval\..+\.every", key)]
-    shared = {key: value for key, value in settings.items() if key.startswith(("loss.", "data.preprocess"))}
-    shared = {key: value for key, value in shared.items() if not key.startswith("loss.metrics")}
+    shared = {key: value for key, value in settings.items() if _MEASURING.match(key)}
     bases = {}
     for name in names:
         prefix = f"data.eval.{name}."
@@ -119,7 +121,13 @@ def evaluation_bases(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def compare(old: Record, new: Record, declared: type[Settings]) -> list[Change]:
     """Each setting that differs between two records, and whether it leaves the weights alone."""
-    watched = new.settings.get("early_stopping.metric", "").partition("/")[0]
+    # The data that early stopping or a plateau watches decides what is trained.
+    watched = {rule: new.settings.get(f"{rule}.metric", "").partition("/")[0] for rule in _WATCHERS}
+    watched_data = tuple(f"data.eval.{name}." for name in watched.values())
+    # A plateau counts values, so it matters how often they come.
+    paces = {f"eval.{watched['plateau']}.{name}" for name in ("every", "ema")}
+    if watched["plateau"] == "train":
+        paces = {"log.every"}
 
     def harmless(key: str) -> bool:
         checksum = re.sub(r"(path|split|footer|quotes)$", "", key) + CHECKSUM
@@ -128,7 +136,9 @@ def compare(old: Record, new: Record, declared: type[Settings]) -> list[Change]:
         if key.endswith(CHECKSUM) and (key not in old.settings or key not in new.settings):
             return True  # A dataset object has none, so there is nothing to compare.
         if key.startswith("data.eval."):
-            return not key.startswith(f"data.eval.{watched}.")  # Early stopping's data decides the end.
+            return not key.startswith(watched_data)
+        if key in paces:
+            return False
         if key == "duration":
             return new.total_steps >= old.total_steps
         return declared.has_trait(key, Trait.HARMLESS)

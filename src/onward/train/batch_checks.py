@@ -74,6 +74,7 @@ class BatchChecks:
     def __init__(self, train_step: TrainStep, warn: Callable[[str], None]) -> None:
         self._objective = train_step.objective
         self._placement = train_step.placement
+        self._microbatches_in_update = train_step.microbatches
         self._warn = warn
         self._labels: dict[Hashable, list[Labels]] = {}  # By the kind of batch.
         self._is_used: dict[Hashable, list[bool]] = {}  # Likewise.
@@ -186,7 +187,7 @@ class BatchChecks:
                     yield bad, bad.describe(_field_names(part.fields)[use.field], part.identity.get("index"))
 
     def _microbatches(self, training: bool) -> int:
-        return self._objective.settings.microbatches if training else 1
+        return self._microbatches_in_update if training else 1
 
     def _outline(self, batch: Batch, training: bool) -> PyTree:
         """The shapes and dtypes of the `_parts`. Unlike their values, these need no other process."""

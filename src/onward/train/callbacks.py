@@ -1,4 +1,4 @@
-"""The one kind of callback: a function of a read-only view of the run, called on a period."""
+"""The one kind of callback: a function of a view of the run, called on a period."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from onward.errors import UsageError, brief
@@ -16,13 +18,15 @@ from onward.utils.signatures import function_name
 if TYPE_CHECKING:
     from onward.train.tasks import TaskContext
 
+MAX_REMEMBERED = 1_000_000
+
 
 class RunView(Inference):
-    """A read-only view of the run, which Onward passes to each callback.
+    """A view of the run, which Onward passes to each callback.
 
-    A callback can use it to read the step, the metrics and the model, to evaluate or predict, and to stop the
-    run. Nothing that a callback does to the view or to its `model` changes the weights that are being
-    trained. You don't create a `RunView` yourself.
+    A callback can use it to read the step, the metrics and the model, to evaluate or predict, to remember
+    values, to change the learning rate, and to stop the run. Changing its `model` has no effect on the
+    weights that are being trained. You don't create a `RunView` yourself.
 
     >>> def report(run):
     ...     if run.epoch >= 3 and run.metrics["train/loss"] > 10:
@@ -59,6 +63,44 @@ class RunView(Inference):
         """The run folder, or `None` if `fit` was called without `out`."""
         return self._context.run.path
 
+    @property
+    def memory(self) -> dict[str, Any]:
+        """This callback's own dict, which is saved with each checkpoint and restored when the run resumes.
+
+        It may hold numbers, strings, `None`, and lists and dicts of them, with strings as keys. At the
+        callback's next call, arrays and tuples have become numbers and lists.
+        """
+        return self._context.memory
+
+    @property
+    def lr_scale(self) -> float:
+        """The factor that the scheduled learning rate is multiplied by. `set` and `plateau` change it."""
+        return self._context.progress.lr_scale
+
+    @property
+    def loss_weight(self) -> float:
+        """The factor that the gradient is multiplied by. `set` changes it."""
+        return self._context.progress.loss_weight
+
+    def set(self, *, lr_scale: float | None = None, loss_weight: float | None = None) -> None:
+        """Changes the learning rate or the weight of the loss, from the next update on.
+
+        A value holds until it is set again, and is saved with each checkpoint. Both start at 1.
+
+        >>> def halve_learning_rate(run):
+        ...     run.set(lr_scale=run.lr_scale / 2)
+
+        Args:
+            lr_scale: The factor to multiply the scheduled learning rate by. The logged `lr` includes it.
+            loss_weight: The factor to multiply the gradient by, before clipping. The logged loss is not
+                multiplied.
+
+        Raises:
+            UsageError: A value is negative or not finite, or `lr_scale` is given for a prebuilt Optax
+                optimizer, whose learning rate Onward can't change.
+        """
+        self._context.set(lr_scale=_as_number(lr_scale), loss_weight=_as_number(loss_weight))
+
     def stop(self, reason: str = "a callback asked to stop") -> None:
         """Finishes the run at this step, after a final evaluation and checkpoint.
 
@@ -90,6 +132,48 @@ class Callback:
 
     function: Callable[[RunView], Mapping[str, Any] | None]
     every: str | int = "1 epoch"
+
+
+def _as_number(value: Any) -> Any:
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def check_memory(memory: Mapping[str, Any], function: Callable[[RunView], object]) -> None:
+    """Raises a `UsageError` if a callback has left something in its memory that a checkpoint can't hold."""
+    subject = f"{function_name(function)} put"
+    pending: list[Any] = [memory]
+    values = 0
+    while pending:
+        value = pending.pop()
+        is_array = isinstance(value, np.ndarray | np.generic | jax.Array) and _is_real(value)
+        values += np.size(value) if is_array else 1
+        if values > MAX_REMEMBERED:
+            raise UsageError(
+                f"{subject} more than {MAX_REMEMBERED:,} values in run.memory, which is the limit. Write "
+                "larger data to a file in run.folder.",
+                "callbacks",
+            )
+        if isinstance(value, dict):
+            for key in value:
+                if not isinstance(key, str):
+                    raise UsageError(
+                        f"{subject} the key {brief(key)} in run.memory, but a checkpoint can only hold "
+                        "strings as keys. Convert it with str().",
+                        "callbacks",
+                    )
+            pending += value.values()
+        elif isinstance(value, list | tuple):
+            pending += value
+        elif not is_array and not isinstance(value, str | int | float | None):
+            raise UsageError(
+                f"{subject} {brief(value)} in run.memory, which a checkpoint can't hold. Store only numbers, "
+                "strings, arrays, lists and dicts.",
+                "callbacks",
+            )
+
+
+def _is_real(array: Any) -> bool:
+    return any(jnp.issubdtype(array.dtype, kind) for kind in (np.bool_, np.integer, np.floating))
 
 
 def call(function: Callable[[RunView], object], view: RunView) -> dict[str, float | str | Images]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from onward.data.loader import Loader
 from onward.data.schema import Spec
+from onward.engine.compiled import CompiledStep
 from onward.engine.state import Controls, Report
 from onward.engine.step import finiteness
 from onward.errors import NonFiniteError, UsageError, listing, suggest
@@ -28,12 +29,19 @@ def check_plan(core: TrainerCore, plan: Plan, display: Display) -> None:
         _check_devices(core, plan.batch_size, display)
     sizes = plan.data.batch_sizes
     microbatches = core.train_step.objective.settings.microbatches
-    if len(sizes) > 1 and min(sizes) % microbatches:  # It would only show at the end of the first epoch.
+    # This would only show at the end of the first epoch.
+    if len(sizes) > 1 and microbatches != "auto" and min(sizes) % microbatches:
         raise UsageError(
             f"the DataLoader's last batch has {min(sizes)} examples, which can't be split into "
             f"{microbatches} equal microbatches. Create the DataLoader with drop_last=True.",
             "microbatches",
         )
+    for pattern, step in core.train_step.thaw_steps.items():
+        if step >= plan.total_steps:
+            display.warn(
+                f"The run ends at step {plan.total_steps:,}, so {pattern!r} stays frozen: `unfreeze` would "
+                f"only train it after step {step:,}."
+            )
     for tracker in plan.settings.log.trackers:
         tracker.check_installed()
 
@@ -98,8 +106,12 @@ def dry_run(core: TrainerCore, plan: Plan, chunking: Chunking, loader: Loader, d
     logged = [task.dry_run(core, trial.report, loader.spec) for task in plan.tasks]
     if None not in logged:
         _check_watched(plan, [name for names in logged for name in names or ()])
-    if trial.report["unreached"]:
-        problem = f"These weights get no gradient, so they can't learn: {listing(trial.report['unreached'])}."
+    unreached = trial.report["unreached"]
+    last_step = core.train_step.at_step(plan.total_steps - 1)
+    if last_step is not core.train_step:  # A part whose gradient fails must not wait until it thaws.
+        unreached = CompiledStep(last_step).one_update.eval_shape(*core.inputs(batch.fields))[1]["unreached"]
+    if unreached:
+        problem = f"These weights get no gradient, so they can't learn: {listing(unreached)}."
         display.warn(f"{problem} Use them in the loss, or list them in `freeze`.")
     return trial
 

@@ -1,11 +1,13 @@
 """What a trainer is made of."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.typing import ArrayLike
 
 from onward.adapters.base import HAND_STATE
@@ -16,8 +18,9 @@ from onward.data.schema import Schema
 from onward.engine.compiled import CompiledStep, check_compiler_options
 from onward.engine.evaluation import Evaluator
 from onward.engine.initialization import build, initialize, split_state
-from onward.engine.loss import Context, Objective, UserFunction
+from onward.engine.loss import Context, Objective
 from onward.engine.model import ModelDef, split_model
+from onward.engine.phases import PhasedObjective, PhasedStep, read_phases
 from onward.engine.precision import SCALE_COUNTERS
 from onward.engine.settings import TrainerSettings
 from onward.engine.sharding import Placement
@@ -58,8 +61,9 @@ class TrainerCore:
     def __init__(
         self,
         model: Any,
-        loss: Callable[..., Any],
-        optimizer: Optimizer | None,
+        loss: Callable[..., Any] | None,
+        optimizer: Optimizer | optax.GradientTransformation | None,
+        phases: object,
         settings: TrainerSettings,
         hand_state: PyTree,
         context: PyTree,
@@ -68,7 +72,9 @@ class TrainerCore:
     ) -> None:
         check_compiler_options(settings.compiler_options)
         placement = Placement(settings.sharding, devices)
-        user_loss = UserFunction(loss, "loss")
+        recipe = read_phases(loss, optimizer, phases)
+        first = next(iter(recipe.values()))
+        takes_state = all("state" in phase.loss.wants for phase in recipe.values())
         self.warn = warn = make_display(0, placement.group.is_leader).warn
 
         def make_model() -> tuple[ModelDef, dict[str, Arrays], Placement]:
@@ -76,8 +82,8 @@ class TrainerCore:
             built_state = build(hand_state, settings.seed, "state")
             if hand_state is None:
                 built, built_state = split_state(built)
-            model_def, groups = split_model(built, built_state, settings, "state" in user_loss.wants)
-            _check_trainable(built, groups, settings, trains=optimizer is not None)
+            model_def, groups = split_model(built, built_state, settings, takes_state)
+            _check_trainable(built, model_def, settings, trains=first.optimizer is not None)
             arrays = groups["params"] | groups["frozen"] | groups["buffers"]
             return model_def, groups, placement.for_model(arrays, model_def.aliases)
 
@@ -86,7 +92,10 @@ class TrainerCore:
             return None, built, placement.for_model(built.params | built.buffers, strict=False)
 
         model_def, groups, self.placement = initialize(model, "model", make_model, placement, warn)
-        train_step = TrainStep(Objective(model_def, user_loss, settings), optimizer, self.placement)
+        train_step = TrainStep(Objective(model_def, first.loss, settings), first.optimizer, self.placement)
+        if phases is not None:
+            objective = PhasedObjective(model_def, first.loss, settings, recipe)
+            train_step = PhasedStep(objective, first.optimizer, self.placement)
         self.compiled = CompiledStep(train_step)
         self.evaluator = Evaluator(train_step)
         self.checks = BatchChecks(train_step, warn)
@@ -119,10 +128,12 @@ class TrainerCore:
 
     @train_step.setter
     def train_step(self, train_step: TrainStep) -> None:
-        if train_step.objective is not self.train_step.objective:
+        old = self.train_step
+        if train_step.objective is not old.objective:
             self.evaluator = Evaluator(train_step)
+        if train_step.objective is not old.objective or train_step.microbatches != old.microbatches:
             self.checks = BatchChecks(train_step, self.warn)
-        if train_step is not self.train_step:
+        if train_step is not old:
             self.compiled = CompiledStep(train_step)
 
     @property
@@ -130,6 +141,16 @@ class TrainerCore:
         """Batches consumed, with those that the device is still working on."""
         counter, step = self._counted
         return step if counter is self._fields["counters"]["step"] else self.state.step
+
+    def thaw(self) -> None:
+        """Takes the step that trains whatever `unfreeze` has come to by now."""
+        if self.train_step.thaw_steps:
+            self.train_step = self.train_step.at_step(self.step)
+
+    def use_microbatches(self, count: int) -> None:
+        """Takes the step with this number for `microbatches: auto`."""
+        if count != self.train_step.chosen_microbatches:
+            self.train_step = dataclasses.replace(self.train_step, chosen_microbatches=count)
 
     def controls(self, **changed: ArrayLike) -> Controls:
         """The default controls on the devices, with these changes."""
@@ -202,18 +223,17 @@ class TrainerCore:
         return Checkpointer(self.placement, renamed)
 
 
-def _check_trainable(
-    model: object, groups: dict[str, Arrays], settings: TrainerSettings, trains: bool
-) -> None:
-    if groups["params"]:
+def _check_trainable(model: object, model_def: ModelDef, settings: TrainerSettings, trains: bool) -> None:
+    at_first = model_def.after_thawing(())
+    if at_first.trained:
         return
-    if groups["frozen"] and trains:
+    if at_first.frozen and trains:
         key = "freeze" if settings.train_only is None else "train_only"
         raise UsageError(
             "every weight is frozen. Leave some weights trainable, or pass no optimizer if you only want to "
             "evaluate.",
             key,
         )
-    if not groups["frozen"] and (trains or jax.tree_util.all_leaves([model])):
+    if not at_first.frozen and (trains or jax.tree_util.all_leaves([model])):
         problem = f"{brief(model)} has no floating-point arrays to train."
         raise UsageError(f"{problem} Pass a Flax, Equinox or Keras model, or a pytree of arrays.", "model")

@@ -6,7 +6,10 @@ from typing import Any
 
 from onward.data.eval_loader import count_batches
 from onward.data.sources import Source
+from onward.engine.loss import UserFunction
+from onward.engine.phases import PhasedStep
 from onward.engine.step import TrainStep
+from onward.optim.optimizers import Optimizer
 from onward.runs.changes import CHECKSUM, flatten
 from onward.runs.environment import describe_environment
 from onward.runs.project import Project
@@ -37,6 +40,11 @@ def describe_settings(train_step: TrainStep, plan: Plan, project: Project | None
     settings["callbacks"] = [
         f"{function_name(task.function)} every {task.every} steps" for task in plan.callbacks
     ]
+    # The order of a mapping isn't compared, but here it decides the result.
+    if isinstance(train_step, PhasedStep):
+        settings["phases"] = {"(order)": list(train_step.objective.phases)}
+    if len(trainer.unfreeze) > 1:
+        settings["unfreeze"]["(order)"] = list(trainer.unfreeze)
     return flatten(settings) | flatten(project.settings if project else _settings_in_sight(train_step, plan))
 
 
@@ -94,24 +102,38 @@ def _sample_schedule(train_step: TrainStep, plan: Plan) -> dict[str, float] | No
     while step < plan.total_steps:
         steps.append(step)
         step += 1 + step // 10
-    rates = train_step.learning_rates(steps, max(plan.data.batch_sizes, default=1))
+    rates = train_step.learning_rates(steps, plan.largest_batch)
     return {str(step): float(f"{rate:.5g}") for step, rate in rates.items()}
 
 
 def _settings_in_sight(train_step: TrainStep, plan: Plan) -> dict[str, Any]:
     """Without a config: the optimizer's arguments, the loss's plain ones, and the names of the stages."""
-    loss = train_step.objective.loss.function
-    bound = vars(loss) if isinstance(loss, Settings) else getattr(loss, "keywords", {})
+    settings: dict[str, Any] = {
+        "data": {stage.role: function_name(stage.function) for stage in plan.data.stages}
+    }
+    if not isinstance(train_step, PhasedStep):
+        return _describe_update(train_step.objective.loss, train_step.optimizer) | settings
+    phases = train_step.objective.phases
+    settings["phases"] = {
+        name: _describe_update(phase.loss, phase.optimizer)
+        | {"train_only": phase.train_only, "repeat": phase.repeat}
+        for name, phase in phases.items()
+    }
+    return settings
+
+
+def _describe_update(loss: UserFunction, optimizer: Optimizer | None) -> dict[str, Any]:
+    function = loss.function
+    bound = vars(function) if isinstance(function, Settings) else getattr(function, "keywords", {})
     return {
-        "optimizer": train_step.optimizer.settings if train_step.optimizer else None,
+        "optimizer": optimizer.settings if optimizer else None,
         "loss": {name: value for name, value in bound.items() if isinstance(value, int | float | str)},
-        "data": {stage.role: function_name(stage.function) for stage in plan.data.stages},
     }
 
 
 def _code_in_sight(train_step: TrainStep, plan: Plan, model_code: Sequence[Definition]) -> dict[str, bytes]:
     """Without a config: the text of the user's code that training can reach."""
-    functions = {"the loss": train_step.objective.loss.function}
+    functions = {f"the {loss.role}": loss.function for loss in train_step.losses}
     functions |= {stage.role: stage.function for stage in plan.data.stages}
     training = find_definitions([*functions.values(), *model_code, plan.data.source])
     # A callback's constants often differ from start to start, such as the time at which it began.

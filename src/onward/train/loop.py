@@ -3,11 +3,10 @@
 import contextlib
 import copy
 import functools
-import json
 import time
 
 from onward.checkpoint.checkpointer import Checkpoint
-from onward.checkpoint.progress import EARLY_STOPPING, Progress
+from onward.checkpoint.progress import Progress, as_saved
 from onward.data.loader import Delivery, Loader
 from onward.errors import CheckpointError, Interrupted, NonFiniteError
 from onward.logs.details import Detail
@@ -20,12 +19,13 @@ from onward.train import summaries
 from onward.train.checks import DryRun, WeightCheck, dry_run, explain_divergence
 from onward.train.core import TrainerCore
 from onward.train.inference import example_table
+from onward.train.microbatches import settle_microbatches
 from onward.train.monitor import Monitor, say_notes
 from onward.train.plan import Plan
 from onward.train.profiler import Profiler
 from onward.train.queue import Chunking, StepQueue
 from onward.train.signals import CtrlC, Signals
-from onward.train.tasks import Task, TaskContext
+from onward.train.tasks import CALLBACK, Task, TaskContext
 from onward.utils.distributed import LOST_PEER, is_lost_peer
 from onward.utils.images import Images
 
@@ -49,6 +49,9 @@ def fit(core: TrainerCore, plan: Plan, run: Run, signals: Signals, display: Disp
             sources = [source for task in plan.tasks for source in task.prepare(core)]
         if loader:
             say_notes(display, [loader.pipeline.source, *sources])
+            core.thaw()
+            settle_microbatches(core, loader, progress.microbatches)
+            progress.microbatches = core.train_step.chosen_microbatches
             tried = dry_run(core, plan, chunking, loader, display)
 
         loop = Loop(core, plan, run, signals, display, chunking, progress, tried)
@@ -94,7 +97,12 @@ def restore(core: TrainerCore, plan: Plan, run: Run, display: Display) -> tuple[
     is_reopened = progress.stop_reason is not None and run.revision > progress.revision
     if is_reopened:
         progress.stop_reason = None
+    if run.revision > progress.revision:  # The batch or the model may need more memory now.
+        progress.microbatches = None
     progress.revision = run.revision
+    for name in progress.memory.keys() - {task.name for task in plan.tasks}:
+        if name.startswith(CALLBACK):
+            display.warn(f"The run no longer has {name}, so its run.memory is dropped.")
     remembering = [task for task in plan.tasks if task.name in progress.memory]
     memories = {task.name: task.recall(progress.memory[task.name], is_reopened) for task in remembering}
     progress.memory = {name: memory for name, memory in memories.items() if memory}
@@ -116,9 +124,9 @@ def _forget_incomparable_scores(
             f"of {best.value:.4g} no longer counts. That checkpoint, at step {best.step:,}, is kept. The "
             "best checkpoint is chosen again from the next evaluation on."
         )
-    rule = plan.settings.early_stopping
-    if rule and rule.metric.startswith(changed):
-        progress.memory.pop(EARLY_STOPPING, None)
+    for name, rule in plan.settings.watched.items():  # A watcher is named after its setting.
+        if rule.metric.startswith(changed):
+            progress.memory.pop(name, None)
 
 
 class Loop:
@@ -155,6 +163,8 @@ class Loop:
         run = self.run
         if self._dry_run:
             run.record.environment["updates_per_dispatch"] = self._dry_run.updates_per_dispatch
+        if self.progress.microbatches:
+            run.record.environment["microbatches"] = self.progress.microbatches
         run.start(self.progress)
         if self._dry_run and run.path and self.plan.settings.log.tensorboard:
             program = {} if is_resumed else {"program": self._dry_run.program_text()}
@@ -166,7 +176,8 @@ class Loop:
         """Makes updates until something is due, or until the clock calls for a checkpoint."""
         progress = self.progress
         first = progress.step
-        stop = self.plan.next_stop(first, self._logs_images)
+        stop = self._next_stop(first)
+        self._thaw()
         self.run.logger.annotate(first, self.profiler.reached(first))
         skips_allowed = self.plan.settings.skips_allowed
         controls = self._controls(
@@ -218,7 +229,16 @@ class Loop:
         # The next batches are gathered while the device is busy, unless a task might change the data first.
         if not any(task.runs_user_code and plan.is_due(task.every, stop) for task in plan.tasks):
             queue.flush()
-            loader.look_ahead(stop, min(plan.next_stop(stop, self._logs_images) - stop, queue.room))
+            loader.look_ahead(stop, min(self._next_stop(stop) - stop, queue.room))
+
+    def _next_stop(self, step: int) -> int:
+        return self.plan.next_stop(step, self._logs_images, also=self.core.train_step.thaw_steps.values())
+
+    def _thaw(self) -> None:
+        before = self.core.train_step
+        self.core.thaw()
+        if self.core.train_step is not before:
+            self.monitor.thawed(self.core, self.core.train_step.thawed - before.thawed)
 
     def run_tasks(self) -> None:
         """Runs the tasks that are due. It works on a copy, so that either all of them count or none does."""
@@ -276,7 +296,7 @@ class Loop:
                 else:
                     row[name] = value if isinstance(value, int) else float(value)
             if memory:  # It goes through JSON now, so that a resumed run finds the very same.
-                progress.memory[task.name] = json.loads(json.dumps(memory))
+                progress.memory[task.name] = as_saved(memory)
             if task.runs_user_code:
                 # Every process of a group runs it, and a look at a clock or a file must not split them.
                 row, decisions = self.core.placement.group.from_leader(lambda: (row, progress.decisions()))

@@ -1,7 +1,7 @@
 """Tells the user how a run is going: its opening, its pace and its closing summary."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from onward.checkpoint.progress import Progress
 from onward.data.sources import Source
@@ -26,6 +26,13 @@ def say_notes(display: Display, sources: Iterable[Source]) -> None:
     notes = [f"{source.label.partition(' (')[0]}: {note}." for source in sources for note in source.notes]
     for note in dict.fromkeys(notes):
         display.warn(note)
+
+
+def _count_parameters(core: TrainerCore) -> str:
+    state = core.state.with_frozen(core.train_step.current_model.frozen)
+    trained = sum(array.size for array in state.params.values())
+    frozen = sum(array.size for array in state.frozen.values())
+    return f"{trained:,} trainable, {frozen:,} frozen" if frozen else f"{trained:,}"
 
 
 class Monitor:
@@ -59,9 +66,9 @@ class Monitor:
             facts["devices"] += (
                 f", each holding {share_per_device(core.state.flatten()):.0%} of the training state"
             )
-        trained = sum(array.size for array in core.state.params.values())
-        frozen = sum(array.size for array in core.state.frozen.values())
-        facts["parameters"] = f"{trained:,} trainable, {frozen:,} frozen" if frozen else f"{trained:,}"
+        facts["parameters"] = _count_parameters(core)
+        if core.train_step.chosen_microbatches:
+            facts["microbatches"] = f"{core.train_step.microbatches}, the fewest that fit in memory"
         size = plan.data.source.size
         if plan.batch_size is None:
             facts["data"] = "already batched"
@@ -78,8 +85,18 @@ class Monitor:
             facts["padded"] = "; ".join(f"{name} to length {listing(each)}" for name, each in widths.items())
         if plan.settings.best:
             facts["best"] = str(plan.settings.best)
+        factors = {"the learning rate": self._first.lr_scale, "the gradient": self._first.loss_weight}
+        steered = [f"{name} is multiplied by {value:.4g}" for name, value in factors.items() if value != 1]
+        if steered:
+            facts["steering"] = ", and ".join(steered)
         self.display.facts(facts)
         self._began = time.monotonic()
+
+    def thawed(self, core: TrainerCore, patterns: Collection[str]) -> None:
+        names = listing(map(repr, sorted(patterns)))
+        self.display.say(
+            f"Unfreezing {names} after step {core.step:,}. Parameters: {_count_parameters(core)}."
+        )
 
     def refresh(self, progress: Progress, queue: StepQueue | None = None, activity: str = "") -> None:
         """Updates the progress bar. It is cheap enough to call after every update."""

@@ -1,6 +1,7 @@
 """`fit`'s arguments, checked against the data and with every period counted in steps."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,8 @@ from onward.errors import UsageError, brief
 from onward.train.callbacks import Callback
 from onward.train.inference import eval_batch_size
 from onward.train.settings import EACH_EPOCH, CallbackSettings, EvalSettings, FitSettings
-from onward.train.tasks import CallbackTask, EvalTask, make_tasks
-from onward.utils.signatures import requested
+from onward.train.tasks import CALLBACK, CallbackTask, EvalTask, make_tasks
+from onward.utils.signatures import function_name, requested
 
 STREAM_EPOCH = 1000  # In a period, so many steps stand for an epoch where the data has no length.
 
@@ -76,6 +77,7 @@ class Plan:
         self.data = data
         self.settings = settings
         self.batch_size = data.settings.batch_size
+        self.largest_batch = max(data.batch_sizes, default=1)  # As far as is known without reading any.
         epoch = data.steps_per_epoch
         if epoch is None and settings.duration.word == "epoch":
             problem = f"{data.source.label} is a stream, which has no length and so no epochs."
@@ -95,7 +97,9 @@ class Plan:
         self.images_every = self._steps(log.images or EACH_EPOCH)
         self.evaluations = self._evaluations(eval_sets)
         self.callbacks = self._callbacks(callbacks)
-        self.tasks = make_tasks(settings, self.log_every, self.evaluations, self.callbacks)
+        self.tasks = make_tasks(
+            settings, self.log_every, self.evaluations, self.callbacks, self.largest_batch
+        )
         self.save = self._cadence(settings.checkpoint.every)
         self.keep_for_good = self._cadence(settings.checkpoint.keep_every)
 
@@ -103,15 +107,15 @@ class Plan:
         """Whether something of this period happens at `step`. At the end, everything does."""
         return every is not None and (step % every == 0 or step == self.total_steps)
 
-    def next_stop(self, step: int, logs_images: bool) -> int:
-        """The first step after `step` at which anything is due."""
+    def next_stop(self, step: int, logs_images: bool, also: Iterable[int]) -> int:
+        """The first step after `step` at which anything is due, or that is one of `also`."""
         periods = [self.histograms_every, self.save.steps, self.keep_for_good.steps]
         periods += [task.every for task in self.tasks]
         if logs_images:
             periods.append(self.images_every)
         stops = [(step // every + 1) * every for every in periods if every]
         first, last = self.settings.log.profile or (0, 0)
-        stops += [edge for edge in (first - 1, last) if edge > step]
+        stops += [edge for edge in (first - 1, last, *also) if edge > step]
         return min(self.total_steps, *stops)
 
     def clock_rings(self, since: float, now: float) -> bool:
@@ -162,10 +166,16 @@ class Plan:
 
     def _callbacks(self, callbacks: Any) -> list[CallbackTask]:
         tasks = []
+        names: Counter[str] = Counter()
         for index, given in enumerate(callbacks if isinstance(callbacks, list | tuple) else [callbacks]):
             callback = given if isinstance(given, Callback) else Callback(given)
             key = f"callbacks.{index}"
             requested(callback.function, key, ("run",), offered=())
             settings = CallbackSettings.parse({"every": callback.every}, key)
-            tasks.append(CallbackTask(key, self._steps(settings.every), callback.function))
+            # Its memory goes by its name, so that adding another callback before it mixes nothing up.
+            name = f"{CALLBACK}{function_name(callback.function)}"
+            names[name] += 1
+            if names[name] > 1:
+                name += f" (number {names[name]})"
+            tasks.append(CallbackTask(name, self._steps(settings.every), callback.function))
         return tasks

@@ -8,9 +8,18 @@ from onward.checkpoint.retention import CheckpointSettings, Watched
 from onward.duration import Period, Span, Time
 from onward.engine.settings import TrainerSettings
 from onward.logs.settings import LogSettings
-from onward.settings import Count, Settings, Trait
+from onward.settings import Count, Settings, Trait, Whole
 
 EACH_EPOCH = Span(1, "epoch")
+
+MinGain = Annotated[
+    float,
+    Field(
+        ge=0,
+        description="A change in the monitored metric counts as an improvement only if it is larger than "
+        "this. It is `min_delta` in Keras.",
+    ),
+]
 
 
 class EvalSettings(Settings):
@@ -48,12 +57,31 @@ class EarlyStopping(Watched):
         description="Training stops early after this many values of the monitored metric in a row without "
         "an improvement.",
     )
-    min_gain: float = Field(
-        0.0,
-        ge=0,
-        description="A change in the monitored metric counts as an improvement only if it is larger than "
-        "this. It is `min_delta` in Keras.",
+    min_gain: MinGain = 0.0
+
+
+class Plateau(Watched):
+    factor: float = Field(
+        0.1,
+        gt=0,
+        lt=1,
+        description="The factor that the learning rate is multiplied by when the monitored metric has "
+        "stopped improving, as in `ReduceLROnPlateau`.",
     )
+    patience: Whole = Field(
+        10,
+        ge=0,
+        description="How many values of the monitored metric in a row may pass without an improvement. The "
+        "next one without an improvement reduces the learning rate, as in PyTorch.",
+    )
+    min_gain: MinGain = 0.0
+    cooldown: Whole = Field(
+        0,
+        ge=0,
+        description="How many values of the monitored metric don't count towards `patience` after the "
+        "learning rate has been reduced.",
+    )
+    min_lr: float = Field(0.0, ge=0, description="A plateau never reduces the learning rate below this.")
 
 
 class FitSettings(Settings):
@@ -61,6 +89,7 @@ class FitSettings(Settings):
     log: Annotated[LogSettings, Trait.HARMLESS] = LogSettings()
     checkpoint: Annotated[CheckpointSettings, Trait.HARMLESS] = CheckpointSettings()
     early_stopping: EarlyStopping | None = None
+    plateau: Plateau | None = None
     nonfinite: Annotated[Literal["stop", "skip"], Trait.HARMLESS] = Field(
         "stop",
         description="What to do when the loss or a gradient is NaN or infinite: `stop` ends the run with an "
@@ -94,7 +123,11 @@ class FitSettings(Settings):
     @property
     def watched(self) -> dict[str, Watched]:
         """Each rule that watches a metric, by its key."""
-        rules = {"checkpoint.best": self.checkpoint.best, "early_stopping": self.early_stopping}
+        rules = {
+            "checkpoint.best": self.checkpoint.best,
+            "early_stopping": self.early_stopping,
+            "plateau": self.plateau,
+        }
         return {key: rule for key, rule in rules.items() if rule}
 
 

@@ -1,4 +1,4 @@
-"""What a run does between updates: log, evaluate, call back and stop early.
+"""What a run does between updates: log, evaluate, call back, reduce the learning rate and stop early.
 
 To add a task, subclass `Task` and put an instance in the list that `make_tasks` returns.
 """
@@ -19,16 +19,18 @@ from onward.logs.jsonl import Row
 from onward.metrics import Statistic, Totals, only_numbers
 from onward.optim.schedules import check_rate
 from onward.runs.run import Run
-from onward.train.callbacks import RunView, call
+from onward.train.callbacks import RunView, call, check_memory
 from onward.train.core import TrainerCore
 from onward.train.inference import evaluate, make_eval_loader, measure, state_to_evaluate
-from onward.train.settings import EarlyStopping, EvalSettings, FitSettings
+from onward.train.settings import EarlyStopping, EvalSettings, FitSettings, Plateau
 from onward.train.signals import Signals
 from onward.utils.images import Images
 from onward.utils.seeding import borrowed_globals
 
 if TYPE_CHECKING:
     from onward.train.monitor import Monitor
+
+CALLBACK = "the callback "  # The name of a callback's task begins with this.
 
 Logged = Mapping[str, float | str | Images]
 
@@ -65,8 +67,7 @@ class TaskContext:
             UsageError: A value is negative or not finite, or the optimizer hides its learning rate.
         """
         if lr_scale is not None:
-            assert self.core.train_step.optimizer is not None
-            self.core.train_step.optimizer.check_rate_can_change()
+            self.core.train_step.check_rate_can_change("lr_scale")
             self.progress.lr_scale = check_rate(lr_scale, "lr_scale")
         if loss_weight is not None:
             self.progress.loss_weight = check_rate(loss_weight, "loss_weight")
@@ -212,14 +213,16 @@ class CallbackTask(Task):
 
     def __call__(self, context: TaskContext) -> Logged:
         with borrowed_globals(context.core.state.seed, "callback", context.progress.step):
-            return context.signals.abandonable(call, self.function, RunView(context))
+            logged = context.signals.abandonable(call, self.function, RunView(context))
+        check_memory(context.memory, self.function)
+        return logged
 
 
-class EarlyStoppingTask(Task):
-    """A watcher that stops the run when a metric has had `patience` values in a row without a gain."""
+class StallWatcher(Task):
+    """A watcher that counts how many values of a metric in a row have brought no gain."""
 
-    def __init__(self, rule: EarlyStopping) -> None:
-        super().__init__(EARLY_STOPPING, every=None)
+    def __init__(self, name: str, rule: EarlyStopping | Plateau) -> None:
+        super().__init__(name, every=None)
         self._rule = rule
 
     def __call__(self, context: TaskContext) -> Logged:
@@ -228,33 +231,91 @@ class EarlyStoppingTask(Task):
             return {}
         value = context.new_metrics[rule.metric]
         memory = context.memory
-        last_gain = self._last_gain(memory)
-        if rule.improves(value, last_gain, rule.min_gain):
+        if rule.improves(value, self._last_gain(memory), rule.min_gain):
             memory.update(plateau=dataclasses.asdict(rule.score(value, context.progress.step)), stale=0)
-            return {}
-        memory.update(plateau=memory.get("plateau"), stale=memory.get("stale", 0) + 1)
-        if memory["stale"] >= rule.patience:
-            since = f"since step {last_gain.step:,}" if last_gain else "at all"
-            context.stop(f"{rule.metric} has not improved {since}")
+        else:
+            memory.update(plateau=memory.get("plateau"), stale=memory.get("stale", 0) + 1)
+        self.react(context)
         return {}
+
+    @abstractmethod
+    def react(self, context: TaskContext) -> None:
+        """Is called after each value of the metric, with the count in `context.memory["stale"]`."""
 
     def recall(self, memory: dict[str, Any], is_reopened: bool) -> dict[str, Any]:
         last_gain = self._last_gain(memory)
         watches_another = last_gain is not None and not self._rule.owns(last_gain)
-        return {} if is_reopened or watches_another else memory
+        return {} if watches_another else memory
 
     def dry_run(self, core: TrainerCore, report: Report, spec: Spec) -> list[str]:
         return []
+
+    def _describe_stall(self, memory: Mapping[str, Any]) -> str:
+        last_gain = self._last_gain(memory)
+        since = f"since step {last_gain.step:,}" if last_gain else "at all"
+        return f"{self._rule.metric} has not improved {since}"
 
     def _last_gain(self, memory: Mapping[str, Any]) -> Score | None:
         return Score(**memory["plateau"]) if memory.get("plateau") else None
 
 
+class EarlyStoppingTask(StallWatcher):
+    """Stops the run when a metric has had `patience` values in a row without a gain."""
+
+    def react(self, context: TaskContext) -> None:
+        if context.memory["stale"] >= self._rule.patience:
+            context.stop(self._describe_stall(context.memory))
+
+    def recall(self, memory: dict[str, Any], is_reopened: bool) -> dict[str, Any]:
+        return {} if is_reopened else super().recall(memory, is_reopened)
+
+
+class PlateauTask(StallWatcher):
+    """Reduces the learning rate when a metric has stalled, by the rule of PyTorch's `ReduceLROnPlateau`."""
+
+    _rule: Plateau
+
+    def __init__(self, rule: Plateau, batch_size: int) -> None:
+        super().__init__("plateau", rule)
+        self._batch_size = batch_size  # A schedule may scale the learning rate by it.
+
+    def react(self, context: TaskContext) -> None:
+        memory = context.memory
+        if memory.get("cooldown"):
+            memory.update(cooldown=memory["cooldown"] - 1, stale=0)
+        if memory["stale"] > self._rule.patience:
+            memory.update(cooldown=self._rule.cooldown, stale=0)
+            self._reduce(context)
+
+    def dry_run(self, core: TrainerCore, report: Report, spec: Spec) -> list[str]:
+        core.train_step.check_rate_can_change(self.name)
+        return []
+
+    def _reduce(self, context: TaskContext) -> None:
+        progress = context.progress
+        step = progress.step
+        scheduled = context.core.train_step.learning_rates([step], self._batch_size)[step]
+        least_scale = self._rule.min_lr / scheduled if scheduled else 0.0
+        scale = max(progress.lr_scale * self._rule.factor, least_scale)
+        if scale < progress.lr_scale:
+            context.set(lr_scale=scale)
+            context.monitor.display.say(
+                f"{self._describe_stall(context.memory)}, so the learning rate is reduced to "
+                f"{scheduled * scale:.4g} after step {step:,}."
+            )
+
+
 def make_tasks(
-    settings: FitSettings, log_every: int, evaluations: list[EvalTask], callbacks: list[CallbackTask]
+    settings: FitSettings,
+    log_every: int,
+    evaluations: list[EvalTask],
+    callbacks: list[CallbackTask],
+    batch_size: int,
 ) -> list[Task]:
     """All of a run's tasks. Those with a period run in this order."""
     tasks: list[Task] = [LogTask(log_every, bool(settings.skips_allowed)), *evaluations, *callbacks]
+    if settings.plateau:
+        tasks.append(PlateauTask(settings.plateau, batch_size))
     if settings.early_stopping:
-        tasks.append(EarlyStoppingTask(settings.early_stopping))
+        tasks.append(EarlyStoppingTask(EARLY_STOPPING, settings.early_stopping))
     return tasks
