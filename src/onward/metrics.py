@@ -1,7 +1,8 @@
 """Metrics carried as sums, and finished once, so that no way of batching can bias them."""
 
 import math
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -10,13 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from onward.errors import UsageError, brief
-from onward.utils.trees import PyTree, named_leaves, widened
+from onward.errors import UsageError, brief, listing
+from onward.utils.seeding import borrowed_globals
+from onward.utils.trees import PyTree, is_floating, named_leaves, widened
 
 # A tally has the shape (2, terms): each term's sum is in the first row, and its weight in the second.
 Tally: TypeAlias = jax.Array
-Tallies: TypeAlias = dict[str, Any]  # It holds a `Tally` or a `Statistic` for each name.
+Tallies: TypeAlias = dict[str, Any]  # It holds a `Tally`, a `Statistic` or a `Collected` for each name.
 _NUMBERS = jax.Array | np.ndarray | np.generic | int | float
+
+# JAX raises these when NumPy or Python asks for the values of an array that is being traced.
+TRACER_ERRORS = (
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+MAX_COLLECTED_BYTES = 4 * 2**30  # For one metric in one evaluation.
 
 
 @jax.tree_util.register_dataclass
@@ -112,15 +123,80 @@ class Statistic:
     def finished(self, name: str) -> dict[str, Any]:
         """Returns `{name: finish(sums)}`. If the result is a dict, its values are named `name/key`."""
         with np.errstate(all="ignore"):
-            result = self.finish(self.sums)
-        values = named_leaves({name: result})
-        if not all(isinstance(value, _NUMBERS) for value in values.values()):
-            raise UsageError(
-                f"the `finish` function of the statistic {name!r} returned {brief(result)}. "
-                "Return a number, an array or a dict of them.",
-                "loss",
-            )
-        return values
+            return named_results(name, self.finish(self.sums))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Collected:
+    """A batch's rows, and the function that computes a metric from all rows. `onward.collect` returns it.
+
+    Attributes:
+        arrays: The function's arguments for this batch.
+        where: Which entries along the arrays' leading axes count as rows, or None for all of the first axis.
+        function: The function that computes the metric from the rows of all batches.
+    """
+
+    arrays: tuple[jax.Array, ...]
+    where: jax.Array | None
+    function: Callable[..., PyTree] = field(metadata={"static": True})
+
+
+def named_results(name: str, result: PyTree) -> dict[str, Any]:
+    """Returns what a metric's function returned by name, and refuses what isn't numbers."""
+    values = named_leaves({name: result})
+    if not all(isinstance(value, _NUMBERS) for value in values.values()):
+        raise UsageError(
+            f"the function of the metric {name!r} returned {brief(result)}. "
+            "Return a number, an array or a dict of them.",
+            "loss",
+        )
+    return values
+
+
+def collect(function: Callable[..., PyTree], *arrays: ArrayLike, where: ArrayLike | None = None) -> Collected:
+    """Creates a metric that needs all predictions at once, such as any of scikit-learn's metrics.
+
+    Onward joins the rows of each array over all batches of an evaluation, and then calls
+    `function(*arrays)` once, outside `jit`. The metric is not computed during training.
+
+    Args:
+        function: A function of NumPy arrays that returns a number, an array, or a dict of them. It gets
+            floating-point arrays as float64.
+        *arrays: The function's arguments for this batch, each with one row for each example.
+        where: A boolean mask over the leading axes of the arrays. The function gets `array[where]`, so with
+            a mask of tokens, each token that counts becomes a row.
+
+    Returns:
+        An object to return in the metrics dict of your loss function. No gradient flows through it.
+
+    Raises:
+        UsageError: If `function` isn't callable, or the arrays and the mask differ in their leading axes.
+
+    Examples:
+        >>> import numpy as np, onward
+        >>> def loss(model, batch):
+        ...     errors = abs(model["w"] - batch["y"])
+        ...     return errors, {"median": onward.collect(np.median, errors)}
+        >>> onward.Trainer({"w": 0.0}, loss).evaluate({"y": np.array([1.0, 2.0, 9.0])}, batch_size=2)
+        {'loss': 4.0, 'median': 2.0}
+    """
+    if not callable(function) or not arrays or not all(isinstance(array, _NUMBERS) for array in arrays):
+        raise UsageError(
+            "onward.collect needs a function and then its arrays, as in "
+            'onward.collect(roc_auc_score, batch["y"], scores). To set its options, use functools.partial.'
+        )
+    columns = [widened(array) if is_floating(array) else jnp.asarray(array) for array in arrays]
+    mask = None if where is None else jnp.asarray(where) != 0
+    leading = columns[0].shape[:1] if mask is None else mask.shape
+    if not leading or any(column.shape[: len(leading)] != leading for column in columns):
+        shapes = listing(column.shape for column in columns)
+        masked = "" if mask is None else f", and a mask of shape {mask.shape}"
+        raise UsageError(
+            f"onward.collect got arrays with the shapes {shapes}{masked}. Each needs one row for each "
+            "example, and a mask must match their leading axes."
+        )
+    return Collected(tuple(map(jax.lax.stop_gradient, columns)), mask, function)
 
 
 def statistic(sums: PyTree, finish: Callable[[PyTree], PyTree]) -> Statistic:
@@ -232,6 +308,57 @@ def ratio(tally: Tally, weights: jax.Array | None = None) -> jax.Array:
     return (tally[0] / jnp.where(weights == 0, 1, weights)).sum()
 
 
+class _Collection:
+    """The rows of one collected metric, over the batches so far."""
+
+    def __init__(self, name: str, function: Callable[..., PyTree]) -> None:
+        self._name = name
+        self._function = function
+        self._batches: list[list[np.ndarray]] = []
+        self._bytes = 0
+
+    def add(self, collected: Collected) -> None:
+        arrays = [np.asarray(array) for array in collected.arrays]
+        if collected.where is not None:
+            arrays = [array[np.asarray(collected.where)] for array in arrays]
+        self._batches.append(arrays)
+        if [array.shape[1:] for array in arrays] != [array.shape[1:] for array in self._batches[0]]:
+            raise UsageError(
+                f"the rows of the metric {self._name!r} change shape from batch to batch. If they are "
+                "padded, pass the padding mask to onward.collect as `where`.",
+                "loss",
+            )
+        self._bytes += sum(array.nbytes for array in arrays)
+        if self._bytes > MAX_COLLECTED_BYTES:
+            raise UsageError(
+                f"the metric {self._name!r} needs all predictions at once, and they take more than "
+                f"{MAX_COLLECTED_BYTES / 2**30:g} GiB. Evaluate fewer examples, or choose another metric.",
+                "loss",
+            )
+
+    def results(self, warn: Callable[[str], None]) -> dict[str, Any]:
+        arrays = [np.concatenate(parts) for parts in zip(*self._batches, strict=True)]
+        arrays = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
+        if not len(arrays[0]):
+            return {self._name: math.nan}
+        # A function that draws random numbers must give the same result after a resume.
+        with (
+            borrowed_globals(0, "metric", 0),
+            warnings.catch_warnings(record=True, action="always") as caught,
+        ):
+            try:
+                result = self._function(*arrays)
+            except Exception as error:
+                problem = f"the metric {self._name!r} failed on {len(arrays[0]):,} rows"
+                explained = UsageError(f"{problem}, with {type(error).__name__}: {error}", "loss")
+                raise explained.with_traceback(error.__traceback__) from error
+        if result is None:
+            raise UsageError(f"the function of the metric {self._name!r} has no result. Return one.", "loss")
+        for warning in caught:
+            warn(f"The metric {self._name!r} warns: {warning.message}")
+        return {key: _on_host(value) for key, value in named_results(self._name, result).items()}
+
+
 class Totals:
     """Adds up the metrics of many batches on the host, in float64.
 
@@ -240,6 +367,7 @@ class Totals:
     """
 
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
+        self._collections: dict[str, _Collection] = {}  # Only an evaluation has any, so they aren't saved.
         self._sums: dict[str, list[np.ndarray]] = {}
         self._latest: dict[str, Statistic] = {}
         # A function can't be saved, so a statistic's values are, until the next batch brings it again.
@@ -253,7 +381,13 @@ class Totals:
 
     def add(self, tallies: Tallies) -> None:
         """Adds one batch's tallies."""
-        self.add_each(jax.tree.map(lambda part: np.asarray(part)[None], tallies))
+        sums = {}
+        for name, tally in tallies.items():
+            if isinstance(tally, Collected):
+                self._collections.setdefault(name, _Collection(name, tally.function)).add(tally)
+            else:
+                sums[name] = tally
+        self.add_each(jax.tree.map(lambda part: np.asarray(part)[None], sums))
 
     def add_each(self, tallies: Tallies) -> None:
         """Adds the tallies of several batches, which are stacked along a first axis."""
@@ -277,16 +411,28 @@ class Totals:
             if isinstance(tally, Statistic):
                 self._latest[name] = tally
 
-    def results(self, prefix: str = "") -> dict[str, Any]:
+    def results(self, warn: Callable[[str], None] = warnings.warn) -> dict[str, Any]:
         """Returns each metric's value, the loss first. A mean that counted nothing is NaN."""
         results = {}
-        for name in sorted(self._sums, key=lambda name: (name != "loss", name)):
-            results.update(self._result(name))
-        return {prefix + name: value for name, value in results.items()}
+        for name in _loss_first([*self._sums, *self._collections]):
+            if name in self._collections:
+                results.update(self._collections[name].results(warn))
+            else:
+                results.update(self._result(name))
+        return results
 
     def numbers(self, prefix: str = "") -> dict[str, float]:
-        """Returns the results that are single numbers."""
-        return only_numbers(self.results(prefix))
+        """Returns the results that are single numbers, of batches that may be only a part of a dataset.
+
+        A collected metric's function may fail on a part, which can lack a class. So it isn't called. NaN
+        stands under its name, and under `name/` for the entries of any dict that it may return.
+        """
+        numbers = {}
+        for name in _loss_first(self._sums):
+            numbers.update(only_numbers(self._result(name)))
+        for name in self._collections:
+            numbers.update({name: math.nan, f"{name}/": math.nan})
+        return {prefix + name: value for name, value in numbers.items()}
 
     def saved(self) -> dict[str, Any]:
         """Returns the totals in a form that JSON can hold."""
@@ -308,6 +454,10 @@ class Totals:
             return {key: _on_host(value) for key, value in summed.finished(name).items()}
         terms = [total / weight for total, weight in self._sums[name][0].T.tolist() if weight]
         return {name: sum(terms) if terms else float("nan")}
+
+
+def _loss_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (name != "loss", name))
 
 
 def _on_host(value: Any) -> np.ndarray | float:

@@ -29,6 +29,10 @@ _HIGHER = {
     "recall",
     "reward",
 }
+# Higher is better for these whole names, although their words say nothing or the opposite.
+_HIGHER_NAMES = re.compile(
+    r"exact_match|mcc|matthews_corrcoef|(cohen_kappa|d2_\w+|explained_variance|fbeta|jaccard|ndcg)_score"
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class Watched(Settings):
         if self.mode:
             return self
         group, slash, name = self.metric.rpartition("/")
+        if _HIGHER_NAMES.fullmatch(name):
+            return self.model_copy(update={"mode": "max"})
         words = set(re.split(r"[^a-z0-9]+", name.lower()))
         modes = [mode for mode, known in {"min": _LOWER, "max": _HIGHER}.items() if words & known]
         if len(modes) != 1:

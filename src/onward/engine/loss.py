@@ -17,7 +17,7 @@ from onward.engine.precision import lower_batch
 from onward.engine.settings import TrainerSettings
 from onward.engine.state import TrainState
 from onward.errors import UsageError, brief
-from onward.metrics import Mean, Statistic, Tallies, as_mean
+from onward.metrics import TRACER_ERRORS, Collected, Mean, Statistic, Tallies, as_mean
 from onward.utils.images import Images
 from onward.utils.integers import check_integers
 from onward.utils.signatures import function_name, requested
@@ -72,6 +72,21 @@ class UserFunction:
                     self.role,
                 )
 
+    def explain_tracer_error(self, error: Exception) -> UsageError:
+        """Says what to do about code that needs an array's values while the function is being compiled."""
+        cause = str(error).partition("\n")[0].rstrip(".")
+        repair = "Use jax.numpy in place of NumPy, and jnp.where in place of `if` or a boolean index."
+        if self.role != "predict":
+            repair += (
+                " For a metric from scikit-learn or NumPy, return onward.collect(function, targets, "
+                "predictions) in the dict of metrics."
+            )
+        problem = (
+            f"{function_name(self.function)} is compiled with jax.jit, so NumPy, scikit-learn and Python "
+            f"can't read the values of its arrays. {repair} JAX raised {type(error).__name__}: {cause}."
+        )
+        return UsageError(problem, self.role).with_traceback(error.__traceback__)
+
 
 class Measurement(NamedTuple):
     """What the loss comes to on one batch."""
@@ -124,7 +139,10 @@ class Objective:
                 elif name == "state" and self.model.hand_state is not None:
                     extras[name] = self.model.hand_state.fill(state.buffers | state.frozen)
             user.check_available(extras)
-            return user.function(model, batch, **extras), model
+            try:
+                return user.function(model, batch, **extras), model
+            except TRACER_ERRORS as error:
+                raise user.explain_tracer_error(error) from error
 
     def measure(
         self,
@@ -137,17 +155,21 @@ class Objective:
         """Runs the loss. `dropped` marks the weights that this update zeroes, and is None in evaluation."""
         zeroed = {name: jnp.where(mask, 0, state.params[name]) for name, mask in (dropped or {}).items()}
         seen = state.replace(params=state.params | zeroed)
-        result, model = self.call(self.loss, seen, batch, context, key, training=dropped is not None)
+        training = dropped is not None
+        result, model = self.call(self.loss, seen, batch, context, key, training)
         returned, hand_state = self._unpack(result)
         after = self.model.adapter.arrays_of(model) | hand_state
         buffers = {name: _like(old, after[name], name) for name, old in state.buffers.items()}
         own_losses = self.model.adapter.own_losses(model)
 
         images = {}
-        values = {}
+        values: dict[str, Any] = {}
         for name, value in returned.items():
             if isinstance(value, Images) and name != "loss":
                 images[name] = value
+            elif isinstance(value, Collected) and name != "loss":
+                if not training:  # An update never sees it, so no log window or checkpoint has to hold rows.
+                    values[name] = value
             else:
                 values[name] = _as_metric(name, value)
         penalties = self._penalties(state.params, own_losses)

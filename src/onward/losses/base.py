@@ -1,5 +1,7 @@
 """What the built-in losses share: finding the batch's fields, calling the model, and choosing metrics."""
 
+import pkgutil
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -10,8 +12,11 @@ import pydantic
 from onward import adapters
 from onward.adapters.base import Model
 from onward.errors import UsageError, brief, listing, suggest
+from onward.losses import host_metrics
+from onward.losses.host_metrics import Rows, TargetKind
+from onward.losses.scores import Score
 from onward.losses.weights import SAMPLE_WEIGHT
-from onward.metrics import Mean, mean
+from onward.metrics import TRACER_ERRORS, Mean, collect, mean
 from onward.settings import Settings, as_list, describe, explained
 from onward.utils.signatures import function_name, requested
 from onward.utils.trees import PyTree, widened
@@ -39,7 +44,9 @@ class ReadyLoss(Settings):
     forward: Any = None
     metrics: Any = ()
 
+    target_kind: ClassVar[TargetKind]
     ready_metrics: ClassVar[Mapping[str, Metric]]
+    host_scores: ClassVar[Mapping[str, Score]]  # The built-in metrics that need all rows at once.
 
     def __init__(self, **options: Any) -> None:
         with explained("loss"):
@@ -87,13 +94,16 @@ class ReadyLoss(Settings):
         compared = self._compare(outputs, targets, self._mask_of(batch), sample_weight, training)
         if outputs.size == targets.size:  # A last axis of length 1 would broadcast against the targets.
             outputs = outputs.reshape(targets.shape)
-        metrics = {}
+        rows = self._rows(compared, batch)
+        metrics: dict[str, object] = {}
         for name, metric in self.metrics.items():
-            if isinstance(metric, str):
-                ready = self._ready_metric(metric)
-                metrics[name] = _measure(ready, compared.outputs, compared.targets, compared.mask)
+            if not isinstance(metric, str):
+                metrics[name] = _measure_users(metric, outputs, targets, rows)
+            elif metric in self.host_scores:
+                score = self.host_scores[metric]
+                metrics[name] = collect(score, rows.outputs, rows.targets, rows.mask, where=rows.where)
             else:
-                metrics[name] = _measure(metric, outputs, targets, compared.mask)
+                metrics[name] = _measure(self._ready_metric(metric), rows.outputs, rows.targets, rows.mask)
         if state is None:
             return compared.loss, metrics
         return compared.loss, metrics, state
@@ -121,6 +131,15 @@ class ReadyLoss(Settings):
                 "this function has a `state` parameter, so it must return (outputs, state).", "loss.forward"
             )
         return result
+
+    def _rows(self, compared: Comparison, batch: PyTree) -> Rows:
+        """A row is one class label, or the targets along the last axis, unless that axis is padded."""
+        where = compared.mask != 0
+        padding = self._fields(batch).get(f"{self.target}_mask")
+        is_padded = padding is not None and padding.ndim == where.ndim
+        if self.target_kind != "classes" and where.ndim > 1 and not is_padded:
+            where = where.any(-1)
+        return Rows(self.target_kind, compared.outputs, compared.targets, compared.mask, where)
 
     def _mask_of(self, batch: PyTree) -> Any:
         if self.mask is not None:
@@ -159,7 +178,8 @@ class ReadyLoss(Settings):
     @classmethod
     def _ready_metric(cls, name: str) -> Metric:
         if name not in cls.ready_metrics:
-            raise UsageError(f"{cls.__name__} has no metric {name!r}. {suggest(name, cls.ready_metrics)}")
+            known = [*cls.ready_metrics, *cls.host_scores]
+            raise UsageError(f"{cls.__name__} has no metric {name!r}. {suggest(name, known)}")
         return cls.ready_metrics[name]
 
     @pydantic.field_validator("metrics")
@@ -167,8 +187,10 @@ class ReadyLoss(Settings):
     def _check_metrics(cls, given: object) -> dict[str, str | Metric]:
         metrics = _by_name(given)
         for metric in metrics.values():
-            function = cls._ready_metric(metric) if isinstance(metric, str) else metric
-            _takes_mask(function, key="")  # This refuses a function with the wrong parameters.
+            if not isinstance(metric, str):
+                _takes_mask(metric, key="")  # This refuses a function with the wrong parameters.
+            elif metric not in cls.host_scores:
+                cls._ready_metric(metric)
         return metrics
 
 
@@ -177,11 +199,12 @@ def _by_name(given: object) -> dict[str, str | Metric]:
     if given is None:
         return {}
     if isinstance(given, Mapping):
-        return dict(given)
+        return {name: _imported(metric) for name, metric in given.items()}
     items = [given] if callable(given) else as_list(given)
     if not isinstance(items, list):
         raise UsageError(f"expected a list of names and functions, but got {describe(given)}.")
-    named = {item if isinstance(item, str) else function_name(item): item for item in items}
+    metrics = map(_imported, items)
+    named = {metric if isinstance(metric, str) else function_name(metric): metric for metric in metrics}
     if len(named) < len(items):
         raise UsageError(
             f"two metrics in {brief(items)} have the same name. "
@@ -190,8 +213,44 @@ def _by_name(given: object) -> dict[str, str | Metric]:
     return named
 
 
+def _imported(metric: Any) -> Any:
+    """Returns the function that a text such as `sklearn.metrics:f1_score` names, or else `metric` itself."""
+    if not isinstance(metric, str) or not {".", ":"} & set(metric):
+        return metric
+    if not metric.startswith("sklearn."):
+        raise UsageError(f"{metric!r} is not a built-in metric. In a config, write {{use: {metric}}}.")
+    try:
+        return pkgutil.resolve_name(metric)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(
+            f"{metric!r} can't be imported: {error}. Check the name, and that scikit-learn is installed."
+        ) from None
+
+
 def _takes_mask(metric: Metric, key: str) -> bool:
     return "mask" in requested(metric, key, ("outputs", "targets"), offered=("mask",))
+
+
+def _measure_users(metric: Metric, outputs: jax.Array, targets: jax.Array, rows: Rows) -> object:
+    """Compiles the user's metric if it can be compiled, and otherwise has it called on the host."""
+    takes_truth_first = host_metrics.takes_truth_first(metric)
+    # Only where both have one shape can such a function work with its arguments the other way round.
+    if host_metrics.is_from_sklearn(metric) or (takes_truth_first and outputs.shape != targets.shape):
+        return host_metrics.collect_like_sklearn(metric, rows)
+    try:
+        value = _measure(metric, outputs, targets, rows.mask)
+    except TRACER_ERRORS:
+        if takes_truth_first:
+            return host_metrics.collect_like_sklearn(metric, rows)
+        takes_mask = _takes_mask(metric, "loss.metrics")
+        return host_metrics.collect_for_numpy(metric, outputs, targets, rows, takes_mask)
+    if takes_truth_first:
+        warnings.warn(
+            f"The metric {function_name(metric)} can be compiled, so it is called with (outputs, targets), "
+            "and its `y_true` gets the outputs. Give it the parameters (outputs, targets), in that order.",
+            stacklevel=1,
+        )
+    return value
 
 
 def _measure(metric: Metric, outputs: jax.Array, targets: jax.Array, mask: jax.Array) -> object:

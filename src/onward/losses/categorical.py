@@ -14,17 +14,40 @@ from onward import adapters
 from onward.adapters.base import Model
 from onward.engine.labels import SUM_TOLERANCE, declare_labels
 from onward.errors import UsageError, brief
-from onward.losses import class_metrics, weights
+from onward.losses import class_metrics, scores, weights
 from onward.losses.base import Comparison, Metric, ReadyLoss
+from onward.losses.host_metrics import TargetKind
 from onward.metrics import Mean, mean, spread_over
 from onward.settings import Whole
 from onward.utils.ranking import least, share_of
 from onward.utils.trees import PyTree
 
 
-class _CrossEntropy(ReadyLoss):
+class LossOnLogits(ReadyLoss):
+    """The base class of the losses whose model returns logits."""
+
     label_smoothing: float = Field(0.0, ge=0, le=1)
     ignore_label: Whole | None = None
+
+    def __call__(
+        self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree = None
+    ) -> tuple[Any, ...]:
+        if self.forward is None and adapters.gives_probabilities(model):
+            raise UsageError(
+                f"{type(self).__name__} expects logits, but the model ends in a softmax or sigmoid. "
+                "Remove that activation.",
+                "loss",
+            )
+        return super().__call__(model, batch, key, training, state)
+
+    def _without_ignored(self, labels: jax.Array, mask: jax.Array) -> jax.Array:
+        if self.ignore_label is None:
+            return mask
+        is_kept = labels.astype(jnp.result_type(labels, jnp.int32)) != self.ignore_label
+        return mask * is_kept  # The mask may hold weights.
+
+
+class _CrossEntropy(LossOnLogits):
     class_weight: Any = None
 
     # These are kept apart from the setting, so that a run records `balanced` and not its result.
@@ -39,6 +62,11 @@ class _CrossEntropy(ReadyLoss):
         "confusion": class_metrics.confusion,
         "perplexity": class_metrics.perplexity,
     }
+    host_scores: ClassVar[dict[str, scores.Score]] = {
+        "auc": functools.partial(scores.over_classes, scores.auc),
+        "average_precision": functools.partial(scores.over_classes, scores.average_precision),
+    }
+    target_kind: ClassVar[TargetKind] = "classes"
     label_axes: ClassVar[int]  # The least number of axes that the labels have, with the batch axis.
 
     @pydantic.field_validator("class_weight")
@@ -75,17 +103,6 @@ class _CrossEntropy(ReadyLoss):
             return functools.partial(class_metrics.top_k_accuracy, k=int(top_k[1]))
         return super()._ready_metric(name)
 
-    def __call__(
-        self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree = None
-    ) -> tuple[Any, ...]:
-        if self.forward is None and adapters.gives_probabilities(model):
-            raise UsageError(
-                f"{type(self).__name__} expects logits, but the model ends in a softmax or sigmoid. "
-                "Remove that activation.",
-                "loss",
-            )
-        return super().__call__(model, batch, key, training, state)
-
     def _compare(
         self,
         outputs: jax.Array,
@@ -96,10 +113,7 @@ class _CrossEntropy(ReadyLoss):
     ) -> Comparison:
         logits, given, soft_labels = self._align(outputs, targets)
         classes = logits.shape[-1]
-        mask = spread_over(given, mask)
-        if self.ignore_label is not None:
-            is_kept = given.astype(jnp.result_type(given, jnp.int32)) != self.ignore_label
-            mask = mask * is_kept  # The mask may hold weights.
+        mask = self._without_ignored(given, spread_over(given, mask))
         labels = given.astype(jnp.int32) if soft_labels is None else soft_labels.argmax(-1)
         is_class = (labels >= 0) & (labels < classes) & (labels == given)
         labels = jnp.where(mask != 0, jnp.clip(labels, 0, classes - 1), 0)
@@ -200,10 +214,10 @@ class Classification(_CrossEntropy):
         label_smoothing: The amount of label smoothing, ε. The target becomes
             `(1 - ε) * one_hot + ε / classes`. Defaults to 0.
         ignore_label: A label value to exclude from both the loss and the metrics.
-        metrics: The metrics to log: a list of built-in metric names and functions of `(outputs, targets)`, or
-            a dict that maps the name to log to each metric. The built-in metrics are `accuracy`,
-            `top<k>_accuracy` (such as `top5_accuracy`), `precision`, `recall`, `f1`, `confusion` and
-            `perplexity`. Defaults to `["accuracy"]`.
+        metrics: The metrics to log: a list of built-in metric names, scikit-learn metrics and functions of
+            `(outputs, targets)`, or a dict that maps the name to log to each metric. The built-in metrics are
+            `accuracy`, `top<k>_accuracy` (such as `top5_accuracy`), `precision`, `recall`, `f1`, `auc`,
+            `average_precision`, `confusion` and `perplexity`. Defaults to `["accuracy"]`.
         inputs: The name of the batch field that the model is called on. Defaults to `"x"`. A batch that is a
             tuple is read as `(x, y, mask)`.
         target: The name of the batch field that holds the targets. Defaults to `"y"`.
@@ -335,7 +349,7 @@ class Segmentation(_CrossEntropy):
         pixels = losses.reshape(len(losses), -1).T
         labelled = labelled.reshape(len(losses), -1).T
         hard_count = jnp.maximum(share_of(labelled.sum(0), self.hardest), 1)
-        # Keep the scores above 0, so that every labelled pixel is harder than an ignored one.
-        scores = jnp.where(labelled, jnp.maximum(pixels, 1e-30), 0)
-        is_easy = least(scores, len(pixels) - hard_count)
+        # Keep the losses above 0, so that every labelled pixel is harder than an ignored one.
+        hardness = jnp.where(labelled, jnp.maximum(pixels, 1e-30), 0)
+        is_easy = least(hardness, len(pixels) - hard_count)
         return mask * ~is_easy.T.reshape(mask.shape)

@@ -81,6 +81,14 @@ def _score(name: str, counts: tuple[jax.Array, ...], if_absent: int = 0) -> jax.
     """
     if len(counts[0]) == 2:
         counts = tuple(count[1:] for count in counts)
+    _, predicted, actual = counts
+    occurring = (predicted + actual > 0).sum()
+    is_absent = occurring == 0
+    return (class_scores(name, counts).sum() + is_absent * if_absent) / (occurring + is_absent)
+
+
+def class_scores(name: str, counts: tuple[jax.Array, ...]) -> jax.Array:
+    """Returns each class's `precision`, `recall`, `f1` or `iou`, and 0 where that is undefined."""
     hits, predicted, actual = counts
     denominators = {
         "precision": predicted,
@@ -88,8 +96,5 @@ def _score(name: str, counts: tuple[jax.Array, ...], if_absent: int = 0) -> jax.
         "f1": (predicted + actual) / 2,
         "iou": predicted + actual - hits,
     }[name]
-    occurring = (predicted + actual > 0).sum()
-    is_absent = occurring == 0
     # Adding a comparison turns a zero into 1. `jnp.where` would round NumPy's float64 totals to float32.
-    scores = hits / (denominators + (denominators == 0))
-    return (scores.sum() + is_absent * if_absent) / (occurring + is_absent)
+    return hits / (denominators + (denominators == 0))

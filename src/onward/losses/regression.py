@@ -10,6 +10,8 @@ from pydantic import Field
 
 from onward.errors import UsageError
 from onward.losses.base import Comparison, Metric, ReadyLoss
+from onward.losses.host_metrics import TargetKind
+from onward.losses.scores import Score, r2
 from onward.losses.weights import with_sample_weight
 from onward.metrics import Statistic, mean, spread_over, statistic
 from onward.utils.trees import widened
@@ -46,9 +48,9 @@ class Regression(ReadyLoss):
             and `"mae"` is `|e|`. `"huber"` is `e² / 2` while `|e|` is at most `delta`, and
             `delta * (|e| - delta / 2)` beyond that.
         delta: The point at which the Huber loss changes from quadratic to linear. Defaults to 1.
-        metrics: The metrics to log: a list of built-in metric names and functions of `(outputs, targets)`, or
-            a dict that maps the name to log to each metric. The built-in metrics are `mae`, `mse` and `rmse`.
-            Defaults to `["mae"]`.
+        metrics: The metrics to log: a list of built-in metric names, scikit-learn metrics and functions of
+            `(outputs, targets)`, or a dict that maps the name to log to each metric. The built-in metrics are
+            `mae`, `mse`, `rmse` and `r2`. Defaults to `["mae"]`.
         inputs: The name of the batch field that the model is called on. Defaults to `"x"`. A batch that is a
             tuple is read as `(x, y, mask)`.
         target: The name of the batch field that holds the targets. Defaults to `"y"`.
@@ -74,6 +76,8 @@ class Regression(ReadyLoss):
     metrics: Any = ("mae",)
 
     ready_metrics: ClassVar[dict[str, Metric]] = {"mae": _mae, "mse": _mse, "rmse": _rmse}
+    host_scores: ClassVar[dict[str, Score]] = {"r2": r2}
+    target_kind: ClassVar[TargetKind] = "numbers"
 
     @pydantic.model_validator(mode="after")
     def _check_delta(self) -> Self:
