@@ -9,13 +9,14 @@ from onward.version import __version__
 if TYPE_CHECKING:
     from onward import losses
     from onward.adapters.linen import linen
+    from onward.config.load_run import load_run
     from onward.data.fetch import fetch_data
     from onward.data.load import load_data
     from onward.data.loader import data_spec
     from onward.data.mix import mix_data
     from onward.data.readers.numpy_files import save_data
     from onward.data.split import split_data
-    from onward.metrics import mean, statistic
+    from onward.metrics import collect, mean, statistic
     from onward.optim.optimizers import optimizer
     from onward.runs.weights import load_weights
     from onward.train.callbacks import Callback, RunView
@@ -33,11 +34,13 @@ __all__ = [
     "Trainer",
     "UsageError",
     "__version__",
+    "collect",
     "data_spec",
     "fetch_data",
     "images",
     "linen",
     "load_data",
+    "load_run",
     "load_weights",
     "losses",
     "mean",
@@ -54,6 +57,7 @@ _HOMES = {
     "EvalSet": "onward.train.plan",
     "RunView": "onward.train.callbacks",
     "Trainer": "onward.trainer",
+    "collect": "onward.metrics",
     "data_spec": "onward.data.loader",
     "fetch_data": "onward.data.fetch",
     "load_data": "onward.data.load",
@@ -63,6 +67,7 @@ _HOMES = {
     "images": "onward.utils.images",
     "linen": "onward.adapters.linen",
     "statistic": "onward.metrics",
+    "load_run": "onward.config.load_run",
     "load_weights": "onward.runs.weights",
     "mean": "onward.metrics",
     "optimizer": "onward.optim.optimizers",

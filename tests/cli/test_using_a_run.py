@@ -60,9 +60,10 @@ def test_predict_writes_one_row_per_example_in_order(run, onward_cli):
         onward_cli("predict", run, "inputs.npy", "--out", f"out/logits.{suffix}", "--checkpoint", 15)
     header, *rows = csv.reader(Path("out/logits.csv").read_text().splitlines())
     with np.load("out/logits.npz") as archive:
-        for written in (np.load("out/logits.npy"), archive["predictions"], np.array(rows, float)):
+        for written in (np.load("out/logits.npy"), archive["predictions"], np.array(rows, float)[:, :3]):
             np.testing.assert_allclose(written, logits_by_formula(run, x, 15), atol=1e-5)
-    assert header == ["predictions_0", "predictions_1", "predictions_2"]
+    assert header[:3] == ["predictions_0", "predictions_1", "predictions_2"]
+    assert header[3:] == ["class", "probability_0", "probability_1", "probability_2"]
 
     np.save("narrow.npy", x[:, :3])
     assert "float32[3] per example" in onward_cli("predict", run, "narrow.npy", "--out", "a.npy", code=2).err

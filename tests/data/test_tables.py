@@ -228,11 +228,11 @@ def test_a_run_answers_raw_rows_with_class_names_from_what_its_training_rows_tau
     said = onward_cli("predict", "run", "new.csv", "--out", "out.csv").err
     assert "in the training data are encoded as all zeros: 1 in town, such as 'elsewhere' on line 3" in said
     header, *rows = csv.reader(Path("out.csv").read_text().splitlines())
-    assert header == ["id", "kind", "score_=crow", "score_owl"]
+    assert header == ["id", "kind", "score_=crow", "score_owl", "probability_=crow", "probability_owl"]
     assert [row[:2] for row in rows[:2]] == [["'@first", "owl"], ["second", "'=crow"]]
     weights = onward.load_weights("run")
     x = np.array([[(1300.5 - training.mean()) / training.std(), 0, 1], [0, 0, 0]])
-    assert np.array([rows[0][2:], rows[2][2:]], float) == near(
+    assert np.array([rows[0][2:4], rows[2][2:4]], float) == near(
         x @ weights["kernel"] + weights["bias"], abs=1e-5
     )
 

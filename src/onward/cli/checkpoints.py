@@ -136,7 +136,10 @@ def predict(
 
     Predictions come from the config's `predict` function, which defaults to calling the model on the field
     `x`. If the function returns a dict, its keys become the names of the arrays or columns. For a run that
-    was trained on a table or on images, a CSV file also has each example's id and class name.
+    was trained on a table or on images, a CSV file also has each example's id.
+
+    For a classifier without its own `predict` function, a .csv or .npz file also has each example's class and
+    the probability of each class.
 
     \b
     Example:
@@ -269,8 +272,9 @@ def export(
     """Export a model or its training step for use without Onward.
 
     `--what weights` writes a safetensors file. `--what predict` writes one `jax.export` file that holds the
-    prediction function and the weights, and accepts any batch size. `--what train-step` writes a folder with
-    the forward pass, the backward pass and the update as one program, along with its inputs.
+    prediction function and the weights, and accepts any batch size. The file also describes the class names
+    and how to encode a table or an image. `--what train-step` writes a folder with the forward pass, the
+    backward pass and the update as one program, along with its inputs.
 
     Exporting `predict` or `train-step` needs Onward's `export` extra. To export the EMA (exponential moving
     average) of the weights with `weights` or `predict`, add `eval.ema=true`.

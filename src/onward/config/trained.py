@@ -17,7 +17,7 @@ from onward.config.runtime import Devices
 from onward.config.schema import Config
 from onward.config.values import texts
 from onward.data import readers
-from onward.data.outputs import SUFFIXES, as_answers, name_outputs, stacked, write_outputs
+from onward.data.outputs import SUFFIXES, as_answers, name_outputs, stacked, with_columns, write_outputs
 from onward.data.readers import FileOptions
 from onward.data.readers.table_options import DELIMITERS
 from onward.data.schema import spec_from_json
@@ -29,6 +29,7 @@ from onward.runs.folder import RunFolder
 from onward.runs.locate import run_at
 from onward.runs.sources import version_for
 from onward.train import inference
+from onward.train.classes import CLASS, Classified, find_classifier
 from onward.train.core import TrainerCore
 from onward.train.monitor import say_notes
 from onward.trainer import Trainer
@@ -149,12 +150,27 @@ def _predict(run: TrainedRun, inputs: str, out: Path) -> int:
         say_notes(Display(verbose=0), [loader.source])
         with loader.compared_with(run.spec):
             outputs, ids = inference.predict(run.core, loader, function, ema=config.eval.ema)
+        # What a config's own function returns is up to that function.
+        classifier = None if function else find_classifier(run.core, run.spec)
     columns = name_outputs(outputs)
+    classified = classifier.read(outputs) if classifier else None
     encoding = run.core.schema.encoding if run.core.schema else None
-    if encoding and out.suffix.lower() == ".csv":
-        columns = as_answers(columns, encoding, ids)
+    if out.suffix.lower() == ".csv":
+        columns = as_answers(columns, encoding, ids) if encoding else columns
+        columns = _with_classes(columns, classified) if classified else columns
+    elif out.suffix.lower() == ".npz" and classified:
+        columns |= {CLASS: classified.classes, "probabilities": classified.probabilities}
     _write(out, columns)
     return len(loader.source)
+
+
+def _with_classes(columns: dict[str, np.ndarray], classified: Classified) -> dict[str, np.ndarray]:
+    added = classified.columns()
+    if (
+        classified.classes.dtype.kind == "U"
+    ):  # A class that has a name stands under the target's name already.
+        del added[CLASS]
+    return with_columns(columns, added)
 
 
 def _reading_options(config: Config, inputs: str) -> FileOptions:

@@ -34,7 +34,7 @@ def as_answers(
         encoding: How the training data was read.
         ids: The examples' ids, batch by batch. It is empty if they have none.
     """
-    columns = {encoding.get("id") or ID: np.concatenate(ids)} if ids else {}
+    columns = id_column(encoding, ids)
     if list(arrays) != ["predictions"]:
         return columns | dict(arrays)
     rows = arrays["predictions"].reshape(len(arrays["predictions"]), -1)
@@ -50,6 +50,21 @@ def as_answers(
         for name, scores in zip(classes[-rows.shape[1] :], rows.T, strict=True):
             columns[f"score_{name}"] = scores
     return columns
+
+
+def id_column(encoding: Encoding, ids: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns the ids of all batches under their name in the training data, or nothing if there are none."""
+    return {encoding.get("id") or ID: np.concatenate(ids)} if ids else {}
+
+
+def with_columns(columns: Mapping[str, np.ndarray], added: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Appends columns. One whose name is taken, as by a target called `class`, becomes `predicted_class`."""
+    joined = dict(columns)
+    for name, rows in added.items():
+        while name.lower() in map(str.lower, columns) or name in joined:  # SQL and Excel ignore case.
+            name = f"predicted_{name}"
+        joined[name] = rows
+    return joined
 
 
 def _labels_of(rows: np.ndarray, class_count: int) -> np.ndarray | None:

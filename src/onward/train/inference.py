@@ -10,7 +10,9 @@ import numpy as np
 from onward.adapters.base import Mode
 from onward.data.eval_loader import EvalLoader
 from onward.data.load import open_source
+from onward.data.outputs import id_column, with_columns
 from onward.data.pipeline import Batch
+from onward.data.schema import Spec
 from onward.data.sources import ID, Source
 from onward.engine.evaluation import concatenate
 from onward.engine.loss import Context, Measurement
@@ -19,6 +21,7 @@ from onward.errors import UsageError
 from onward.metrics import Totals
 from onward.train.bad_labels import LabelError
 from onward.train.batch_checks import Call, trace, whole_outputs
+from onward.train.classes import find_classifier
 from onward.train.core import TrainerCore
 from onward.train.settings import Batching
 from onward.utils.images import Images
@@ -38,6 +41,9 @@ class Inference:
 
     def __init__(self, core: TrainerCore) -> None:
         self._core = core
+        # `load_run` sets these from the run's config and record.
+        self._default_predict: Callable[..., Any] | None = None
+        self._spec: Spec = {}
 
     @property
     def state(self) -> PyTree:
@@ -83,7 +89,7 @@ class Inference:
             ema: Whether to use the EMA (exponential moving average) of the weights.
 
         Returns:
-            The `loss` and each metric by name. Each value is a float, unless an `onward.statistic`
+            The `loss` and each metric by name. Each value is a float, unless the metric's own function
             returns an array.
 
         Raises:
@@ -125,7 +131,8 @@ class Inference:
         """
         loader = self._open(data, batch_size)
         self._warn_if_shuffled(loader)
-        return evaluate(self._core, loader, context=context, ema=ema, by_example=True).examples
+        found = evaluate(self._core, loader, context=context, ema=ema, by_example=True, in_total=False)
+        return found.examples
 
     def predict(
         self,
@@ -146,7 +153,8 @@ class Inference:
         Args:
             data: The dataset, in any form that `Trainer.fit` accepts. It needs no labels.
             fn: A function of `(model, batch)` that returns an array or a pytree of arrays. It can have the
-                same optional parameters as a loss. The default is `model(batch["x"])`.
+                same optional parameters as a loss. The default is `model(batch["x"])`, or the config's
+                `predict` function for a trainer from `load_run`.
             batch_size: The number of examples in each batch, or `None` if the data is already batched.
             context: Overrides the trainer's context, for this call only.
             ema: Whether to use the EMA (exponential moving average) of the weights.
@@ -160,8 +168,57 @@ class Inference:
         """
         loader = self._open(data, batch_size, labelled=False)
         self._warn_if_shuffled(loader)
-        outputs, _ = predict(self._core, loader, fn, context=context, ema=ema)
+        function = self._default_predict if fn is None else fn
+        outputs, _ = predict(self._core, loader, function, context=context, ema=ema)
         return outputs
+
+    def classify(
+        self,
+        data: object,
+        batch_size: int | None = DEFAULT_BATCH_SIZE,
+        *,
+        context: PyTree = None,
+        ema: bool = False,
+    ) -> dict[str, np.ndarray]:
+        """Predicts the class of every example in a dataset, and the probability of each class.
+
+        >>> import numpy as np, onward
+        >>> loss = onward.losses.Classification(forward=lambda model, batch: model["w"] * batch["x"])
+        >>> table = onward.Trainer({"w": 2.0}, loss).classify({"x": np.array([-1.0, 3.0])})
+        >>> list(table), table["class"].tolist()
+        (['class', 'probability_0', 'probability_1'], [0, 1])
+
+        Args:
+            data: The dataset, in any form that `Trainer.fit` accepts. It needs no labels.
+            batch_size: The number of examples in each batch, or `None` if the data is already batched.
+            context: Overrides the trainer's context, for this call only.
+            ema: Whether to use the EMA (exponential moving average) of the weights.
+
+        Returns:
+            A dict of columns with one row for each example, ready for `pandas.DataFrame`. It has any id, the
+            likeliest `class`, and `probability_NAME` for each class. Classes are named as in the training
+            data, or else numbered. With `MultiLabel`, `class_NAME` has a 0 or 1 for each label.
+
+        Raises:
+            UsageError: The data can't be read, or the loss is neither `Classification` nor `MultiLabel`. A
+                trainer from `load_run` may also have your own cross-entropy loss.
+        """
+        core = self._core
+        classifier = find_classifier(core, self._spec)
+        repair = "Call `predict` for the model's outputs, and apply a softmax or a sigmoid to them yourself."
+        if classifier is None:
+            raise UsageError(
+                "classify needs the loss Classification or MultiLabel, which tells it what the model's "
+                f"outputs mean. {repair}"
+            )
+        loader = self._open(data, batch_size, labelled=False)
+        self._warn_if_shuffled(loader)
+        outputs, ids = predict(core, loader, None, context=context, ema=ema)
+        classified = classifier.read(outputs)
+        if classified is None:
+            raise UsageError(f"classify needs outputs of the shape (examples, classes). {repair}")
+        encoding = core.schema.encoding if core.schema else None
+        return with_columns(id_column(encoding or {}, ids), classified.columns())
 
     def _open(self, data: object, batch_size: int | None, labelled: bool = True) -> EvalLoader:
         """Opens the data, and says once what reading it skipped or filled in."""
@@ -268,8 +325,8 @@ def predict(
 
 
 class Evaluated(NamedTuple):
-    metrics: dict[str, Any]
-    examples: dict[str, np.ndarray]  # It is empty unless they were asked for.
+    metrics: dict[str, Any]  # It is empty without `in_total`.
+    examples: dict[str, np.ndarray]  # It is empty without `by_example`.
     images: dict[str, Images]  # Those of the first batch.
 
 
@@ -280,6 +337,7 @@ def evaluate(
     context: PyTree = None,
     ema: bool,
     by_example: bool = False,
+    in_total: bool = True,
     before_batch: Callable[[int], None] = lambda index: None,
 ) -> Evaluated:
     """The loss over all the loader's batches. `before_batch` is told how many of them have been read."""
@@ -299,16 +357,18 @@ def evaluate(
     state = state_to_evaluate(core, ema)
     for measured in measure(core, state, batches(), place_context(core, context), loader.source.key):
         images = images or measured.images
-        totals.add(measured.tallies)
+        if in_total:
+            totals.add(measured.tallies)
         if by_example:
             values.append(jax.device_get(measured.examples))
+    metrics = totals.results(warn=lambda message: core.checks.warn_once(message, message))
     if not by_example:
-        return Evaluated(totals.results(), {}, images)
+        return Evaluated(metrics, {}, images)
     # A short last batch can be as long as some other axis by chance.
     common = set.intersection(*map(set, values))
     columns = concatenate({name: batch[name] for name in common} for batch in values)
     identity = {name: np.concatenate([each[name] for each in identities]) for name in identities[0]}
-    return Evaluated(totals.results(), example_table(identity, columns), images)
+    return Evaluated(metrics, example_table(identity, columns), images)
 
 
 def measure(

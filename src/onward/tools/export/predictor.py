@@ -14,6 +14,8 @@ from onward.data.schema import Spec
 from onward.engine.flops import live_inputs
 from onward.errors import UsageError, listing
 from onward.logs.formatting import format_amount
+from onward.tools.export.metadata import METADATA_NAME, as_archive, describe_predictor
+from onward.train.classes import find_classifier
 from onward.train.core import TrainerCore
 from onward.train.inference import state_to_evaluate
 from onward.utils.trees import Arrays, named_leaves
@@ -58,14 +60,24 @@ def write_predictor(
         exported = _export(predict, used, platforms, any_length=True)
     except Exception:
         exported = _export_at_one_width(predict, used, platforms)
-    file.write_bytes(exported.serialize())
+    encoding = core.schema.encoding if core.schema else None
+    classifier = None if config.predict else find_classifier(core, spec)
+    outputs = jax.tree.unflatten(exported.out_tree, exported.out_avals)
+    metadata = describe_predictor(encoding or {}, classifier, outputs, config.data.preprocess is not None)
+    with file.open("wb") as stream:
+        stream.write(exported.serialize())
+        stream.write(as_archive(metadata))
     (inputs,), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
     shown = listing((f"{name}: {form.str_short()}" for name, form in inputs.items()), 20)
     notes = [f"The exported function takes {{{shown}}}, and runs on {listing(exported.platforms)}."]
-    if config.data.preprocess or (core.schema and core.schema.encoding):
+    if metadata["classes"] or metadata["table"] or metadata["images"]:
         notes.append(
-            "The export doesn't include file reading or `preprocess`. Pass it arrays like those that "
-            "`onward inspect` shows."
+            "For any class names, and for how to encode a table or an image, open it as a ZIP archive and "
+            f"read {METADATA_NAME}."
+        )
+    if config.data.preprocess:
+        notes.append(
+            "The export doesn't include `preprocess`. Pass it arrays like those that `onward inspect` shows."
         )
     return notes
 
