@@ -15,6 +15,7 @@ from onward.data.pipeline import Batch, Pipeline, Request, Stage
 from onward.data.schema import Schema, Spec, spec_of
 from onward.data.sources import Source
 from onward.data.streams import Stream
+from onward.data.workers import Prefetcher
 from onward.errors import UsageError, listing
 
 
@@ -53,6 +54,7 @@ class EvalLoader:
         self._pipeline = Pipeline(self.source, seed, stages, schema.padding if schema else None)
         # Without a schema any row may yet show that a field is ragged, so every process reads them all.
         self._share = Share(devices, self._pipeline, with_ids=True) if schema else None
+        self._workers: Prefetcher | None = None
         if schema is None and self.source.size:
             padding = find_known(self._pipeline, (), quietly).padding(buckets=None)
             self._pipeline = dataclasses.replace(self._pipeline, padding=padding)
@@ -67,6 +69,17 @@ class EvalLoader:
         """Whether the examples are known to come in a random order."""
         loader = self.source.torch_loader if isinstance(self.source, BatchStream) else None
         return loader is not None and loader.is_shuffled
+
+    def use_workers(self, workers: Prefetcher) -> None:
+        """Has the training data's workers make the batches. If they can't, the source gets a note."""
+        # Arrays need no work, and a DataLoader has workers of its own.
+        if self._share is None or self._pipeline.only_gathers or self.source.is_batched:
+            return
+        problem = workers.share(self._pipeline, self._share.narrowed(next(self._requests())))
+        if problem:
+            self.source.notes = [*self.source.notes, f"it is read without workers, because {problem}"]
+        else:
+            self._workers = workers
 
     def __iter__(self) -> Iterator[Batch]:
         return self._batches(itertools.islice(self._requests(), self._limit))
@@ -113,10 +126,13 @@ class EvalLoader:
 
     def _batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
         pipeline = self._pipeline
+        if self._share:
+            own = map(self._share.narrowed, requests)
+            batches = self._workers.batches(pipeline, own) if self._workers else map(pipeline, own)
+            yield from map(self._share.joined, batches)
+            return
         for request in requests:
-            if self._share:
-                yield self._share.joined(pipeline(self._share.narrowed(request)))
-            elif request.number == 0:
+            if request.number == 0:
                 batch, pipeline = self._read_first(request)
                 yield batch
             else:

@@ -14,7 +14,9 @@ _FRAMES_SHOWN = 4
 
 
 def serve(descriptor: int, parent: int) -> None:
-    """Receives a pickled pipeline, and then answers each request with its batch or its error.
+    """Answers each request with its batch or its error.
+
+    A request comes as three messages: its pipeline's key, that pipeline if it is new, and the request itself.
 
     Args:
         descriptor: The file descriptor of the connection to the trainer.
@@ -24,15 +26,18 @@ def serve(descriptor: int, parent: int) -> None:
     # A scheduler signals every process of a job, and the trainer needs its workers until it has saved.
     signal.signal(signal.SIGTERM, lambda number, frame: None)
     connection = Connection(descriptor)
-    pipeline = None
+    pickled: dict[int, bytes] = {}
+    pipelines = {}
     with contextlib.suppress(EOFError, OSError):
-        pickled_pipeline = connection.recv_bytes()
-        for request in iter(connection.recv_bytes, b""):
+        while True:
+            key = connection.recv()
+            pickled[key] = connection.recv_bytes() or pickled[key]
+            request = connection.recv_bytes()
             try:
-                if pipeline is None:  # It is unpickled here, so that a failure is sent as the answer.
-                    pipeline = pickle.loads(pickled_pipeline)
-                    pickled_pipeline = b""
-                result = pipeline(pickle.loads(request))
+                if pickled[key]:  # It is unpickled here, so that a failure is sent as the answer.
+                    pipelines[key] = pickle.loads(pickled[key])
+                    pickled[key] = b""
+                result = pipelines[key](pickle.loads(request))
             except Exception as error:
                 result = _portable(error)
             sys.stdout.flush()

@@ -15,23 +15,35 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from onward.data.pipeline import Batch, Pipeline, Request
 from onward.data.settings import Workers
-from onward.data.sources import Source
 from onward.errors import OnwardError, UsageError, listing
 from onward.utils.seeding import globals_position
+from onward.utils.trees import named_leaves
+
+
+class Job(NamedTuple):
+    """A batch that a worker is to make."""
+
+    pipeline: Pipeline
+    request: Request
+    future: "Future[Batch]"
 
 
 class Prefetcher:
-    """Requests are made in order on the calling thread. A thread for each worker sees them through."""
+    """Requests are made in order on the calling thread. A thread for each worker sees them through.
+
+    `get` returns the training batches. Evaluation borrows the same workers, through `share` and `batches`.
+    """
 
     def __init__(
         self,
@@ -47,16 +59,17 @@ class Prefetcher:
         self._place = place
         self._end = end
         self._depth = settings.ahead or 2 * settings.count
-        self._tasks: queue.SimpleQueue[tuple[Request, Future[Batch]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._pending: dict[int, tuple[Request | None, Future[Batch]]] = {}
         self._processes: list[WorkerProcess] = []
         self._untouched = globals_position() if settings.kind == "thread" else None
         self.fill = 0.0  # The share of the queue that was ready at the latest `get`.
         if settings.kind == "process":
             packed = pack(pipeline)
-            self._processes = [WorkerProcess(packed, pipeline.source) for _ in range(settings.count)]
+            self._processes = [WorkerProcess() for _ in range(settings.count)]
+            self._offer(pipeline, packed)
         for number in range(settings.count):
-            make = self._processes[number] if self._processes else pipeline.unseeded
+            make = self._processes[number] if self._processes else Pipeline.unseeded
             # They are daemons, since a thread that is stuck in the user's code can't be ended.
             threading.Thread(target=self._work, args=(make,), name="onward-data", daemon=True).start()
 
@@ -67,11 +80,57 @@ class Prefetcher:
             if later not in self._pending and not self._submit(later):
                 break
         request, future = self._pending.pop(step)
-        if not wait([future], self._settings.timeout.seconds).done and request:
-            examples = listing(self._pipeline.source.origin(request.indices), 256)
+        if request is None:
+            return future.result()
+        return self._wait_for(Job(self._pipeline, request, future))
+
+    def share(self, pipeline: Pipeline, request: Request) -> str | None:
+        """Lets the workers make another pipeline's batches, after trying that out on one request.
+
+        Returns:
+            Why they can't make the same batches as the calling thread, or None if they can.
+        """
+        with pipeline.seeded(request):
+            position = globals_position()
+            expected = pipeline.unseeded(request)
+            draws_from_globals = globals_position() != position
+        if not self._processes:
+            return (
+                "it draws from a global random generator, which threads share" if draws_from_globals else None
+            )
+        try:
+            self._offer(pipeline, pack(pipeline))
+            [made] = self.batches(pipeline, [request])
+        except Exception as error:  # The calling thread has just made this batch, so the data isn't at fault.
+            return f"it fails in a worker process ({str(error).splitlines()[0]})"
+        field = differing_field(expected, made)
+        return field and f"a worker process gets other values for {field!r}"
+
+    def batches(self, pipeline: Pipeline, requests: Iterable[Request]) -> Iterator[Batch]:
+        """Yields the batches of a pipeline that was shared, in order."""
+        jobs: deque[Job] = deque()
+        try:
+            for request in requests:
+                jobs.append(Job(pipeline, request, Future()))
+                self._jobs.put(jobs[-1])
+                if len(jobs) > self._depth:
+                    yield self._wait_for(jobs.popleft())
+            while jobs:
+                yield self._wait_for(jobs.popleft())
+        finally:
+            for job in jobs:
+                job.future.cancel()
+
+    def _offer(self, pipeline: Pipeline, packed: bytes) -> None:
+        for process in self._processes:
+            process.unsent[id(pipeline)] = packed
+
+    def _wait_for(self, job: Job) -> Batch:
+        if not wait([job.future], self._settings.timeout.seconds).done:
+            examples = listing(job.pipeline.source.origin(job.request.indices), 256)
             raise OnwardError(
-                f"A data loader worker has been stuck for {self._settings.timeout} on step {step + 1}. "
-                f"The batch holds the examples {examples}. "
+                f"A data loader worker has been stuck for {self._settings.timeout} on "
+                f"{_describe(job.pipeline, job.request)}. The batch holds the examples {examples}. "
                 "If they are just slow to load, increase workers.timeout."
             )
         if self._untouched and self._untouched != globals_position():
@@ -80,7 +139,7 @@ class Prefetcher:
                 "not be reproducible. Use `kind: process`, or draw from the `rng` argument of `transform`.",
                 "workers.kind",
             )
-        return future.result()
+        return job.future.result()
 
     def _submit(self, step: int) -> bool:
         future: Future[Batch] = Future()
@@ -91,14 +150,15 @@ class Prefetcher:
             self._pending[step] = None, future
             return False
         self._pending[step] = request, future
-        self._tasks.put((request, future))
+        self._jobs.put(Job(self._pipeline, request, future))
         return True
 
-    def _work(self, make: Callable[[Request], Batch]) -> None:
-        for request, future in iter(self._tasks.get, None):
+    def _work(self, make: Callable[[Pipeline, Request], Batch]) -> None:
+        for pipeline, request, future in iter(self._jobs.get, None):
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(self._place(make(request)))
+                    batch = make(pipeline, request)
+                    future.set_result(self._place(batch) if pipeline is self._pipeline else batch)
                 except BaseException as error:
                     future.set_exception(error)
 
@@ -106,17 +166,20 @@ class Prefetcher:
         for _, future in self._pending.values():
             future.cancel()
         for _ in range(self._settings.count):
-            self._tasks.put(None)
+            self._jobs.put(None)
         for process in self._processes:
             process.close()
 
 
 class WorkerProcess:
-    """A worker's process, seen from the trainer. Calling it with a request returns the batch."""
+    """A worker's process, seen from the trainer. Calling it with a pipeline's request returns the batch.
 
-    def __init__(self, pipeline: bytes, source: Source) -> None:
-        self._unsent: bytes | None = pipeline
-        self._source = source
+    Attributes:
+        unsent: Pickled pipelines by their `id`. Each goes to the process with its first request.
+    """
+
+    def __init__(self) -> None:
+        self.unsent: dict[int, bytes] = {}
         self._busy = threading.Lock()
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         ours, theirs = socket.socketpair()
@@ -131,13 +194,12 @@ class WorkerProcess:
             )
         self._connection = Connection(ours.detach())
 
-    def __call__(self, request: Request) -> Batch:
+    def __call__(self, pipeline: Pipeline, request: Request) -> Batch:
         message = pack(request)
         try:
             with self._busy:
-                if self._unsent:
-                    self._connection.send_bytes(self._unsent)
-                    self._unsent = None
+                self._connection.send(id(pipeline))
+                self._connection.send_bytes(self.unsent.pop(id(pipeline), b""))
                 self._connection.send_bytes(message)
                 result = self._connection.recv()
         except (EOFError, OSError):
@@ -146,10 +208,10 @@ class WorkerProcess:
             hint = ""
             if code == -signal.SIGKILL:
                 hint = " The system does this when it runs out of memory, so try fewer workers."
-            examples = listing(self._source.origin(request.indices), 256)
+            examples = listing(pipeline.source.origin(request.indices), 256)
             raise OnwardError(
-                f"A data loader worker (process {self._process.pid}) {cause}, at step "
-                f"{request.number + 1}.{hint}\n"
+                f"A data loader worker (process {self._process.pid}) {cause}, at "
+                f"{_describe(pipeline, request)}.{hint}\n"
                 f"It was assigned these examples: {examples}."
             ) from None
         if isinstance(result, BaseException):
@@ -163,6 +225,23 @@ class WorkerProcess:
         self._process.wait()
         with self._busy:
             self._connection.close()
+
+
+def _describe(pipeline: Pipeline, request: Request) -> str:
+    if request.epoch is None:
+        return f"batch {request.number + 1} of {pipeline.source.key}"
+    return f"step {request.number + 1}"
+
+
+def differing_field(ours: Batch, theirs: Batch) -> str | None:
+    """A worker imports the user's modules anew, and so misses whatever was put into them since."""
+
+    def contents(batch: Batch) -> dict[str, bytes]:
+        return {name: np.asarray(rows).tobytes() for name, rows in named_leaves(batch.fields).items()}
+
+    own = contents(ours)
+    other = contents(theirs)
+    return next((name for name in own | other if own.get(name) != other.get(name)), None)
 
 
 def pack(value: object) -> bytes:

@@ -14,6 +14,7 @@ from onward.checkpoint.progress import EARLY_STOPPING, Progress
 from onward.checkpoint.retention import Score
 from onward.data.schema import Spec
 from onward.data.sources import Source
+from onward.data.workers import Prefetcher
 from onward.engine.state import Report
 from onward.logs.jsonl import Row
 from onward.metrics import Statistic, Totals, only_numbers
@@ -101,7 +102,7 @@ class Task(ABC):
         """What still holds of its saved memory. A run is reopened if it goes on after it stopped early."""
         return memory
 
-    def prepare(self, core: TrainerCore) -> list[Source]:
+    def prepare(self, core: TrainerCore, workers: Prefetcher | None) -> list[Source]:
         """Opens what it needs, once the trainer's schema is known. Returns the datasets that it will read."""
         return []
 
@@ -168,8 +169,10 @@ class EvalTask(Task):
         self.settings = settings
         self._by_example = by_example
 
-    def prepare(self, core: TrainerCore) -> list[Source]:
+    def prepare(self, core: TrainerCore, workers: Prefetcher | None) -> list[Source]:
         self._loader = make_eval_loader(core, self.source, self.batch_size, limit=self.settings.max_batches)
+        if workers:
+            self._loader.use_workers(workers)
         return [self._loader.source]
 
     def __call__(self, context: TaskContext) -> Logged:
