@@ -44,6 +44,9 @@ def load_data(path: Any, **options: Any) -> Source:
             several features.
         id: For tables, a column to keep as the `id` field instead of including it in `x`. Defaults to the
             column named `id`, or else to a text column that has a different value in each row.
+        weight: For tables, the column of sample weights. It becomes the field `sample_weight`, by which the
+            built-in losses weight the training loss, and is left out of `x`. Evaluation and prediction files
+            may lack it. `False` turns off the notice about a feature that is named like a weight.
         drop: For tables, the columns to ignore.
         categories: For tables, columns to treat as categorical even if they look like numbers, dates or ids.
         missing: For tables, the values that count as missing besides an empty cell, such as `["?", -999]`.

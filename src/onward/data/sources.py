@@ -24,6 +24,7 @@ from onward.errors import UsageError, brief, listing, suggest
 from onward.utils.trees import KeyPath, named_leaves, path_name
 
 ID = "id"
+SAMPLE_WEIGHT = "sample_weight"
 LABEL_NAMES = ("y", "label", "labels", "target", "targets")
 
 Encoding = dict[str, Any]  # What a reader learns from the training data, as JSON. It has a `reader` key.

@@ -1,11 +1,12 @@
 """The formats of tables, and the options of their readers. `load_data` describes the options."""
 
 import codecs
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from onward.settings import Settings, as_list
+from onward.errors import UsageError
+from onward.settings import Settings, as_list, describe
 
 DELIMITERS = ",;\t|"  # Those that are detected.
 
@@ -28,6 +29,12 @@ def _check_encoding(name: str) -> str:
     return name
 
 
+def _check_weight(name: object) -> object:
+    if name is None or name is False or (isinstance(name, str) and name):
+        return name
+    raise UsageError(f"expected the name of the column of sample weights, but got {describe(name)}.")
+
+
 _Names = Annotated[list[str], BeforeValidator(_as_names)]
 
 
@@ -36,6 +43,7 @@ class TableOptions(Settings):
 
     target: _Names | None = None
     id: str | None = None
+    weight: Annotated[Any, AfterValidator(_check_weight)] = None
     drop: _Names | None = None
     categories: _Names | None = None
     missing: _Names | None = None

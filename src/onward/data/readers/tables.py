@@ -21,8 +21,9 @@ from onward.data.readers.table_features import (
 )
 from onward.data.readers.table_options import TableOptions
 from onward.data.readers.table_rules import ColumnFitter, FreeTextError, is_named_like_an_id, natural_order
+from onward.data.readers.table_weights import notes_on_weights, read_weights
 from onward.data.sampler import Indices
-from onward.data.sources import ID, ArraySource, Encoding, Origin, Source
+from onward.data.sources import ID, SAMPLE_WEIGHT, ArraySource, Encoding, Origin, Source
 from onward.errors import UsageError, listing, nearest, suggest
 
 # These may also be a version such as 1.2.10, or a season such as 2009-10.
@@ -61,6 +62,8 @@ class Table(Source):
     - A rule for dates has `mean`, `std` and `flagged` for their seconds since 1970, the `cycles` that become
       features, and the `order` of day and month, which holds for dates that are `dotted` or not, like these.
     - A rule for categories has the `categories`, and whether their names are `numeric`.
+
+    The encoding names the `weight` column, if there is one.
 
     Runs of format 2 have no dates, and none of `missing`, `decimal` and `unit`.
 
@@ -131,6 +134,8 @@ class Table(Source):
         parts: list[str] = []
         for name in sorted(self._columns):
             parts += [name, *_checksums_of(self._with_decimal(self._columns[name]))]
+        if self._options.weight:  # A resumed run keeps its encoding, so it must notice another column here.
+            parts.append(self._options.weight.lower())
         return combine(parts)
 
     def format_2_checksum(self) -> str | None:
@@ -220,7 +225,10 @@ class Table(Source):
         categories = [self._own_name(name) for name in self._options.categories or ()]
         usual_ids = (name for name in self._columns if name.lower() == ID and name not in categories)
         id_column = self._own_name(self._options.id) if self._options.id else next(usual_ids, None)
-        names = [name for name in self._columns if name not in (*targets, *dropped, id_column)]
+        weight = self._own_name(self._options.weight) if self._options.weight else None
+        if weight in targets:
+            raise self.error(f"has {weight!r} as both its `target` and its `weight`. Change one of them.")
+        names = [name for name in self._columns if name not in (*targets, *dropped, id_column, weight)]
         if not names:
             raise self.error("has no column left for `x`. Check its delimiter, `target` and `drop`.")
         with self._reporting():
@@ -239,6 +247,11 @@ class Table(Source):
             "id": self._choose_id(id_column, [name for name in names if name in unused]),
             "delimiter": self._delimiter,
         }
+        if weight:
+            self._fitted["weight"] = weight
+        elif self._options.weight is None:
+            for note in notes_on_weights(input_rules):
+                self._note(note)
         return self._fitted
 
     def fit_together(self, origins: list[Origin]) -> Encoding | None:
@@ -356,8 +369,14 @@ class Table(Source):
                 f"has the target {listing(given)}, but the training data's target is "
                 f"{listing(targets) or 'not set'}. To use a different target, create a new Trainer."
             )
+        weight = self._options.weight
+        if weight and tidy(weight).lower() != encoding.get("weight", "").lower():
+            raise self.error(
+                f"has the weight column {weight}, but the training data's is "
+                f"{encoding.get('weight', 'not set')}. Remove `weight` here, or create a new Trainer."
+            )
         with self._reporting():
-            return self._encode(encoding, labelled and bool(targets))
+            return self._encode(encoding, labelled)
 
     def _encode(self, encoding: Encoding, labelled: bool) -> Source:
         notation = Notation(self._all_rows, self._options, self._delimiter, encoding)
@@ -369,7 +388,7 @@ class Table(Source):
             return as_in_training(among[self._own_name(rule["name"])], rule, notation, self._options.missing)
 
         fields = {}
-        if labelled:
+        if labelled and encoding["targets"]:
             # Only now is it known which rows lack a target, and so must be left out.
             rules = encoding["targets"]
             targets = {rule["name"]: column_for(rule, self._all_rows) for rule in rules}
@@ -381,6 +400,8 @@ class Table(Source):
             fields["y"] = labels[0] if len(labels) == 1 else np.stack(labels, 1).astype(np.float32)
         inputs = [(column_for(rule, columns), rule) for rule in encoding["inputs"]]
         fields["x"] = encode_inputs(inputs, notation, notes)
+        if labelled and "weight" in encoding:
+            fields[SAMPLE_WEIGHT] = self._weights(encoding["weight"], columns, notation)
         id_column = self._find(encoding["id"]) if encoding["id"] else None
         if id_column:
             fields[ID] = columns[id_column].names(numeric=False).astype(str)
@@ -390,6 +411,12 @@ class Table(Source):
         for rule in (*encoding["targets"], *encoding["inputs"]):
             source.notes += category_notes(rule, self._options.missing)
         return source
+
+    def _weights(self, name: str, columns: dict[str, Column], notation: Notation) -> np.ndarray:
+        """A table without the column gets ones, so that a loss finds the field in evaluation too."""
+        if self._find(name) is None and not self._options.weight:
+            return np.ones(max(map(len, columns.values())), np.float32)
+        return read_weights(name, columns[self._own_name(name)], notation, self._options.missing)
 
     def _check_inputs(self, names: list[str]) -> None:
         """Refuses a table that lacks some of the training data's columns, but has others."""

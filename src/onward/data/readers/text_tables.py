@@ -85,12 +85,13 @@ class TextFiles:
                 raise
             return _Unread(self, error)
 
-    def reopened(self, encoding: Encoding | None, names: list[str] | None) -> Source | None:
+    def reopened(self, encoding: Encoding | None, names: list[str] | None, labelled: bool) -> Source | None:
         """Returns the table as read with one of the training file's options, or None if none is needed.
 
         Args:
             encoding: What was learned from the training data.
             names: The columns that the last reading found, or None if it failed.
+            labelled: Whether the labels are needed.
         """
         if not encoding:
             return None
@@ -109,9 +110,17 @@ class TextFiles:
         for name, value in saved.items():
             if is_needed[name] and getattr(self.options, name) is None:
                 options = self.options.model_copy(update={name: value})
-                targets = [rule["name"] for rule in encoding["targets"]]
-                return replace(self, options=options, optional=targets, is_guess=False).open()
+                optional = _optional_columns(encoding, labelled)
+                return replace(self, options=options, optional=optional, is_guess=False).open()
         return None
+
+
+def _optional_columns(encoding: Encoding, labelled: bool) -> list[str]:
+    """Returns the training file's columns that a later file without a header may leave out together."""
+    targets = [rule["name"] for rule in encoding["targets"]]
+    if "weight" not in encoding:
+        return targets
+    return [encoding["weight"]] if labelled else [*targets, encoding["weight"]]
 
 
 class _TextTable(Table, Provisional):
@@ -162,7 +171,7 @@ class _TextTable(Table, Provisional):
         if encoding and self._options.target and is_format_2(encoding):
             self._check_rows_of_format_2()
         is_own = encoding is self._fitted
-        reopened = None if is_own else self._files.reopened(encoding, list(self._columns))
+        reopened = None if is_own else self._files.reopened(encoding, list(self._columns), labelled)
         if reopened:
             return reopened.named(self.key).encoded(encoding, labelled)
         return super().encoded(encoding, labelled)
@@ -211,7 +220,7 @@ class _Unread(Source, Provisional):
         raise self._error
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
-        reopened = self._files.reopened(encoding, None)
+        reopened = self._files.reopened(encoding, None, labelled)
         if not reopened:
             raise self._error
         return reopened.encoded(encoding, labelled)
