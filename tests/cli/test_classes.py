@@ -9,14 +9,17 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from scipy.special import expit, softmax
 
 import onward
+from docs.scripts.samples import samples_of
 from onward.losses import Regression, Sequence
 from tests.losses.test_ready_losses import passed_on
+from tests.support import ROOT
 
 MODEL = """
-import jax, jax.numpy as jnp, optax
+import jax, jax.numpy as jnp, numpy as np, optax
 from flax import nnx
 
 class Net(nnx.Module):
@@ -26,6 +29,10 @@ class Net(nnx.Module):
 
     def __call__(self, x):
         return getattr(jax.nn, self.last)(self.layer(x)) if self.last else self.layer(x)
+
+def on_pixels(spec, rngs):
+    layer = nnx.Linear(int(np.prod(spec["x"].shape)), 3, rngs=rngs)
+    return nnx.Sequential(lambda x: x.reshape(x.shape[0], -1) / 255, layer)
 
 def by_index(model, batch):
     return optax.softmax_cross_entropy_with_integer_labels(model(batch["x"]), batch["y"])
@@ -125,6 +132,39 @@ def test_named_classes_are_the_same_in_a_csv_an_npz_python_and_an_export(train, 
     x = [(raw[each["name"]] - each["mean"]) / each["std"] for each in metadata["table"]["columns"]]
     exported = jax.export.deserialize(bytearray(Path("p.jaxexport").read_bytes()))
     np.testing.assert_allclose(exported.call({"x": np.stack(x, 1, dtype="f4")}), outputs, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"channels": 1}, {}], ids=str)
+def test_the_manuals_recipe_for_images_gives_the_commands_answers(options, onward_cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    for kind in KINDS:
+        Path("birds", kind).mkdir(parents=True)
+        for number, shape in enumerate([(9, 20, 3), (17, 8, 3)]):
+            Image.fromarray(rng.integers(0, 256, shape, np.uint8)).save(f"birds/{kind}/{number}.png")
+    Path("model.py").write_text(MODEL)
+    data = {"train": {"path": "birds", "size": [6, 5], **options}, "batch_size": 2}
+    config = {"duration": 1, "model": "model.py:on_pixels", "loss": CLASSIFICATION, "data": data}
+    Path("config.yaml").write_text(json.dumps(config))
+    onward_cli("train", "config.yaml", "--out", "run")
+    onward_cli("predict", "run", "birds", "--out", "p.csv")
+    export = ("export", "run", "--what", "predict", "--out", "p.jaxexport")
+    Path("p.jaxexport").write_text("an older file")
+    assert "add --overwrite" in onward_cli(*export, code=2).err
+    onward_cli(*export, "--overwrite")
+
+    [recipe] = [
+        each for each in samples_of(ROOT / "docs/guides/exporting.md") if "def pixels_of" in each.code
+    ]
+    names = {"np": np}
+    exec(recipe.code, names)
+    metadata = metadata_of("p.jaxexport")
+    table = pd.read_csv("p.csv")
+    x = np.stack([names["pixels_of"](f"birds/{name}", metadata["images"]) for name in table["id"]])
+    logits = jax.export.deserialize(bytearray(Path("p.jaxexport").read_bytes())).call({"x": x})
+    assert np.array(metadata["classes"])[logits.argmax(-1)].tolist() == table["class"].tolist()
+    np.testing.assert_allclose(softmax(logits, -1), table.filter(like="probability_"), atol=1e-5)
 
 
 @pytest.mark.slow

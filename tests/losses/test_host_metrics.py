@@ -15,7 +15,7 @@ from onward import metrics
 from onward.checkpoint.retention import Watched
 from onward.losses import Classification, Regression, Sequence, scores
 from tests.losses.test_ready_losses import draw, evaluate, passed_on, trainer_of
-from tests.support import fingerprint_of, logged, near, steps_with
+from tests.support import ONWARD, fingerprint_of, finish, logged, near, start, steps_with
 
 RANKING = ["auc", "average_precision"]
 
@@ -205,6 +205,18 @@ def test_a_config_names_scikit_learns_functions(project, onward_cli):
     assert results["val/matthews_corrcoef"] == near(sk.matthews_corrcoef(labels, logits.argmax(-1)))
     assert results["val/auc"] == near(sk.roc_auc_score(labels, softmax(logits, -1), multi_class="ovr"))
     assert results["val/log_loss"] == near(results["val/loss"])
+
+
+@pytest.mark.slow
+def test_a_group_of_processes_scores_all_rows_and_weights_the_whole_batch(project, onward_cli):
+    names = "[auc, 'sklearn.metrics:matthews_corrcoef']"
+    loss = f"loss={{use: 'onward.losses:Classification', class_weight: [1, 2, 9], metrics: {names}}}"
+    # Adam would blow up the rounding in the gradient of the bias before BatchNorm.
+    command = ["train", project, loss, "optimizer.name=sgd", "duration=5", "eval.batch_size=6", "--out"]
+    onward_cli(*command, "alone")
+    finish(start(*ONWARD, *command, "group", "--processes", 2))
+    assert {"val/auc", "val/matthews_corrcoef"} < logged("group")[-1].keys()
+    assert logged("group") == [pytest.approx(row, rel=1e-3) for row in logged("alone")]
 
 
 def test_a_warning_is_shown_once_with_the_metrics_name(capsys):

@@ -155,6 +155,7 @@ def named(class_weight, names):
         (lambda: step_with(sample_weight=np.ones((4, 2))), r"'sample_weight' has shape \(4, 2\)"),
         (lambda: named({"yess": 2}, ("no", "yes")), "no class 'yess'. Did you mean 'yes'"),
         (lambda: named({"yes": 2}, None), "has no class names"),
+        (lambda: named({1: 2}, ("1", "2")), "1 may be a class number, or the name of class 0"),
         (lambda: named({1: 3, "yes": 2}, ("no", "yes")), "class 1 has two weights"),
     ],
 )

@@ -100,6 +100,12 @@ def numbered_weights(weights: Mapping[int | str, float], names: Sequence[str] | 
 
 def _class_number(name: int | str, names: Sequence[str]) -> int:
     if isinstance(name, int):
+        if str(name) in names and names.index(str(name)) != name:
+            raise UsageError(
+                f"{name} may be a class number, or the name of class {names.index(str(name))}. Write each "
+                f"class's name in quotes, as in '{name}'.",
+                _KEY,
+            )
         return name
     if name in names:
         return names.index(name)

@@ -1,12 +1,12 @@
 """What an exported predictor says about itself: its classes, and how to prepare its inputs."""
 
-import io
 import zipfile
-from typing import Any
+from typing import IO, Any
 
 from onward.data.readers.cells import MISSING
 from onward.data.readers.dates import CYCLES
 from onward.data.readers.notation import Rule
+from onward.data.schema import Spec
 from onward.data.sources import Encoding
 from onward.logs.jsonl import to_json
 from onward.train.classes import Classifier
@@ -17,9 +17,11 @@ METADATA_NAME = "metadata.json"
 
 
 def describe_predictor(
-    encoding: Encoding, classifier: Classifier | None, outputs: Any, has_preprocess: bool
+    encoding: Encoding, spec: Spec, classifier: Classifier | None, outputs: Any, has_preprocess: bool
 ) -> dict[str, Any]:
     """Returns the metadata that `docs/guides/exporting.md` lists. `outputs` has the predictor's shapes."""
+    # TFRecord files have image settings even if they hold no images.
+    has_images = "channels" in encoding and any(len(field.shape) >= 3 for field in spec.values())
     metadata = {
         "format": FORMAT,
         "onward": __version__,
@@ -27,7 +29,7 @@ def describe_predictor(
         "outputs": None,
         "multi_label": False,
         "table": _describe_table(encoding) if encoding.get("reader") == "table" else None,
-        "images": _describe_images(encoding) if "channels" in encoding else None,
+        "images": _describe_images(encoding) if has_images else None,
         "preprocess": has_preprocess,
     }
     shape = getattr(outputs, "shape", ())
@@ -41,13 +43,11 @@ def describe_predictor(
     return metadata
 
 
-def as_archive(metadata: dict[str, Any]) -> bytes:
-    """Returns a ZIP archive to append. JAX reads a file from its start, and a ZIP reader from its end."""
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
+def append_metadata(file: IO[bytes], metadata: dict[str, Any]) -> None:
+    """Appends a ZIP archive. JAX reads a file from its start, and a ZIP reader from its end."""
+    with zipfile.ZipFile(file, "w") as archive:
         member = zipfile.ZipInfo(METADATA_NAME)  # It has a fixed date, so equal exports have equal bytes.
         archive.writestr(member, to_json(metadata, indent=2) + "\n")
-    return content.getvalue()
 
 
 def _describe_table(encoding: Encoding) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from onward.data.schema import Spec
 from onward.engine.flops import live_inputs
 from onward.errors import UsageError, listing
 from onward.logs.formatting import format_amount
-from onward.tools.export.metadata import METADATA_NAME, as_archive, describe_predictor
+from onward.tools.export.metadata import METADATA_NAME, append_metadata, describe_predictor
 from onward.train.classes import find_classifier
 from onward.train.core import TrainerCore
 from onward.train.inference import state_to_evaluate
@@ -63,10 +63,11 @@ def write_predictor(
     encoding = core.schema.encoding if core.schema else None
     classifier = None if config.predict else find_classifier(core, spec)
     outputs = jax.tree.unflatten(exported.out_tree, exported.out_avals)
-    metadata = describe_predictor(encoding or {}, classifier, outputs, config.data.preprocess is not None)
+    has_preprocess = config.data.preprocess is not None
+    metadata = describe_predictor(encoding or {}, spec, classifier, outputs, has_preprocess)
     with file.open("wb") as stream:
         stream.write(exported.serialize())
-        stream.write(as_archive(metadata))
+        append_metadata(stream, metadata)
     (inputs,), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
     shown = listing((f"{name}: {form.str_short()}" for name, form in inputs.items()), 20)
     notes = [f"The exported function takes {{{shown}}}, and runs on {listing(exported.platforms)}."]
