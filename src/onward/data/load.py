@@ -63,7 +63,10 @@ def load_data(path: Any, **options: Any) -> Source:
             By default, it is detected from the file.
         footer: For CSV, whether to skip notes and totals under the table. The default is `True`.
         size: For images and TFRecords, the `(height, width)` to resize each image to, or one number for both.
-            The aspect ratio is not preserved. By default, images keep their size.
+            By default, images keep their size.
+        resize: For images and TFRecords, how an image gets to `size`. `"stretch"`, the default, changes its
+            aspect ratio. `"crop"` keeps the ratio and cuts off the edges, and `"pad"` keeps it and adds black
+            borders. A padded mask comes with the field `y_mask`, which is false on the borders.
         channels: For images and TFRecords, 3 for RGB (the default) or 1 for grayscale.
         pixel_range: For images and TFRecords, the two values that become 0 and 255 in a 16-bit or
             floating-point image, such as `(0, 4095)`. Values outside of the range are clipped. By default,

@@ -52,13 +52,13 @@ FORMATS = {
     "tfrecord": Format(
         r"\.tfrec(ords?)?([-.].*)?$",
         "tfrecords:Records",
-        ("rename", "lists", "size", "channels", "pixel_range"),
+        ("rename", "lists", "size", "resize", "channels", "pixel_range"),
     ),
     "idx": Format(r"(idx\d|ubyte|\.idx)(\.gz)?$", "idx:read", ("labels",)),
     "images": Format(
         r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[bgp]m)$",
         "images:read",
-        ("masks", "binary", "threshold", "size", "channels", "pixel_range"),
+        ("masks", "binary", "threshold", "size", "resize", "channels", "pixel_range"),
         takes_all_files=True,
     ),
 }
@@ -94,6 +94,7 @@ class FileOptions(CsvOptions):
     threshold: Annotated[int, Field(ge=0)] | None = None
     pixel_range: _Range | None = None
     size: _Size | None = None
+    resize: Literal["stretch", "crop", "pad"] | None = None
     channels: Literal[1, 3] | None = None
     rename: dict[str, str] | None = None
     lists: Annotated[list[str], BeforeValidator(as_list)] | None = None

@@ -12,7 +12,7 @@ from onward.data.checksums import checksum_files, combine, format_2_checksum_of
 from onward.data.readers import FileOptions
 from onward.data.readers.files import common_folder, nearest_folder, normal_name
 from onward.data.readers.image_layouts import Layout, find_layout, images_among, masks_of_sample
-from onward.data.readers.masks import given_mask_options, learn_masks, mask_notes, read_labels, resize_mask
+from onward.data.readers.masks import given_mask_options, learn_masks, mask_fields, mask_notes, read_labels
 from onward.data.readers.pixels import (
     ImageDecoder,
     ImageFile,
@@ -20,6 +20,8 @@ from onward.data.readers.pixels import (
     learn_pixel_range,
     pixel_range_notes,
     to_survey,
+    with_given_size,
+    with_resizing,
 )
 from onward.data.readers.split_names import parse_name
 from onward.data.readers.splits import ALL, is_held_out
@@ -77,7 +79,8 @@ class ImageFolder(FileSource):
         masks: dict[str, Path] = {}
         for name, files in zip(self._names, self._masks, strict=False):
             masks |= {f"{name}/{number}": file for number, file in enumerate(files)}
-        return combine([images, checksum_files(masks)]) if masks else images
+        content = combine([images, checksum_files(masks)]) if masks else images
+        return with_resizing(content, self._options)
 
     def format_2_checksum(self) -> str | None:
         sizes = [(name, file.stat().st_size) for name, file in zip(self._names, self._files, strict=True)]
@@ -129,7 +132,7 @@ class ImageFolder(FileSource):
         files = [file for folder in folders for file in folder._files]
         may_be_deep = [file for file in files if file.suffix.lower() in _MAY_HAVE_16_BITS]
         depth = learn_pixel_range(to_survey(may_be_deep, self.key), options.pixel_range, self.key)
-        return encoding | labels | depth
+        return with_given_size(encoding, options, self.key) | labels | depth
 
     def _find_classes(self) -> list[str]:
         """The folders that hold all the images only wrap the classes."""
@@ -156,7 +159,7 @@ class ImageFolder(FileSource):
             masks = list(map(masks_of_sample, self._files))  # It merged them, whatever they were named.
         if masks and not is_format_2 and encoding["classes"] is not None:
             encoding = encoding | learn_masks(masks, options, self.key)  # The training data had none.
-        encoding = encoding | options.model_dump(include={"size", "channels"}, exclude_none=True)
+        encoding = with_given_size(encoding, options, self.key)
         encoding |= given_mask_options(options) | given_pixel_range(options.pixel_range)
 
         source = copy.copy(self)
@@ -214,5 +217,5 @@ class ImageFolder(FileSource):
                         self.key,
                     )
                 merged = np.maximum(merged, labels.astype(np.int32))
-            example["y"] = resize_mask(merged, self._encoding["size"])
+            example |= mask_fields(merged, self._encoding, self.key)
         return example

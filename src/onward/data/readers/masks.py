@@ -8,7 +8,7 @@ import numpy as np
 
 from onward.data.readers import FileOptions
 from onward.data.readers.mask_files import FIRST_SHADE, Look, Mask, look_of, read_format_2_mask, read_mask
-from onward.data.readers.pixels import WHITE, ImageFile, to_survey
+from onward.data.readers.pixels import STRETCH, WHITE, ImageFile, pillow, resized, to_survey
 from onward.data.sources import Encoding
 from onward.errors import UsageError, listing
 
@@ -172,7 +172,23 @@ def _check_guess(mask: Mask, name: str, encoding: Encoding, key: str) -> None:
         )
 
 
-def resize_mask(mask: np.ndarray, size: Sequence[int] | None) -> np.ndarray:
+def mask_fields(mask: np.ndarray, encoding: Encoding, key: str) -> dict[str, np.ndarray]:
+    """Returns the mask, resized like its image, as `y`. Padding has no label, so `y_mask` leaves it out."""
+    size = encoding["size"]
+    how = encoding.get("resize", STRETCH)
+    if how == STRETCH:
+        return {"y": _stretched(mask, size)}
+    images = pillow(key)
+
+    def resize(values: np.ndarray) -> np.ndarray:
+        return np.array(resized(images.fromarray(values), size, how, images.Resampling.NEAREST, key))
+
+    if how == "crop":
+        return {"y": resize(mask)}
+    return {"y": resize(mask), "y_mask": resize(np.ones(mask.shape, np.uint8)) > 0}
+
+
+def _stretched(mask: np.ndarray, size: Sequence[int] | None) -> np.ndarray:
     """Gives each new pixel the label that is nearest to its centre."""
     for axis, length in enumerate(size or ()):
         centres = (np.arange(length) + 0.5) * mask.shape[axis] / length

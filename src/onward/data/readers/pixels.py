@@ -9,11 +9,13 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from onward.data.checksums import spread
+from onward.data.checksums import combine, spread
+from onward.data.readers import FileOptions
 from onward.data.sources import Encoding
 from onward.errors import UsageError
 from onward.utils.extras import require
 
+STRETCH = "stretch"
 WHITE = 255
 WHITE_IN_16_BITS = 65535
 
@@ -54,6 +56,30 @@ def open_image(source: ImageFile, key: str) -> Iterator[Any]:
 def upright(image: Any, key: str) -> Any:
     """Turns an image as a viewer would show it."""
     return pillow(key, "ImageOps").exif_transpose(image)
+
+
+def resized(image: Any, size: Sequence[int], how: str, resampling: int, key: str) -> Any:
+    """Stretches an image to a height and width, crops its centre to their ratio, or pads it with zeros."""
+    height, width = size
+    if how == STRETCH:
+        return image.resize((width, height), resampling)
+    operations = pillow(key, "ImageOps")
+    resize = operations.fit if how == "crop" else operations.pad
+    return resize(image, (width, height), resampling)
+
+
+def with_given_size(encoding: Encoding, options: FileOptions, key: str) -> Encoding:
+    """Returns the encoding with a dataset's own `size`, `resize` and `channels`, where it has them."""
+    encoding = encoding | options.model_dump(include={"size", "resize", "channels"}, exclude_none=True)
+    if options.resize and not encoding["size"]:
+        problem = "this option says how images are brought to `size`, which isn't set."
+        raise UsageError(f"{problem} Add it, as in `size: [224, 224]`.", f"{key}.resize".lstrip("."))
+    return encoding
+
+
+def with_resizing(checksum: str, options: FileOptions) -> str:
+    """Adds `resize` to a checksum. Unlike another `size`, it would change no shape that a resume checks."""
+    return checksum if options.resize in (None, STRETCH) else combine([checksum, options.resize])
 
 
 def to_survey(files: Sequence[Path], key: str) -> list[ImageFile]:
@@ -151,7 +177,8 @@ class ImageDecoder:
 
     Attributes:
         key: The argument or config key that errors are blamed on.
-        size: The height and width to stretch each image to, if any.
+        size: The height and width to resize each image to, if any.
+        resize: How to resize it: `stretch`, `crop` or `pad`.
         channels: 3 for RGB, or 1 for grey.
         pixel_range: The values that become black and white in an image of more than 8 bits. It is None if no
             such image was found among the training data.
@@ -161,6 +188,7 @@ class ImageDecoder:
 
     key: str
     size: Sequence[int] | None
+    resize: str
     channels: int
     pixel_range: Sequence[float] | None
     is_given: bool
@@ -173,6 +201,7 @@ class ImageDecoder:
         return cls(
             key,
             encoding["size"],
+            encoding.get("resize", STRETCH),
             encoding["channels"] or 3,
             encoding.get("pixel_range"),
             is_given=origin == "given",
@@ -194,8 +223,7 @@ class ImageDecoder:
                 image = images.fromarray(self._to_bytes(_widened(image), source.name))
             image = image.convert("RGB" if self.channels == 3 else "L")
             if self.size:
-                height, width = self.size
-                image = image.resize((width, height), images.Resampling.BILINEAR)
+                image = resized(image, self.size, self.resize, images.Resampling.BILINEAR, self.key)
             return np.atleast_3d(np.array(image)), original_size
 
     def _to_bytes(self, values: np.ndarray, name: str) -> np.ndarray:

@@ -24,6 +24,8 @@ from onward.data.readers.pixels import (
     given_pixel_range,
     learn_pixel_range,
     pixel_range_notes,
+    with_given_size,
+    with_resizing,
 )
 from onward.data.sampler import Indices
 from onward.data.sources import Encoding, FileSource, Lengths, Source
@@ -58,7 +60,8 @@ class Records(FileSource):
         self._counts: Lengths = {}  # Of the values in each record, by feature. Copies share it.
 
     def checksum(self) -> str | None:
-        return checksum_files({str(number): file for number, file in enumerate(self._files)})
+        content = checksum_files({str(number): file for number, file in enumerate(self._files)})
+        return with_resizing(content, self._options)
 
     def format_2_checksum(self) -> str | None:
         return format_2_checksum_of(b"".join(offsets.tobytes() for offsets in self._offsets))
@@ -145,8 +148,10 @@ class Records(FileSource):
         scalars = sorted(name for name in counts if counts[name] == {1} and name not in lists)
         ragged = {name: dtypes[name] for name in sorted(dtypes) if len(counts[name]) > 1 or name in lists}
         encoding = {"reader": "tfrecord", "scalars": scalars, "ragged": ragged}
-        given = options.model_dump(include={"rename", "size", "channels"})
-        return encoding | given | learn_pixel_range(pngs, options.pixel_range, self.key)
+        encoding |= options.model_dump(include={"rename", "size", "channels"})
+        return with_given_size(encoding, options, self.key) | learn_pixel_range(
+            pngs, options.pixel_range, self.key
+        )
 
     def _survey(self) -> Iterator[tuple[dict[str, Any], str]]:
         """Reads all the records if that is quick, and otherwise a sample that is spread over them."""
@@ -159,7 +164,8 @@ class Records(FileSource):
         if not encoding or encoding["reader"] != "tfrecord":
             return self.encoded(self.own_encoding(), labelled)
         options = self._options
-        given = options.model_dump(include={"rename", "size", "channels"}, exclude_none=True)
+        encoding = with_given_size(encoding, options, self.key)
+        given = options.model_dump(include={"rename"}, exclude_none=True)
         source = copy.copy(self)
         source._encoding = encoding | given | given_pixel_range(options.pixel_range)
         source.notes = self.notes + pixel_range_notes(source._encoding)
