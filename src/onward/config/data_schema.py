@@ -1,13 +1,13 @@
 """The keys of a config's `data` block."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from onward.config.objects import Code, Open
 from onward.data.readers import FileOptions
-from onward.data.settings import Loading, Split, check_mix
+from onward.data.settings import PREPROCESS, Loading, Split, check_mix
 from onward.errors import UsageError, suggest
 from onward.settings import Trait, describe
 
@@ -106,10 +106,11 @@ class DataSettings(Loading):
         description="A preprocessing function for all data: training, evaluation and prediction. It has a "
         "parameter called either `example` or `batch`.",
     )
-    transform: Code | None = Field(
+    transform: Code | list[Code | Literal["preprocess"]] | None = Field(
         None,
         description="A data augmentation function, applied to the training data only. It takes `(example, "
-        "rng)` or `(batch, rng)`.",
+        "rng)` or `(batch, rng)`. It may also be a list of such functions and of Keras layers, such as "
+        "`keras.layers:RandomFlip`. `preprocess` runs first, unless the list has that word in another place.",
     )
 
     @property
@@ -133,6 +134,14 @@ class DataSettings(Loading):
                 problem = "evaluation reads every example once, so weights have no effect. Remove them."
                 raise UsageError(problem, f"eval.{name}.weights")
         return self
+
+    @pydantic.field_validator("transform", mode="before")
+    @classmethod
+    def _parse_transforms(cls, given: object) -> object:
+        """Pydantic's own error for a union would name its members, and not the key at fault."""
+        if not isinstance(given, list):
+            return None if given is None else Code.parse(given)
+        return [item if item == PREPROCESS else Code.parse(item, str(n)) for n, item in enumerate(given)]
 
     @pydantic.field_validator("eval", mode="before")
     @classmethod

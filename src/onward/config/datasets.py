@@ -52,7 +52,13 @@ class Datasets:
 
     @functools.cached_property
     def transform(self) -> Any:
-        return self._function(self.config.data.transform, "data.transform")
+        given = self.config.data.transform
+        if not isinstance(given, list):
+            return self._function(given, "data.transform")
+        return [
+            item if isinstance(item, str) else self._function(item, f"data.transform.{number}")
+            for number, item in enumerate(given)
+        ]
 
     def for_evaluation(self) -> dict[str, Source]:
         """The evaluation sets by name, beginning with those that are split from the training data."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from onward.config.values import map_texts
 from onward.data.readers import remote
+from onward.data.settings import PREPROCESS
 
 FILE_KEYS = ("path", "labels", "masks")
 
@@ -128,6 +129,7 @@ def _anchor_text(text: str, base: Path, path: tuple[str, ...]) -> object:
         home, name = split_reference(text)
         return f"{absolute(str(home), base)}:{name}" if isinstance(home, Path) else text
     is_code = path in _CODE_KEYS or (len(path) == 2 and path[0] == "callbacks")
+    is_code = is_code or (_is_listed_transform(path) and text != PREPROCESS)
     may_be_code = _is_data_set(path) or path == ("optimizer",)
     if is_code or (may_be_code and _names_code(text)):
         return anchor({"use": text}, base, path)
@@ -147,6 +149,10 @@ def _is_data_set(path: tuple[str, ...]) -> bool:
     if path[-2:-1] == ("mix",) and _is_data_set(path[:-2]):
         return True
     return path == ("data", "train") or (len(path) == 3 and path[:2] == ("data", "eval"))
+
+
+def _is_listed_transform(path: tuple[str, ...]) -> bool:
+    return path[:-1] == ("data", "transform") and path[-1].isdecimal()
 
 
 def _names_code(text: str) -> bool:

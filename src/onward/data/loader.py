@@ -13,11 +13,12 @@ from onward.data.batches import BatchCursor, BatchStream, with_batch_size
 from onward.data.distributed import Devices, Share
 from onward.data.lengths import RaggedFields, find_known, measure, measure_all, quietly
 from onward.data.load import open_source
-from onward.data.pipeline import Batch, Pipeline, Request, Stage
+from onward.data.pipeline import Batch, Pipeline, Request
 from onward.data.sampler import BucketedOrder, ShuffledOrder
 from onward.data.schema import Schema, Spec, spec_of
 from onward.data.settings import Loading
 from onward.data.sources import Source
+from onward.data.stages import Stage, for_training
 from onward.data.streams import Cursor, Position, Stream, Working
 from onward.data.workers import Prefetcher
 from onward.errors import UsageError
@@ -110,7 +111,8 @@ class Loader:
         known = schema if step else None
         encoding = known.encoding if known and known.encoding else source.own_encoding()
         padding = known.padding if known and not source.is_batched else None
-        self.pipeline = Pipeline(source.encoded(encoding), data.seed, data.stages, padding)
+        stages = for_training(data.stages, source, encoding)
+        self.pipeline = Pipeline(source.encoded(encoding), data.seed, stages, padding)
         self._order = ShuffledOrder(source.size or batch_size, batch_size, data.seed, source.mixture)
         self._cursor: Cursor | None = None
         if isinstance(source, BatchStream):

@@ -1,7 +1,9 @@
 """One batch as a pure function of a request, so that it is the same wherever and whenever it is made."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+import functools
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,10 +15,11 @@ from onward.data.buckets import Padding
 from onward.data.collate import collate, for_device, has_ragged, ids_in, pad
 from onward.data.sampler import Indices
 from onward.data.sources import Source, is_list, plain
-from onward.errors import UsageError, listing
+from onward.data.stages import TRANSFORM
+from onward.data.stages import Stage as Stage
+from onward.errors import UsageError
 from onward.utils.integers import Ranges, integer_ranges
 from onward.utils.seeding import borrowed_globals
-from onward.utils.signatures import function_name, named_parameters, requested
 from onward.utils.trees import PyTree
 
 
@@ -51,34 +54,6 @@ class Batch(NamedTuple):
         return Batch(jax.tree.map(lambda field: field[rows], self.fields), identity, self.padding)
 
 
-class Stage:
-    """`preprocess` or `transform`. It takes a whole batch if its first parameter is named `batch`."""
-
-    def __init__(self, function: Callable[..., Any], role: str) -> None:
-        requested(function, role, ("example", "rng") if role == "transform" else ("example",), offered=())
-        self.function = function
-        self.role = role
-        self.takes_batch = next(iter(named_parameters(function)), "") == "batch"
-
-    @classmethod
-    def of(cls, **functions: Callable[..., Any] | None) -> tuple["Stage", ...]:
-        """A stage for each function that is given, by role."""
-        return tuple(cls(function, role) for role, function in functions.items() if function is not None)
-
-    def __call__(self, value: PyTree, seeds: list[int], indices: Any, source: Source) -> PyTree:
-        rng = [np.random.default_rng(seeds)] if self.role == "transform" else []
-        try:
-            result = self.function(value, *rng)
-        except Exception as error:
-            which = f"examples {listing(indices, 256)}" if self.takes_batch else f"example {indices}"
-            error.add_note(f"Onward was applying `{self.role}` to {which} of {source.key}.")
-            raise
-        if result is None:
-            kind = "batch" if self.takes_batch else "example"
-            raise UsageError(f"{function_name(self.function)} returned None. Return the {kind}.", self.role)
-        return result
-
-
 @dataclass(frozen=True)
 class Pipeline:
     """Reads a request's examples, changes each, stacks and pads them, and then changes the batch."""
@@ -89,16 +64,32 @@ class Pipeline:
     padding: Padding | None = None
 
     def __post_init__(self) -> None:
-        if [stage.takes_batch for stage in self.stages] == [True, False]:
+        late = [stage for stage in self._after_stacking if not stage.takes_batch]
+        if late and late[0].role == TRANSFORM:
             raise UsageError(
                 "this function takes one example, but `preprocess` runs before it and takes a whole batch. "
                 "Write preprocess(example), or transform(batch, rng).",
-                "transform",
+                TRANSFORM,
             )
+        if late and self.padding:
+            raise UsageError(
+                "this function takes one example, but it comes after a function of a batch, so it would get "
+                "padded examples. Move it forward, or let it take a `batch`.",
+                late[0].role,
+            )
+
+    @functools.cached_property
+    def _before_stacking(self) -> tuple[Stage, ...]:
+        return tuple(itertools.takewhile(lambda stage: not stage.takes_batch, self.stages))
+
+    @property
+    def _after_stacking(self) -> tuple[Stage, ...]:
+        return self.stages[len(self._before_stacking) :]
 
     @property
     def changes_examples(self) -> bool:
-        return any(not stage.takes_batch for stage in self.stages)
+        """Whether a function gets the examples before they are stacked."""
+        return bool(self._before_stacking)
 
     @property
     def only_gathers(self) -> bool:
@@ -144,24 +135,29 @@ class Pipeline:
         indices = self.source.origin(request.indices)
         examples = request.examples or self.source.examples(request.indices)
         if self.changes_examples:
-            pairs = zip(examples, indices.tolist(), strict=True)
-            examples = [self._change(example, index, request.epoch or 0) for example, index in pairs]
+            examples = self._change(examples, indices, request, self._before_stacking)
         return collate(examples, indices, self.source)
 
-    def _change(self, example: PyTree, index: int, epoch: int) -> PyTree:
-        # A function that works in place must not change the data for later epochs.
-        example = jax.tree.map(_copy, plain(example), is_leaf=_is_row)
-        for stage in self.stages:
-            if not stage.takes_batch:
-                example = stage(example, [self.seed, epoch, index], index, self.source)
-        return example
+    def _change(
+        self, examples: list[PyTree], indices: Indices, request: Request, stages: tuple[Stage, ...]
+    ) -> list[PyTree]:
+        changed = []
+        for example, index in zip(examples, indices.tolist(), strict=True):
+            # A function that works in place must not change the data for later epochs.
+            example = jax.tree.map(_copy, plain(example), is_leaf=_is_row)
+            for stage in stages:
+                example = stage(example, [self.seed, request.epoch or 0, index], index, self.source)
+            changed.append(example)
+        return changed
 
     def _finish(self, request: Request, fields: PyTree) -> Batch:
         indices = self.source.origin(request.indices)
         fields, padding, longest = pad(fields, self.padding, self.source)
         identity = self._index(request) | ids_in(fields)
-        for stage in self.stages:
+        for stage in self._after_stacking:
             if not stage.takes_batch:
+                examples = self._change(examples_in(fields, self.source), indices, request, (stage,))
+                fields, _, _ = pad(collate(examples, indices, self.source), None, self.source)
                 continue
             fields = stage(fields, [self.seed, request.epoch or 0, request.number], indices, self.source)
             # It is copied, since the stage may fill the same arrays again while these wait for the device.

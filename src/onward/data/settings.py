@@ -18,6 +18,7 @@ MAX_BUCKETS = 256
 MAX_DATASETS = 1000
 MAX_FOLDS = 10_000
 VALIDATION = "val"
+PREPROCESS = "preprocess"
 
 
 class Workers(Settings):
