@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import onward
-from onward.config.imports import PrivateModules, resolve
+from onward.config.imports import resolve
+from onward.config.private_modules import PrivateModules
 from tests.cli.test_using_a_run import logits_by_formula
 from tests.support import blobs, contents, finish, line_trainer, logged, start
 

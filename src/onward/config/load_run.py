@@ -9,8 +9,9 @@ import jax
 
 from onward.config import trained
 from onward.config.experiment import Experiment
-from onward.config.imports import PrivateModules, resolve
+from onward.config.imports import resolve
 from onward.config.jobs import Job
+from onward.config.private_modules import PrivateModules
 from onward.config.values import references
 from onward.logs.display import Display
 from onward.trainer import Trainer
