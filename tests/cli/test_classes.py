@@ -135,7 +135,7 @@ def test_named_classes_are_the_same_in_a_csv_an_npz_python_and_an_export(train, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"channels": 1}, {}], ids=str)
+@pytest.mark.parametrize("options", [{"channels": 1}, {"resize": "crop"}, {"resize": "pad"}], ids=str)
 def test_the_manuals_recipe_for_images_gives_the_commands_answers(options, onward_cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)
