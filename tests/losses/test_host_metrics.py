@@ -196,7 +196,8 @@ def test_it_cannot_be_watched_on_the_training_data():
 
 
 def test_a_config_names_scikit_learns_functions(project, onward_cli):
-    names = "[auc, 'sklearn.metrics:matthews_corrcoef', {use: 'sklearn.metrics:log_loss'}]"
+    macro_f1 = "{use: 'sklearn.metrics:f1_score', average: macro}"
+    names = f"[auc, 'sklearn.metrics:matthews_corrcoef', {{use: 'sklearn.metrics:log_loss'}}, {macro_f1}]"
     loss = f"loss={{use: 'onward.losses:Classification', metrics: {names}}}"
     onward_cli("train", project, loss, "duration=5", "checkpoint.best=val/matthews_corrcoef")
     onward_cli("predict", "runs/project", project / "val.npz", "--out", "logits.npy")
@@ -204,6 +205,7 @@ def test_a_config_names_scikit_learns_functions(project, onward_cli):
     results = json.loads(onward_cli("eval", "runs/project", "--json").out)
     assert results["val/matthews_corrcoef"] == near(sk.matthews_corrcoef(labels, logits.argmax(-1)))
     assert results["val/auc"] == near(sk.roc_auc_score(labels, softmax(logits, -1), multi_class="ovr"))
+    assert results["val/f1_score"] == near(sk.f1_score(labels, logits.argmax(-1), average="macro"))
     assert results["val/log_loss"] == near(results["val/loss"])
 
 

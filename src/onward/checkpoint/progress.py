@@ -25,7 +25,7 @@ class Progress:
     tasks_done: bool = True  # Whether this step's tasks have run. If they haven't, a resume runs them.
     seconds: float = 0.0  # The time in the loop, over all starts.
     stream: dict[str, Any] | None = None  # Where a stream is after this step.
-    microbatches: int | None = None  # What `microbatches: auto` came to when the run began.
+    findings: dict[str, Any] = field(default_factory=dict)  # What `adapt_to_data` found at the first start.
     revision: int = 0  # How many of the run's accepted changes it has taken in.
 
     # Training leaves these for the tasks.
@@ -68,8 +68,8 @@ class Progress:
         """Early stopping's memory has keys of its own, as in the first run format."""
         saved = dataclasses.asdict(self)
         saved["settled"] = saved.pop("tasks_done")
-        if self.microbatches is None:
-            del saved["microbatches"]
+        if not self.findings:
+            del saved["findings"]
         saved |= saved["memory"].pop(EARLY_STOPPING, {"plateau": None, "stale": 0})
         return saved
 

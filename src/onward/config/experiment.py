@@ -26,8 +26,8 @@ from onward.runs.folder import RunFolder
 from onward.runs.mirror.sync import has_checkpoint
 from onward.runs.project import Destination
 from onward.train.callbacks import Callback
+from onward.train.checks import adapt_to_data
 from onward.train.core import TrainerCore
-from onward.train.microbatches import settle_microbatches
 from onward.train.monitor import say_notes
 from onward.train.plan import EvalSet, Plan
 from onward.train.settings import FitSettings
@@ -193,7 +193,7 @@ class Preview:
         self.core: TrainerCore = trainer._core
         self.core.schema = loader.schema
         self.core.train_step = self.core.train_step.for_horizon(plan.horizon)
-        settle_microbatches(self.core, loader)
+        adapt_to_data(self.core, loader, known={})
 
 
 def _build_optimizer(block: OptimizerBlock) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -142,6 +142,13 @@ class PhasedStep(TrainStep):
 
     def init_optimizer(self, params: Arrays) -> PyTree:
         return {name: named_leaves(step.init_optimizer(params)) for name, step in self._steps.items()}
+
+    def with_losses(self, by_role: Mapping[str, UserFunction]) -> Self:
+        phases = {
+            name: phase._replace(loss=by_role.get(phase.loss.role, phase.loss))
+            for name, phase in self.objective.phases.items()
+        }
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, phases=phases))
 
     @property
     def optimizers(self) -> list[Optimizer]:

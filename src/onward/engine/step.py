@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, Self, TypeVar
 
 import jax
@@ -221,6 +221,11 @@ class TrainStep:
         """The step that follows so many earlier ones. It is this very one, unless something thaws."""
         thawed = frozenset(pattern for pattern, start in self.thaw_steps.items() if step >= start)
         return self if thawed == self.thawed else dataclasses.replace(self, thawed=thawed)
+
+    def with_losses(self, by_role: Mapping[str, UserFunction]) -> Self:
+        """The same step with some of its `losses` replaced."""
+        [loss] = by_role.values()
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, loss=loss))
 
     def check_rate_can_change(self, key: str) -> None:
         """Raises a `UsageError` for the setting `key` if an optimizer's learning rate can't be changed."""

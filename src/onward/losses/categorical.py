@@ -78,6 +78,25 @@ class _CrossEntropy(LossOnLogits):
     def needs_labels(self) -> bool:
         return self._weights_by_number is None and weights.depends_on_labels(self.class_weight)
 
+    def count_labels(self, batch: PyTree, frequencies: np.ndarray | None) -> np.ndarray:
+        """Counts a batch's labels of each class, on the host. `Trainer.fit` calls this method for you.
+
+        Args:
+            batch: The batch, as NumPy arrays.
+            frequencies: How often each example counts, if not once.
+        """
+        labels = np.asarray(self._field(batch, "target"))
+        has_class_axis = labels.ndim > self.label_axes and weights.are_probabilities(labels)
+        positions = labels.shape[:-1] if has_class_axis else labels.shape
+        counted = np.ones(positions)
+        mask = self._mask_of(batch)
+        for factor in (None if mask is None else mask != 0, frequencies):
+            if factor is not None:  # Each covers the leading axes.
+                counted = counted * factor.reshape(factor.shape + (1,) * (counted.ndim - factor.ndim))
+        if has_class_axis:
+            return np.asarray(np.tensordot(counted, labels, len(positions)))
+        return weights.count_classes(labels.ravel(), counted.ravel())
+
     def for_labels(self, counts: np.ndarray, class_names: tuple[str, ...] | None) -> Self:
         """Returns a copy that has worked out its class weights. `Trainer.fit` calls this method for you.
 

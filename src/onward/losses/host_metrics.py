@@ -136,7 +136,8 @@ def _try_out(function: Callable[..., Any], rows: Rows) -> None:
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"{name} can't score this loss's predictions: {str(error).rstrip('.')}. Choose another metric, "
-            f"or set its options with functools.partial({name}, ...).",
+            f"or set its options with functools.partial({name}, ...). In a config, write them beside its "
+            f"name: {{use: sklearn.metrics:{name}, ...}}.",
             "loss.metrics",
         ) from None
     named_results(name, result)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from onward.engine.labels import SUM_TOLERANCE
 from onward.errors import UsageError, brief, suggest
 from onward.metrics import spread_over
 from onward.settings import describe
@@ -19,6 +20,7 @@ BALANCED = "balanced"
 ClassWeight: TypeAlias = str | list[float] | dict[int | str, float]
 
 _KEY = "loss.class_weight"
+_MOST_CLASSES = 10_000_000
 
 
 def with_sample_weight(mask: jax.Array, sample_weight: jax.Array | None) -> jax.Array:
@@ -76,6 +78,26 @@ def depends_on_labels(class_weight: ClassWeight | None) -> bool:
     if isinstance(class_weight, dict):
         return any(isinstance(name, str) for name in class_weight)
     return class_weight == BALANCED
+
+
+def are_probabilities(labels: np.ndarray) -> bool:
+    """Tells whether the last axis has each class's probability, as in one-hot labels. Padding has none."""
+    if labels.shape[-1] < 2 or labels.min() < 0:
+        return False
+    totals = labels.sum(-1)
+    return bool(totals.any() and (np.isclose(totals, 1, atol=SUM_TOLERANCE) | (totals == 0)).all())
+
+
+def count_classes(labels: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """Adds up `counted` by label. What is no class is left out, for the check of the labels to explain."""
+    is_class = (labels >= 0) & (labels < _MOST_CLASSES)
+    labels = labels[is_class].astype(np.float64)
+    counted = counted[is_class]
+    lower = np.floor(labels).astype(np.int64)
+    excess = labels - lower  # With a single logit, a label such as 0.2 is shared by classes 0 and 1.
+    numbers = np.concatenate([lower, lower + 1])
+    counts = np.bincount(numbers, np.concatenate([counted * (1 - excess), counted * excess]))
+    return np.trim_zeros(counts, "b")
 
 
 def balanced_weights(counts: np.ndarray) -> dict[int, float]:

@@ -15,7 +15,7 @@ from onward.settings import Settings, Trait
 
 CHECKSUM = "(checksum)"
 # The settings that every score depends on.
-_MEASURING = re.compile(r"data\.preprocess|(phases\.[^.]+\.)?loss\.(?!metrics)")
+_MEASURING = re.compile(r"data\.preprocess|(phases\.[^.]+\.)?loss\.(?!metrics|class_weight)")
 _WATCHERS = ("early_stopping", "plateau")
 
 

@@ -39,7 +39,7 @@ class BadLabels(NamedTuple):
             return (
                 f"The field {name!r} has labels such as [{first}]{where}. Check the labels: with one value "
                 "for each class, they must be probabilities that add up to 1. If an example can have several "
-                "classes, write a loss with optax.sigmoid_binary_cross_entropy."
+                "classes, use the loss onward.losses.MultiLabel."
             )
         values = np.unique(self.labels[self.is_bad])
         shown = listing(f"{each:.10g}" for each in values.tolist())

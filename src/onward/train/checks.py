@@ -1,20 +1,26 @@
 """Finds mistakes before training, by a dry run, and explains a divergence afterwards."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
+from onward.data.lengths import quietly
 from onward.data.loader import Loader
 from onward.data.schema import Spec
+from onward.data.streams import Working
 from onward.engine.compiled import CompiledStep
 from onward.engine.state import Controls, Report
 from onward.engine.step import finiteness
 from onward.errors import NonFiniteError, UsageError, listing, suggest
 from onward.logs.display import Display
+from onward.train.class_weights import settle_class_weights
 from onward.train.core import TrainerCore
 from onward.train.inference import example_table
+from onward.train.microbatches import settle_microbatches
 from onward.train.plan import Plan
 from onward.train.queue import Chunking
 from onward.utils.distributed import whole
@@ -52,6 +58,21 @@ def _check_devices(core: TrainerCore, batch_size: int, display: Display) -> None
         raise UsageError(problem, "batch_size")
     if problem:  # Nobody asked for these devices, so a program that ran on one of them must still run.
         display.warn(f"{problem} Until then, every device computes the whole batch.")
+
+
+def adapt_to_data(
+    core: TrainerCore, loader: Loader, known: Mapping[str, Any], working: Working = quietly
+) -> dict[str, Any]:
+    """Settles the parts of the step that depend on the training data or on the machine.
+
+    Returns:
+        What that took time to find. A resumed run passes it as `known`, and so makes the same choices.
+    """
+    core.thaw()
+    counts = settle_class_weights(core, loader, known.get("label_counts", {}), working)
+    settle_microbatches(core, loader, known.get("microbatches"))
+    findings = {"label_counts": counts, "microbatches": core.train_step.chosen_microbatches}
+    return {name: found for name, found in findings.items() if found}
 
 
 @dataclass(frozen=True)
@@ -129,6 +150,9 @@ def _check_watched(plan: Plan, logged: list[str]) -> None:
         if watched.metric not in names and not watched.metric.startswith(prefixes):
             near = [name for name in names if name.endswith(f"/{watched.metric}")]
             repair = f"Did you mean {near[-1]!r}?" if near else suggest(watched.metric, names)
+            group, _, metric = watched.metric.partition("/")
+            if group == "train" and any(name.endswith(f"/{metric}") for name in names):
+                repair = f"It needs all predictions at once, so only evaluation computes it. {repair}"
             raise UsageError(f"the run logs no metric named {watched.metric!r}. {repair}", key)
 
 

@@ -125,10 +125,10 @@ def _settings_in_sight(train_step: TrainStep, plan: Plan) -> dict[str, Any]:
 def _describe_update(loss: UserFunction, optimizer: Optimizer | None) -> dict[str, Any]:
     function = loss.function
     bound = vars(function) if isinstance(function, Settings) else getattr(function, "keywords", {})
-    return {
-        "optimizer": optimizer.settings if optimizer else None,
-        "loss": {name: value for name, value in bound.items() if isinstance(value, int | float | str)},
-    }
+    plain = {name: value for name, value in bound.items() if isinstance(value, int | float | str)}
+    if isinstance(function, Settings):
+        plain["class_weight"] = bound.get("class_weight")
+    return {"optimizer": optimizer.settings if optimizer else None, "loss": plain}
 
 
 def _code_in_sight(train_step: TrainStep, plan: Plan, model_code: Sequence[Definition]) -> dict[str, bytes]:

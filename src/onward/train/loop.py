@@ -16,10 +16,9 @@ from onward.runs.changes import evaluation_bases
 from onward.runs.record import RunState
 from onward.runs.run import Run
 from onward.train import summaries
-from onward.train.checks import DryRun, WeightCheck, dry_run, explain_divergence
+from onward.train.checks import DryRun, WeightCheck, adapt_to_data, dry_run, explain_divergence
 from onward.train.core import TrainerCore
 from onward.train.inference import example_table
-from onward.train.microbatches import settle_microbatches
 from onward.train.monitor import Monitor, say_notes
 from onward.train.plan import Plan
 from onward.train.profiler import Profiler
@@ -50,9 +49,7 @@ def fit(core: TrainerCore, plan: Plan, run: Run, signals: Signals, display: Disp
             sources = [source for task in plan.tasks for source in task.prepare(core, workers)]
         if loader:
             say_notes(display, [loader.pipeline.source, *sources])
-            core.thaw()
-            settle_microbatches(core, loader, progress.microbatches)
-            progress.microbatches = core.train_step.chosen_microbatches
+            progress.findings = adapt_to_data(core, loader, progress.findings, display.working)
             tried = dry_run(core, plan, chunking, loader, display)
 
         loop = Loop(core, plan, run, signals, display, chunking, progress, tried)
@@ -98,8 +95,8 @@ def restore(core: TrainerCore, plan: Plan, run: Run, display: Display) -> tuple[
     is_reopened = progress.stop_reason is not None and run.revision > progress.revision
     if is_reopened:
         progress.stop_reason = None
-    if run.revision > progress.revision:  # The batch or the model may need more memory now.
-        progress.microbatches = None
+    if run.revision > progress.revision:  # The data, the batch size or the model may have changed.
+        progress.findings = {}
     progress.revision = run.revision
     for name in progress.memory.keys() - {task.name for task in plan.tasks}:
         if name.startswith(CALLBACK):
@@ -164,8 +161,8 @@ class Loop:
         run = self.run
         if self._dry_run:
             run.record.environment["updates_per_dispatch"] = self._dry_run.updates_per_dispatch
-        if self.progress.microbatches:
-            run.record.environment["microbatches"] = self.progress.microbatches
+        if self.core.train_step.chosen_microbatches:
+            run.record.environment["microbatches"] = self.core.train_step.chosen_microbatches
         run.start(self.progress)
         if self._dry_run and run.path and self.plan.settings.log.tensorboard:
             program = {} if is_resumed else {"program": self._dry_run.program_text()}
