@@ -241,3 +241,12 @@ def test_a_builder_follows_the_seed():
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises(onward.UsageError, match=message):
         mistake()
+
+
+def test_changing_an_array_afterwards_does_not_reach_the_trainer():
+    memory = np.ones(64, np.float32)
+    arrays = {f"at{start}": memory[start : start + 32] for start in range(16)}  # One of them is aligned.
+    trainer = onward.Trainer(arrays, lambda model, batch: 0.0)
+    assert trainer.evaluate(np.ones(1)) == {"loss": 0.0}
+    memory[:] = 2
+    assert all((array == 1).all() for array in trainer.model.values())

@@ -4,6 +4,7 @@ Its own regularisation loss is `PENALTY` times the sum of the squares of the blo
 """
 
 import dataclasses
+import importlib.util
 
 import equinox as eqx
 import jax
@@ -133,9 +134,38 @@ BUILDERS = {
 }
 NATIVE = {"nnx": NnxNet, "linen": LinenNet, "equinox": EquinoxNet, "keras": keras.Model, "pytree": TreeNet}
 
+if importlib.util.find_spec("torch"):  # `make test` doesn't install it.
+    import torch
+
+    class TorchBlock(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hidden = torch.nn.Linear(4, WIDTH)
+            self.norm = torch.nn.BatchNorm1d(WIDTH, momentum=1 - MOMENTUM)
+            self.dropout = torch.nn.Dropout(RATE)
+
+        def forward(self, x):
+            return self.dropout(self.norm(self.hidden(x)).relu())
+
+        def onward_penalty(self):
+            return PENALTY * (self.hidden.weight**2).sum()
+
+    class TorchNet(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block, self.head = TorchBlock(), torch.nn.Linear(WIDTH, 3)
+
+        def forward(self, x):
+            return self.head(self.block(x))
+
+    BUILDERS["pytorch"] = {"model": TorchNet}
+    NATIVE["pytorch"] = TorchNet
+
 
 def call_natively(model, state, x):
     """As each library's own users would, with nothing of Onward's."""
+    if isinstance(model, NATIVE.get("pytorch", ())):
+        return model(torch.tensor(x)).detach().numpy()
     if isinstance(model, EquinoxNet):
         return jax.vmap(model, (0, None), (0, None), axis_name="examples")(x, state)[0]
     if isinstance(model, LinenNet):

@@ -1,7 +1,7 @@
 """One module per model library. Each takes a model apart into named arrays, and puts it together again.
 
 Every such module has `adapt`, and all but `pytree`, which is the fallback, have `recognises`. Where a library
-needs them, it also has `forward`, `gives_probabilities` and `split_state`.
+needs them, it also has `forward`, `gives_probabilities`, `split_state` and `call_transformer`.
 """
 
 import importlib
@@ -15,9 +15,15 @@ from onward.adapters import pytree
 from onward.adapters.base import Adapted, Model
 from onward.errors import UsageError
 from onward.utils.signatures import accepted_by
-from onward.utils.trees import PyTree, named_leaves
+from onward.utils.trees import Arrays, PyTree, named_leaves
 
-_LIBRARIES = {"keras": "keras", "flax.linen": "linen", "flax.nnx": "nnx", "equinox": "equinox"}
+_LIBRARIES = {
+    "keras": "keras",
+    "flax.linen": "linen",
+    "flax.nnx": "nnx",
+    "equinox": "equinox",
+    "torch": "pytorch",
+}
 
 
 def library_of(model: Model) -> ModuleType:
@@ -64,20 +70,24 @@ def gives_probabilities(model: Model) -> bool:
 
 
 def forward(
-    model: Model, inputs: PyTree, mask: jax.Array | None, key: jax.Array, training: bool, state: PyTree
+    model: Model, inputs: PyTree, about: Arrays, key: jax.Array, training: bool, state: PyTree
 ) -> tuple[Any, PyTree]:
     """Calls a model on a batch of inputs in its library's usual way.
 
     Args:
         model: An assembled model.
         inputs: The model's first argument.
-        mask: Marks the inputs that aren't padding. The model gets it if it has a `mask` parameter.
+        about: Any of `mask`, which marks the inputs that aren't padding, and the `segments` and `positions`
+            of packed rows. The model gets those that it has parameters for.
         key: The random key, for a model that takes one.
         training: Whether this is a training step, for a model that takes such a flag.
         state: The buffers that are passed by hand, or None.
 
     Returns:
         The outputs and the new state.
+
+    Raises:
+        UsageError: The model can't be called, or would let the examples of a packed row see each other.
     """
     if not callable(model):
         raise UsageError(
@@ -85,9 +95,17 @@ def forward(
             "Set `forward` to a function of (model, batch) that returns the outputs.",
             "loss.forward",
         )
-    call: Model = getattr(model, "call", model)  # A Keras model names its parameters in `call`.
-    kwargs = {} if mask is None else accepted_by(call, {"mask": mask})
     library = library_of(model)
+    if hasattr(library, "is_transformer") and library.is_transformer(model):
+        return library.call_transformer(model, inputs, about), state
+    call: Model = getattr(model, "call", model)  # A Keras model names its parameters in `call`.
+    kwargs = accepted_by(call, about) if about else {}
+    if "segments" in about and "segments" not in kwargs:
+        raise UsageError(
+            "the rows are packed, but the model has no parameter called `segments`, so their examples would "
+            "see each other. Add that parameter and attend only within a segment, or remove `pack`.",
+            "model",
+        )
     if hasattr(library, "forward"):
         return library.forward(model, inputs, kwargs, key, training, state)  # type: ignore[no-any-return]
     return model(inputs, **kwargs), state  # Keras and NNX models got their key and mode when assembled.

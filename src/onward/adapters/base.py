@@ -76,6 +76,10 @@ class Adapter(ABC):
     def own_losses(self, model: Model) -> list[jax.Array]:
         """Returns an assembled model's regularisation losses, after a call."""
 
+    def native(self, arrays: Arrays, key: jax.Array) -> Model:
+        """Returns the model for its owner to keep, in evaluation mode."""
+        return self.assemble(arrays, key, Mode())
+
     def nest(self, params: Arrays) -> PyTree:
         """Returns `params` in the tree that the user's Optax masks and labels expect, with the same paths."""
         tree: dict[str, PyTree] = {}

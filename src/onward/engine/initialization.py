@@ -15,7 +15,7 @@ from onward.adapters.linen import Unbound
 from onward.engine.sharding import Placement
 from onward.engine.state import Purpose, derive_key
 from onward.errors import UsageError
-from onward.utils.seeding import borrowed_globals
+from onward.utils.seeding import borrowed_globals, globals_position
 from onward.utils.signatures import requested
 from onward.utils.trees import PyTree, is_key
 
@@ -39,9 +39,12 @@ def build(given: Any, seed: int, role: str) -> Any:
     key = derive_key(np.uint32(seed), Purpose.BUILD, _ROLES.index(role))
     offered = {"key": key, "rngs": nnx.Rngs(jax.random.fold_in(key, 2**31))}
     arguments = {name: offered[name] for name in requested(given, role, (), offered)}
+    position = globals_position()
     built = given(**arguments)
-    if library_of(built).__name__.endswith(".keras"):
-        # Keras takes no key, and draws from Python's generator, which other builders are left in charge of.
+    library = library_of(built).__name__.rpartition(".")[2]
+    # These take no key, and draw from global generators, which other builders are left in charge of.
+    if library == "keras" or (library == "pytorch" and globals_position() != position):
+        del built  # It may be large.
         with borrowed_globals(seed, role, 0):
             return given(**arguments)
     return built(key) if isinstance(built, Unbound) else built

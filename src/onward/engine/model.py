@@ -168,7 +168,7 @@ def _find_thawing(
     """The frozen arrays of each pattern of `unfreeze`. An array belongs to the first that matches it."""
     thawing: dict[str, frozenset[str]] = {}
     for pattern in settings.unfreeze:
-        if matching(pattern, anatomy.frozen, anatomy.aliases):
+        if matching(pattern, anatomy.frozen.difference(params), anatomy.aliases):
             raise UsageError(
                 f"{pattern!r} matches a layer that the model itself freezes, as with trainable=False in "
                 "Keras, and such a layer can't be unfrozen. Leave it trainable, and list it in `freeze`.",

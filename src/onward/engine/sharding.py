@@ -99,7 +99,8 @@ class Placement:
 
         def owned(leaf: Any, sharding: jax.sharding.Sharding) -> Any:
             if not isinstance(leaf, jax.Array) or getattr(leaf, "weak_type", False):
-                leaf = np.asarray(leaf)
+                # The CPU uses an aligned NumPy array where it lies, even when told not to.
+                leaf = np.array(leaf, copy=True if self.platform == "cpu" else None)
             # While it changes the sharding, JAX shares a buffer even when told not to.
             placed = leaf if self._is_plain else self._put(leaf, sharding)
             return jax.device_put(placed, sharding, may_alias=False)

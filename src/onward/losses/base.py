@@ -82,6 +82,7 @@ class ReadyLoss(Settings):
             `(loss, metrics)`, or `(loss, metrics, state)` if there is a `state`.
         """
         outputs, state = self._run(model, batch, key, training, state)
+        outputs = getattr(outputs, "logits", outputs)
         if not isinstance(outputs, jax.Array):
             raise UsageError(
                 f"the model returned a {type(outputs).__name__}, but the loss needs a single array. "
@@ -112,13 +113,18 @@ class ReadyLoss(Settings):
         self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree = None
     ) -> PyTree:
         """Returns the model's outputs for one batch. `Trainer.predict` calls this method by default."""
-        return self._run(model, batch, key, training, state)[0]
+        outputs, _ = self._run(model, batch, key, training, state)
+        return getattr(outputs, "logits", outputs)
 
     def _run(self, model: Model, batch: PyTree, key: jax.Array, training: bool, state: PyTree) -> Any:
         """Calls the model, or the user's `forward`. Returns the outputs and the new state."""
         if self.forward is None:
-            mask = self._fields(batch).get(f"{self.inputs}_mask")
-            return adapters.forward(model, self._field(batch, "inputs"), mask, key, training, state)
+            fields = self._fields(batch)
+            about: dict[str, Any] = {"mask": fields.get(f"{self.inputs}_mask")}
+            if "segments" in fields and "positions" in fields:
+                about |= {"segments": fields["segments"], "positions": fields["positions"]}
+            about = {name: array for name, array in about.items() if array is not None}
+            return adapters.forward(model, self._field(batch, "inputs"), about, key, training, state)
         offered = {"key": key, "training": training}
         if state is not None:
             offered["state"] = state

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from onward.adapters.base import Mode
 from onward.data.eval_loader import EvalLoader
 from onward.data.load import open_source
 from onward.data.outputs import id_column, with_columns
@@ -238,7 +237,7 @@ class Inference:
         core = self._core
         key = derive_key(np.uint32(core.state.seed), Purpose.EVALUATE)
         arrays = core.placement.own(state_to_evaluate(core, ema).model_arrays())
-        return core.train_step.objective.model.adapter.assemble(arrays, key, Mode())
+        return core.train_step.objective.model.adapter.native(arrays, key)
 
 
 def make_eval_loader(
