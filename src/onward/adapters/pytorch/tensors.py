@@ -16,8 +16,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A real tensor's values. They share its memory where they can."""
     tensor = tensor.detach().cpu().resolve_conj()
     if tensor.dtype == torch.bfloat16:  # NumPy itself has no such type.
-        bits: np.ndarray = tensor.view(torch.uint16).numpy()
-        return bits.view(np.dtype(jnp.bfloat16))
+        return np.asarray(tensor.view(torch.uint16).numpy().view(jnp.bfloat16))
     return np.asarray(tensor.numpy())
 
 
