@@ -47,6 +47,8 @@ GEOMETRIC = {
     "zoom": lambda: layers.RandomZoom((-0.5, 0)),
     "shift": lambda: layers.RandomTranslation(0.2, 0.2),
     "shear": lambda: layers.RandomShear(0.3, 0.3),
+    "uncompiled": lambda: layers.RandomElasticTransform(),
+    "mosaic": lambda: layers.Mosaic(),
     "cutmix": lambda: layers.CutMix(),
     "enlarging crop": lambda: layers.RandomCrop(40, 48),
 }
@@ -81,7 +83,7 @@ def test_each_example_is_cropped_in_a_place_of_its_own():
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("kind", ["MixUp", "CutMix"])
+@pytest.mark.parametrize("kind", ["MixUp", "CutMix", "Mosaic"])
 def test_labels_and_weights_are_blended_like_the_pixels(kind):
     data = shades(100) | {"sample_weight": shades()["y"].astype(np.float32)}
     batch, _ = first_batch(data, [getattr(layers, kind)(1.0)])
@@ -150,6 +152,7 @@ def test_preprocess_may_run_after_the_layers():
             "transform.0: Rescaling would change only the training",
         ),
         (tiles, lambda: [layers.MixUp()], None, "can't blend the masks in y, y_mask"),
+        (tiles, lambda: [layers.RandAugment()], None, "too slow on JAX"),
         (tiles, lambda: ["preprocess"], None, "there is no such function"),
         (tiles, lambda: ["preprocess", "preprocess"], normalize, "listed twice"),
         (tiles, lambda: ["flip"], None, "transform.0: expected a function"),

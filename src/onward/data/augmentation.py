@@ -5,7 +5,6 @@ batch is the same wherever and whenever it is made.
 """
 
 import contextlib
-import functools
 import sys
 import warnings
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from onward.utils.trees import Arrays, PyTree
 _IMAGES = "x"
 _MIXING_LAYERS = ("MixUp", "CutMix", "Mosaic")  # These blend the labels of several examples.
 _SCALING_LAYERS = ("Rescaling", "Normalization")
+_HUGE_LAYERS = ("AugMix", "Equalization", "RandAugment")  # These unroll long loops.
 
 
 def is_layer(thing: object) -> bool:
@@ -41,6 +41,27 @@ def layers_in(layer: Any) -> list[Any]:
 
 def _is_one_of(layer: object, *class_names: str) -> bool:
     return any(kind.__name__ in class_names for kind in type(layer).__mro__)
+
+
+def _check_layer(layer: Any, key: str) -> None:
+    import keras
+
+    if isinstance(layer, type):
+        raise UsageError(f"{layer.__name__} is a class. Pass an instance, {layer.__name__}().", key)
+    name = type(layer).__name__
+    backend = keras.backend.backend()
+    if backend != "jax":
+        problem = f"Keras uses its {backend} backend, but {name} must run on JAX."
+        raise UsageError(f"{problem} Set KERAS_BACKEND=jax before you import Keras.", key)
+    if _is_one_of(layer, *_SCALING_LAYERS):
+        problem = f"{name} would change only the training data, and not the evaluation data."
+        raise UsageError(f"{problem} Move it into the model, or scale the images in `preprocess`.", key)
+    if _is_one_of(layer, *_HUGE_LAYERS):
+        problem = f"Keras's {name} is too slow on JAX: it takes over a minute to compile."
+        raise UsageError(f"{problem} List layers such as RandomColorJitter and RandomRotation instead.", key)
+    if getattr(layer, "data_format", "channels_last") != "channels_last":
+        problem = f"{name} must get images of shape (height, width, channels)."
+        raise UsageError(f"{problem} Remove its `data_format`, and transpose them in the model.", key)
 
 
 def count_classes(source: Source, encoding: Encoding | None) -> int | None:
@@ -77,29 +98,15 @@ class Augmentation:
     def __init__(self, layer: Any, key: str, classes: int | None = None) -> None:
         import keras
 
-        if isinstance(layer, type):
-            raise UsageError(f"{layer.__name__} is a class. Pass an instance, {layer.__name__}().", key)
+        _check_layer(layer, key)
         self.__name__ = type(layer).__name__
-        if keras.backend.backend() != "jax":
-            problem = (
-                f"Keras uses its {keras.backend.backend()} backend, but {self.__name__} must run on JAX."
-            )
-            raise UsageError(f"{problem} Set KERAS_BACKEND=jax before you import Keras.", key)
-        if _is_one_of(layer, *_SCALING_LAYERS):
-            raise UsageError(
-                f"{self.__name__} would change only the training data, and not the evaluation data. Move it "
-                "into the model, or scale the images in `preprocess`.",
-                key,
-            )
-        if getattr(layer, "data_format", "channels_last") != "channels_last":
-            problem = f"{self.__name__} must get images of shape (height, width, channels)."
-            raise UsageError(f"{problem} Remove its `data_format`, and transpose them in the model.", key)
         # A layer makes up a name, and some a seed, which would differ at the next start.
         config = {name: value for name, value in layer.get_config().items() if name not in ("name", "seed")}
         self.arguments = keras.saving.serialize_keras_object(config)
         self._layer = layer
         self._key = key
         self._classes = classes
+        self._apply: Callable[..., Arrays] = jax.jit(self._augment)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Keras's own pickle goes through a model file, and can't find a class that isn't registered.
@@ -118,8 +125,14 @@ class Augmentation:
         masks = self._masks_in(fields)
         labels = self._labels_in(fields, masks)
         seed = rng.integers(2**32, size=2, dtype=np.uint32)
+        arguments: Any = (seed, images, masks, labels)
         with _on_the_cpu():
-            changed = jax.device_get(self._compiled(seed, images, masks, labels))
+            try:
+                changed = self._apply(*arguments)
+            except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # The layer can't be compiled.
+                self._apply = self._augment
+                changed = self._apply(*arguments)
+        changed = jax.device_get(changed)
         return jax.tree.map_with_path(lambda path, rows: changed.get(field_name(path), rows), batch)
 
     def _error(self, problem: str) -> UsageError:
@@ -197,10 +210,6 @@ class Augmentation:
         if len(strays):
             raise self._error(f"can't blend the label {strays[0]} of {self._classes} classes. {repair}")
         return np.asarray(numbers[:, None] == np.arange(self._classes))
-
-    @functools.cached_property
-    def _compiled(self) -> Callable[..., Arrays]:
-        return jax.jit(self._augment)
 
     def _augment(self, seed: jax.Array, images: jax.Array, masks: Arrays, labels: Arrays) -> Arrays:
         """Returns the changed fields. Images and masks keep their types, which evaluation data has too."""
