@@ -194,7 +194,9 @@ def test_a_damaged_record_is_named(damage, message, shards):
 
 
 def test_an_option_of_another_reader_is_refused(shards):
-    with pytest.raises(onward.UsageError, match=r"target: .*are channels, lists, pixel_range, rename, size"):
+    with pytest.raises(
+        onward.UsageError, match=r"target: .*are channels, lists, pixel_range, rename, resize, size"
+    ):
         read(shards, target="label")
 
 

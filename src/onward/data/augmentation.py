@@ -214,12 +214,11 @@ class Augmentation:
     def _augment(self, seed: jax.Array, images: jax.Array, masks: Arrays, labels: Arrays) -> Arrays:
         """Returns the changed fields. Images and masks keep their types, which evaluation data has too."""
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-        pixels = {_IMAGES: images} | masks
         if not self._is_for_images:
             with self._drawing_from(key):
-                return {
-                    _IMAGES: _as_type(self._layer(images.astype(jnp.float32), training=True), images.dtype)
-                }
+                outputs = self._layer(images.astype(jnp.float32), training=True)
+            return {_IMAGES: _as_type(outputs, images.dtype)}
+        pixels = {_IMAGES: images} | masks
         planes = {
             name: rows.reshape(*rows.shape[:3], -1).astype(jnp.float32) for name, rows in pixels.items()
         }
