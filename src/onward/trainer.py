@@ -15,10 +15,11 @@ from onward.checkpoint.checkpointer import Checkpoint
 from onward.data.collate import split_ids
 from onward.data.load import open_source
 from onward.data.loader import TrainingData
-from onward.data.pipeline import Batch, Stage
+from onward.data.pipeline import Batch
 from onward.data.schema import Schema
 from onward.data.settings import Loading
 from onward.data.sources import Source
+from onward.data.stages import Stage
 from onward.data.streams import Stream
 from onward.engine.initialization import split_state
 from onward.engine.model import split_model
@@ -215,7 +216,7 @@ class Trainer(Inference):
         duration: str | int,
         eval: Mapping[str, Any] | None = None,
         out: str | os.PathLike[str] | None = None,
-        transform: Callable[..., Any] | None = None,
+        transform: Callable[..., Any] | Sequence[Any] | None = None,
         buckets: int | Sequence[int] | None = None,
         ragged: Patterns = (),
         workers: int | Mapping[str, Any] = 0,
@@ -254,8 +255,8 @@ class Trainer(Inference):
                 and at the end. Wrap a dataset in `EvalSet` to give it different settings.
             out: The run folder, where checkpoints and logs are written. Without it, nothing is written to
                 disk.
-            transform: A data augmentation function for the training data, either `transform(example, rng)` or
-                `transform(batch, rng)`.
+            transform: Data augmentation for the training data: a function `transform(example, rng)` or
+                `transform(batch, rng)`, or a list of such functions and Keras augmentation layers.
             buckets: For variable-length fields, the number of padded lengths to use, or a list of those
                 lengths.
             ragged: Fields to treat as variable-length. They are padded and masked even if all their lengths

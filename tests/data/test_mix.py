@@ -9,9 +9,9 @@ import onward
 from onward.config.datasets import Datasets
 from onward.config.jobs import job_from_file
 from onward.data.loader import Loader, TrainingData
-from onward.data.pipeline import Stage
 from onward.data.sampler import Ingredient, ShuffledOrder
 from onward.data.settings import Loading
+from onward.data.stages import Stage
 from tests.support import Examples, blobs, fingerprint_of, net_trainer, same_bits, write_project
 
 

@@ -12,9 +12,9 @@ from onward.config.objects import bind, build_function, call, offer, resolve_arg
 from onward.config.projects import make_project, saved_spec
 from onward.config.schema import OptimizerBlock
 from onward.data.loader import Loader, TrainingData
-from onward.data.pipeline import Stage
 from onward.data.schema import Spec, spec_from_json
 from onward.data.settings import Loading
+from onward.data.stages import Stage
 from onward.engine.loss import UserFunction
 from onward.engine.phases import read_phases
 from onward.engine.settings import TrainerSettings

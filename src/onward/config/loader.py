@@ -120,13 +120,20 @@ class Draft:
         if is_file and isinstance(value, str):
             value = data_path(value, folder)
         else:
-            value = anchor(value, folder, path)
+            value = anchor(value, folder, self._as_written(path))
         if base is None:  # A file that is here is meant, wherever the other data is.
             value = map_texts(lambda _, text: str(text) if os.path.exists(text) else text, value)
         with self.blaming():
             new_keys = [".".join(path[:n]) for n in range(1, len(path)) if not _get(self.values, path[:n])]
             self.origins |= dict.fromkeys([*new_keys, *_keys_in(value, key)], origin)
             self.values = _assign(self.values, path, value)
+
+    def _as_written(self, path: tuple[str, ...]) -> tuple[str, ...]:
+        """A data function's argument that is called `mix` holds no datasets."""
+        for place, name in enumerate(path):
+            if name == "mix" and "use" in _get(self.values, path[:place]):
+                return (*path[:place], "arguments", *path[place:])
+        return path
 
 
 def _keys_in(value: object, key: str) -> Iterator[str]:
@@ -207,7 +214,7 @@ def _merge(old: object, new: object, path: tuple[str, ...] = ()) -> Any:
     old = _spelt_out(old, path)
     if not isinstance(old, dict) or not isinstance(new, dict):
         return new
-    replaces = isinstance(new, RateTable) or (isinstance(new, ShortForm) and "use" in old)
+    replaces = isinstance(new, RateTable) or (isinstance(new, ShortForm) and ("use" in old or "mix" in old))
     changes_code = "use" in new and new["use"] != old.get("use")
     if replaces or changes_code:
         return dict(new)

@@ -7,6 +7,7 @@ from typing import Any
 from onward.config.values import map_texts
 from onward.data.readers import remote
 from onward.data.settings import PREPROCESS
+from onward.utils.hub import HUB
 
 FILE_KEYS = ("path", "labels", "masks")
 
@@ -21,6 +22,7 @@ _CODE_KEYS = {
 _NAME_KEYS = [
     *[(key,) for key in ("freeze", "train_only", "recompute", "l2", "precision", "targeted_dropout")],
     ("unfreeze",),
+    ("lora",),
     ("sharding",),
     ("compiler_options",),
     ("data", "ragged"),
@@ -59,7 +61,7 @@ class RateTable(dict[Any, Any]):
 
 
 class ShortForm(dict[str, Any]):
-    """A file or an optimizer given by its bare name. It takes the place of code, and is no argument to it."""
+    """A file, a model or an optimizer given by its bare name. It replaces code, and is no argument to it."""
 
 
 def split_reference(reference: str) -> tuple[Path | str, str]:
@@ -112,6 +114,8 @@ def anchor(value: object, base: Path, path: tuple[str, ...] = ()) -> Any:
         if "mix" in value:
             anchored["mix"] = anchor(value["mix"], base, (*path, "mix"))
         return value | anchored
+    if path == ("model",) and "use" not in value and _is_pretrained(value.get("source"), base):
+        return value | {"source": absolute(value["source"], base)}
     if _is_data_set(path) and "use" in value:  # An argument that is called `mix` holds no datasets.
         return {name: anchor(item, base, (*path, "arguments", str(name))) for name, item in value.items()}
     return {name: anchor(item, base, (*path, str(name))) for name, item in value.items()}
@@ -128,6 +132,8 @@ def _anchor_text(text: str, base: Path, path: tuple[str, ...]) -> object:
     if path[-1:] == ("use",):
         home, name = split_reference(text)
         return f"{absolute(str(home), base)}:{name}" if isinstance(home, Path) else text
+    if path == ("model",) and _is_pretrained(text, base):
+        return ShortForm(source=absolute(text, base))
     is_code = path in _CODE_KEYS or (len(path) == 2 and path[0] == "callbacks")
     is_code = is_code or (_is_listed_transform(path) and text != PREPROCESS)
     may_be_code = _is_data_set(path) or path == ("optimizer",)
@@ -143,6 +149,10 @@ def _anchor_text(text: str, base: Path, path: tuple[str, ...]) -> object:
     if path[-1:] != ("metric",) and _looks_like_a_path(text) and os.path.exists(base / text):
         return data_path(text, base)
     return text
+
+
+def _is_pretrained(text: object, base: Path) -> bool:
+    return isinstance(text, str) and (text.startswith(HUB) or os.path.isdir(absolute(text, base)))
 
 
 def _is_data_set(path: tuple[str, ...]) -> bool:

@@ -11,9 +11,10 @@ import numpy as np
 from onward.data.batches import BatchStream, with_batch_size
 from onward.data.distributed import Devices, Share
 from onward.data.lengths import find_known, measure, measure_all, quietly
-from onward.data.pipeline import Batch, Pipeline, Request, Stage
+from onward.data.pipeline import Batch, Pipeline, Request
 from onward.data.schema import Schema, Spec, spec_of
 from onward.data.sources import Source
+from onward.data.stages import Stage
 from onward.data.streams import Stream
 from onward.data.workers import Prefetcher
 from onward.errors import UsageError, listing

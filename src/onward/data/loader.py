@@ -20,9 +20,8 @@ from onward.data.settings import Loading
 from onward.data.sources import Source
 from onward.data.stages import Stage, for_training
 from onward.data.streams import Cursor, Position, Stream, Working
-from onward.data.workers import Prefetcher
+from onward.data.workers import Prefetcher, differing_field
 from onward.errors import UsageError
-from onward.utils.trees import named_leaves
 
 _STREAM_SAMPLE = 1024  # A ragged stream's widths are chosen from so many examples.
 
@@ -94,6 +93,7 @@ class Loader:
     Attributes:
         schema: How the data is read. Evaluation and prediction read theirs the same way.
         spec: The shape and type of each field.
+        workers: The data workers, while there are any.
     """
 
     def __init__(
@@ -120,7 +120,7 @@ class Loader:
         elif isinstance(source, Stream):
             self._cursor = source.cursor(batch_size, data.seed)
         self._share: Share | None = None
-        self._prefetcher: Prefetcher | None = None
+        self.workers: Prefetcher | None = None
         self._ahead: tuple[int, Batch] | None = None
         if self._cursor:
             self._cursor.seek(step, position, working)
@@ -144,8 +144,8 @@ class Loader:
             batch = ahead[1]
         elif most > 1 and self._can_gather:
             batch = self._gather(step, most)
-        elif self._prefetcher:
-            batch = self._prefetcher.get(step)
+        elif self.workers:
+            batch = self.workers.get(step)
         else:
             batch = self.pipeline(self._request(step))
         return self._share.joined(batch) if self._share else batch
@@ -165,13 +165,13 @@ class Loader:
     @property
     def queue_fill(self) -> float:
         """The share of the workers' queue that was ready for the latest batch."""
-        return self._prefetcher.fill if self._prefetcher else 0.0
+        return self.workers.fill if self.workers else 0.0
 
     def close(self) -> None:
         """Ends the workers. From here on, the calling thread reads."""
-        if self._prefetcher:
-            self._prefetcher.close()
-        self._prefetcher = None
+        if self.workers:
+            self.workers.close()
+        self.workers = None
         if isinstance(self._cursor, BatchCursor):
             self._cursor.close()
 
@@ -262,10 +262,10 @@ class Loader:
             return batch._replace(fields=devices.batch(batch.fields, at_once=True))
 
         self._first = place(self._first)
-        self._prefetcher = Prefetcher(self.pipeline, workers, self._request, place, delivery.end)
+        self.workers = Prefetcher(self.pipeline, workers, self._request, place, delivery.end)
         try:
             if workers.kind == "process":
-                _check_agreement(self._first, self._prefetcher.get(self._first_step))
+                _check_agreement(self._first, self.workers.get(self._first_step))
         except BaseException:
             self.close()
             raise
@@ -285,7 +285,7 @@ class Loader:
 
     @property
     def _can_gather(self) -> bool:
-        return self.pipeline.only_gathers and not (self._prefetcher or self._share)
+        return self.pipeline.only_gathers and not (self.workers or self._share)
 
     def _gather(self, step: int, steps: int) -> Batch:
         indices = np.concatenate([self._order.indices(each) for each in range(step, step + steps)])
@@ -293,17 +293,10 @@ class Loader:
 
 
 def _check_agreement(ours: Batch, theirs: Batch) -> None:
-    """A worker imports the user's modules anew, and so misses whatever was put into them since."""
-
-    def contents(batch: Batch) -> dict[str, bytes]:
-        return {name: np.asarray(rows).tobytes() for name, rows in named_leaves(batch.fields).items()}
-
-    own = contents(ours)
-    other = contents(theirs)
-    differing = [name for name in own | other if own.get(name) != other.get(name)]
-    if differing:
+    field = differing_field(ours, theirs)
+    if field:
         raise UsageError(
-            f"a data loader worker and the main process produced different values for {differing[0]!r} in "
+            f"a data loader worker and the main process produced different values for {field!r} in "
             "the first batch. The dataset may depend on a module-level variable that was set at run time, or "
             "on its own random generator. Store such values in the dataset object, and draw random numbers "
             "from the `rng` argument of `transform`.",

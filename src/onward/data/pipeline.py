@@ -15,8 +15,7 @@ from onward.data.buckets import Padding
 from onward.data.collate import collate, for_device, has_ragged, ids_in, pad
 from onward.data.sampler import Indices
 from onward.data.sources import Source, is_list, plain
-from onward.data.stages import TRANSFORM
-from onward.data.stages import Stage as Stage
+from onward.data.stages import TRANSFORM, Stage
 from onward.errors import UsageError
 from onward.utils.integers import Ranges, integer_ranges
 from onward.utils.seeding import borrowed_globals

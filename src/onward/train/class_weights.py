@@ -74,8 +74,8 @@ def _count(
     batches = EvalLoader(
         data.source, _EXAMPLES_AT_ONCE, loader.schema, core.stages, data.seed, core.placement
     )
-    if loader._prefetcher:
-        batches.use_workers(loader._prefetcher)
+    if loader.workers:
+        batches.use_workers(loader.workers)
     total = np.zeros(0)
     for number, batch in enumerate(batches):
         start = number * _EXAMPLES_AT_ONCE

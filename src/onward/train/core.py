@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from onward.adapters.base import HAND_STATE
 from onward.checkpoint.checkpointer import Checkpointer
 from onward.cpu.chunks import Chunk
-from onward.data.pipeline import Stage
 from onward.data.schema import Schema
+from onward.data.stages import Stage
 from onward.engine.compiled import CompiledStep, check_compiler_options
 from onward.engine.evaluation import Evaluator
 from onward.engine.initialization import build, initialize, split_state

@@ -45,7 +45,7 @@ def fit(core: TrainerCore, plan: Plan, run: Run, signals: Signals, display: Disp
             cleanup.callback(loader.close)
             core.schema = loader.schema
         if loader or not progress.tasks_done:
-            workers = loader._prefetcher if loader else None
+            workers = loader.workers if loader else None
             sources = [source for task in plan.tasks for source in task.prepare(core, workers)]
         if loader:
             say_notes(display, [loader.pipeline.source, *sources])

@@ -35,8 +35,8 @@ class Repository(NamedTuple):
         folder = Path(source).expanduser()
         if "://" in source or not folder.is_dir():
             raise UsageError(
-                f"{source} is neither a folder nor an address on the Hugging Face Hub. Write hf://owner/name, "
-                "hf://owner/name@revision, or the path of a folder that save_pretrained wrote.",
+                f"{source} is neither a folder nor an address on the Hugging Face Hub. Write "
+                "hf://owner/name, hf://owner/name@revision, or a folder that save_pretrained wrote.",
                 key,
             )
         return cls(str(folder.absolute()), None)
