@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.support import wait_for
+from tests.support import start, wait_for
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip")
 _APART = ("unshare", "--net", "--pid", "--mount-proc", "--kill-child")
@@ -63,6 +63,9 @@ class Cluster:
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    def start(self, *command):
+        return start(*self._enter, *command, env=self._environment)
 
     def job(self, number, field):
         return self.run(

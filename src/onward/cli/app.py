@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from onward.cli import checkpoints, configs, failures, init, runs, train
+from onward.cli import checkpoints, configs, failures, init, runs, sweep, train
 from onward.utils.processes import exit_on_signals
 from onward.version import __version__
 
@@ -29,7 +29,7 @@ app.command("inspect")(configs.inspect)
 app.command("profile")(configs.profile)
 app.command("export")(checkpoints.export)
 app.command("report")(runs.report)
-app.command("sweep")(train.sweep)
+app.command("sweep")(sweep.sweep)
 
 
 def _print_version(asked: bool) -> None:

@@ -68,6 +68,20 @@ DataDir = Annotated[
         help="The folder or URL that relative data paths are resolved against. Short for data.dir=DIR.",
     ),
 ]
+Env = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Train in this environment from the project's envs.yaml, for example on a Slurm cluster or in a "
+        "cloud.",
+    ),
+]
+Here = Annotated[
+    bool,
+    typer.Option(
+        "--here", help="Train on this machine, even if the environment chosen with --env has a launcher."
+    ),
+]
 Devices = Annotated[
     str | None,
     typer.Option(
@@ -115,6 +129,12 @@ def with_data_dir(arguments: list[str] | None, data_dir: str | None) -> list[str
     if data_dir is not None:
         arguments.append(f"data.dir={json.dumps(data_dir, ensure_ascii=False)}")
     return arguments
+
+
+def with_mirror(overrides: Sequence[str], url: str | None) -> list[str]:
+    """Returns `overrides`, with `url` in place of any mirror that they name."""
+    others = [override for override in overrides if not override.startswith("checkpoint.mirror=")]
+    return [*others, f"checkpoint.mirror={json.dumps(url)}"]
 
 
 def switches(**states: bool) -> list[str]:

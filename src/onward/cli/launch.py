@@ -12,6 +12,7 @@ from onward.cli.failures import describe_failure, report
 from onward.cluster.join import check_platform, find_group, join
 from onward.cluster.launcher import JobRequest, Launcher
 from onward.cluster.layout import ProcessLayout
+from onward.cluster.pool import SWEEP_VARIABLE
 from onward.cluster.skypilot import SkyPilot
 from onward.cluster.slurm import Slurm
 from onward.cluster.supervisor import DIVERGED, LAUNCH_VARIABLE, LOST_A_PEER, SUPERVISOR_VARIABLE, Supervisor
@@ -21,6 +22,7 @@ from onward.config.runtime import prepare
 from onward.errors import Interrupted, NonFiniteError, UsageError, suggest
 from onward.runs.folder import RunFolder
 from onward.runs.project import Destination
+from onward.tools.search.pruning import MedianRule
 from onward.utils.processes import end_with
 
 if TYPE_CHECKING:
@@ -51,23 +53,11 @@ def submit(
         arguments: The rest of the `onward train` command, without the config and `--out`.
         dry_run: Whether to print the jobs instead.
     """
-    block = environment.settings.launcher or {}
-    name = str(block.get("name", ""))
+    launcher = launcher_of(environment)
     rendered = []
     with environment.blaming():
-        if name not in _LAUNCHERS:
-            raise UsageError(f"expected the scheduler's name. {suggest(name, _LAUNCHERS)}", "launcher.name")
-        launcher = _LAUNCHERS[name].parse(block, "launcher")
-        for config, (job, destination) in zip(configs, trainings, strict=True):
-            request = JobRequest(
-                config=as_argument(config),
-                arguments=arguments,
-                folder=destination.path,
-                root=environment.root,
-                platform=environment.settings.platform,
-                checkpoint=job.config.checkpoint,
-                launch_id=uuid.uuid4().hex,
-            )
+        for config, training in zip(configs, trainings, strict=True):
+            request = make_request(environment, config, training, arguments)
             rendered.append((request, launcher.render(request)))
     for request, text in rendered:
         if dry_run:
@@ -76,11 +66,39 @@ def submit(
             launcher.submit(request, text)
 
 
+def launcher_of(environment: Chosen) -> Launcher:
+    """Returns the scheduler that the environment's `launcher` block describes."""
+    block = environment.settings.launcher or {}
+    name = str(block.get("name", ""))
+    with environment.blaming():
+        if name not in _LAUNCHERS:
+            raise UsageError(f"expected the scheduler's name. {suggest(name, _LAUNCHERS)}", "launcher.name")
+        return _LAUNCHERS[name].parse(block, "launcher")
+
+
+def make_request(
+    environment: Chosen, config: Path, training: Training, arguments: list[str], is_trial: bool = False
+) -> JobRequest:
+    """Describes one training to a scheduler. The arguments are those of `submit`, for one config."""
+    job, destination = training
+    return JobRequest(
+        config=as_argument(config),
+        arguments=arguments,
+        folder=destination.path,
+        root=environment.root,
+        platform=environment.settings.platform,
+        checkpoint=job.config.checkpoint,
+        launch_id=uuid.uuid4().hex,
+        is_trial=is_trial,
+    )
+
+
 def run(
     trainings: Sequence[Training],
     layout: ProcessLayout,
     command: list[str],
     environment: Chosen | None,
+    pruning: MedianRule | None = None,
     **options: Unpack[_TrainOptions],
 ) -> int:
     """Trains each job in turn on this machine, and returns the exit code.
@@ -90,6 +108,7 @@ def run(
         layout: The devices and processes that were asked for.
         command: This command without its layout's flags, for a supervisor to start its processes with.
         environment: The block of `envs.yaml` that was chosen, if any.
+        pruning: The rule by which a search stops its poor trials, if these are some.
         **options: Passed to each training.
     """
     supervisor_pid = os.environ.pop(SUPERVISOR_VARIABLE, None)
@@ -104,8 +123,10 @@ def run(
     if any(job.config.gpu_memory != config.gpu_memory for job, _ in trainings):
         problem = "The configs set different values of gpu_memory, which applies to the whole process."
         raise UsageError(f"{problem} Train them with separate commands.")
-    if supervisor_pid:
-        end_with(int(supervisor_pid))
+    sweep_pid = os.environ.pop(SWEEP_VARIABLE, None)
+    parent_pid = supervisor_pid or sweep_pid
+    if parent_pid:
+        end_with(int(parent_pid))
     if spec is None:  # In a group, the others would find the leader's lock.
         for _, destination in trainings:
             RunFolder(destination.path).check_available()
@@ -121,7 +142,7 @@ def run(
         if environment and platform:
             with environment.blaming():
                 check_platform(platform)
-        code = _train_each(trainings, layout, launch, group, is_supervised, options)
+        code = _train_each(trainings, layout, launch, group, is_supervised, pruning, options)
         return 1 if code == DIVERGED and not is_supervised else code
 
     from onward.cluster.membership import open_group
@@ -139,9 +160,11 @@ def _train_each(
     launch: str,
     group: "ProcessGroup",
     is_supervised: bool,
+    pruning: MedianRule | None,
     how: _TrainOptions,
 ) -> int:
     from onward.config.experiment import build
+    from onward.tools.search.prunable import PrunableExperiment
 
     is_local_group = is_supervised and layout.coordinator is not None
     flags = tuple(ProcessLayout(layout.devices, layout.processes if is_local_group else None).flags())
@@ -156,6 +179,8 @@ def _train_each(
         where = f"In {destination.path}: " if len(jobs) > 1 else ""
         try:
             with build(job) as experiment:
+                if pruning:
+                    experiment = PrunableExperiment(job, pruning)
                 experiment.train(dataclasses.replace(destination, launch=launch, flags=flags), group, **how)
         except NonFiniteError as error:  # One run's divergence is no reason to drop the others.
             codes.append(DIVERGED)

@@ -1,6 +1,5 @@
-"""The commands that train: `train`, `resume` and `sweep`."""
+"""The commands that train: `train` and `resume`."""
 
-import json
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -11,11 +10,10 @@ from onward.cli import common
 from onward.cli.common import AcceptChanges, DataDir, Devices, Quiet, Verbose, switches, verbosity
 from onward.cluster.layout import ProcessLayout
 from onward.config.runtime import read_devices
-from onward.errors import Interrupted, UsageError
+from onward.errors import UsageError
 from onward.runs.folder import RunFolder
-from onward.runs.locate import is_mirror, is_run
+from onward.runs.locate import is_mirror
 from onward.runs.project import Destination, Fork
-from onward.utils.processes import stdout_to_stderr
 
 
 def train(
@@ -48,14 +46,7 @@ def train(
     ] = False,
     accept_changes: AcceptChanges = False,
     data_dir: DataDir = None,
-    env: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="Train in this environment from the project's envs.yaml, for example on a Slurm cluster or "
-            "in a cloud.",
-        ),
-    ] = None,
+    env: common.Env = None,
     dry_run: Annotated[
         bool,
         typer.Option(
@@ -63,12 +54,7 @@ def train(
             help="Print the job that would be submitted, or the command that would be run, and exit.",
         ),
     ] = False,
-    here: Annotated[
-        bool,
-        typer.Option(
-            "--here", help="Train on this machine, even if the environment chosen with --env has a launcher."
-        ),
-    ] = False,
+    here: common.Here = False,
     devices: Devices = None,
     processes: common.Processes = None,
     restarts: common.Restarts = None,
@@ -76,6 +62,7 @@ def train(
     process_id: common.ProcessId = None,
     quiet: Quiet = False,
     verbose: Verbose = False,
+    pruning: Annotated[str | None, typer.Option(hidden=True)] = None,  # A search's rule for this trial.
 ) -> None:
     """Train a model from a config file, or resume its run.
 
@@ -95,6 +82,7 @@ def train(
     from onward.config.environments import Environment, choose_environment
     from onward.config.jobs import job_from_file
     from onward.config.loader import split_arguments
+    from onward.tools.search.pruning import MedianRule
 
     level = verbosity(quiet, verbose)
     configs, overrides = split_arguments(arguments)
@@ -118,6 +106,10 @@ def train(
     _check_mirrors_differ(configs, [job.config.checkpoint.mirror for job, _ in trainings])
 
     shared = [*overrides, *switches(fresh=fresh, accept_changes=accept_changes, quiet=quiet, verbose=verbose)]
+    rule = None
+    if pruning is not None:
+        rule = MedianRule.from_argument(pruning)
+        shared.append(rule.as_argument())
     if env is not None:
         shared += [f"--env={env}", "--here"]
     if environment and defaults.launcher is not None and not here:
@@ -134,7 +126,14 @@ def train(
         print(shlex.join(["onward", *command, *layout.flags()]))
         return
     code = launch.run(
-        trainings, layout, command, environment, fresh=fresh, accept_changes=accept_changes, verbose=level
+        trainings,
+        layout,
+        command,
+        environment,
+        rule,
+        fresh=fresh,
+        accept_changes=accept_changes,
+        verbose=level,
     )
     raise typer.Exit(code)
 
@@ -230,7 +229,7 @@ def resume(
         # The stored mirror is the parent's, so the fork must not write to it.
         mirror = job.config.checkpoint.mirror
         if mirror and mirror == folder.record().settings.get("checkpoint.mirror"):
-            job = job_from_run(folder, _with_mirror(overrides, None))
+            job = job_from_run(folder, common.with_mirror(overrides, None))
 
     command = ["resume", common.as_argument(Path(run)), *overrides]
     command += switches(accept_changes=accept_changes, quiet=quiet, verbose=verbose)
@@ -241,102 +240,3 @@ def resume(
     trainings = [(job, Destination(RunFolder(out or run).path, fork=fork))]
     code = launch.run(trainings, layout, command, None, accept_changes=accept_changes, verbose=level)
     raise typer.Exit(code)
-
-
-def _with_mirror(overrides: list[str], url: str | None) -> list[str]:
-    others = [override for override in overrides if not override.startswith("checkpoint.mirror=")]
-    return [*others, f"checkpoint.mirror={json.dumps(url)}"]
-
-
-def sweep(
-    arguments: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="CONFIG [KEY=VALUE]...",
-            help="A YAML or JSON config file, followed by the settings to sweep, each with comma-separated "
-            "values, such as seed=0,1,2. A setting with a single value applies to every trial.",
-        ),
-    ],
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR",
-            help="The folder in which each trial's run folder is created. Default: runs/<config name>-sweep.",
-        ),
-    ] = None,
-    metric: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="The metric to rank trials by. Default: the metric of checkpoint.best or early_stopping, "
-            "or else the loss on the first evaluation dataset, or else the training loss.",
-        ),
-    ] = None,
-    mode: Annotated[
-        str | None,
-        typer.Option(
-            metavar="min|max",
-            help="Whether a lower (min) or a higher (max) value of the metric is better. Default: inferred "
-            "from the metric's name.",
-        ),
-    ] = None,
-    fresh: Annotated[
-        bool, typer.Option("--fresh", help="Delete the existing runs of this sweep's trials, and start over.")
-    ] = False,
-    accept_changes: AcceptChanges = False,
-    data_dir: DataDir = None,
-    devices: Devices = None,
-    as_json: common.Json = False,
-    quiet: Quiet = False,
-    verbose: Verbose = False,
-) -> None:
-    """Run a grid search over settings, and rank the results.
-
-    Every combination of the comma-separated values is trained as an ordinary run, one after another, up to
-    1,000 trials. If the sweep is interrupted, repeat the command to resume it. Finished trials are not
-    trained again, and a trial that diverges or fails doesn't stop the sweep.
-
-    The ranking has a row for each combination of settings, with the mean and the standard deviation of the
-    score over its seeds. The score is the metric's best value if `checkpoint.best` or `early_stopping`
-    monitors that metric, and its final value otherwise.
-
-    \b
-    Example:
-      onward sweep config.yaml optimizer.lr=1e-3,3e-3 seed=0,1,2
-    """
-    from onward.cli import launch
-    from onward.config.jobs import job_from_file, one_config, run_name
-    from onward.tools import sweep as tool
-
-    level = verbosity(quiet, verbose)
-    layout = ProcessLayout(read_devices(devices), processes=1)
-    config, overrides = one_config(common.with_data_dir(arguments, data_dir))
-    parent = (out or Path("runs", f"{run_name(config)}-sweep")).expanduser()
-    if is_run(str(parent)):
-        raise UsageError(
-            f"{parent} is a run folder, so it can't contain the sweep's runs. Give --out another folder."
-        )
-    trials = tool.plan_trials(overrides)
-    trainings = []
-    for trial in trials:
-        job = job_from_file(config, trial.overrides)
-        mirror = job.config.checkpoint.mirror
-        if mirror:
-            job = job_from_file(config, _with_mirror(trial.overrides, f"{mirror.rstrip('/')}/{trial.name}"))
-        trainings.append((job, Destination(parent / trial.name)))
-    scoring = tool.Scoring.from_config(trainings[0][0].config, metric, mode)
-    before = {destination.path: tool.latest_start(destination.path) for _, destination in trainings}
-
-    try:
-        with stdout_to_stderr():
-            launch.run(trainings, layout, [], None, fresh=fresh, accept_changes=accept_changes, verbose=level)
-    except Interrupted:
-        proviso = " without --fresh" if fresh else ""
-        common.print_note(f"To resume the whole sweep, repeat its command{proviso}.")
-        raise
-    outcomes = [tool.outcome_of(folder, start, scoring) for folder, start in before.items()]
-    ranking = tool.rank(trials, outcomes, scoring.watched)
-    result = {"metric": scoring.watched.metric, "mode": scoring.watched.mode, "ranking": ranking}
-    common.print_result(result, lambda _: tool.format_ranking(ranking, scoring), as_json)
-    states = {outcome["state"] for outcome in outcomes}
-    raise typer.Exit(0 if states - {"diverged"} == {"finished"} else 1)

@@ -1,19 +1,23 @@
 """The base of the launchers, which turn a training into a job for a scheduler."""
 
+import os
 import re
+import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import pydantic
 
 from onward.checkpoint.retention import CheckpointSettings
 from onward.errors import OnwardError, UsageError
+from onward.runs.environment import digest
 from onward.settings import Settings
 
 _LONGEST_NAME = 48
+_STANDARD_ERROR = 2
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class JobRequest:
         platform: `cpu`, `gpu` or `tpu`, if the environment names one.
         checkpoint: The config's checkpoint settings.
         launch_id: Is the same at every start of this job, and differs from any other job's.
+        is_trial: Whether it belongs to a sweep, which finds the job again by its name.
     """
 
     config: str
@@ -37,18 +42,23 @@ class JobRequest:
     platform: str | None
     checkpoint: CheckpointSettings
     launch_id: str
+    is_trial: bool = False
 
     @property
     def name(self) -> str:
-        """The run's name, in the characters that every scheduler takes."""
+        """The run's name, in the characters that every scheduler takes. A trial's name is unique."""
         words = re.findall(r"[A-Za-z0-9]+", self.folder.name)
-        return "-".join(words)[:_LONGEST_NAME].rstrip("-") or "onward"
+        suffix = f"-{digest(os.fsencode(self.folder.resolve()))[:10]}" if self.is_trial else ""
+        name = "-".join(words)[: _LONGEST_NAME - len(suffix)].rstrip("-") or "onward"
+        return name + suffix
 
 
 class Launcher(Settings):
     """An environment's `launcher` block. Keys that aren't declared are passed on to the scheduler."""
 
     model_config = pydantic.ConfigDict(extra="allow")
+
+    shares_files: ClassVar[bool]  # Whether a job's run folder can be read from where it was submitted.
 
     name: str
     setup: str = pydantic.Field(
@@ -71,6 +81,14 @@ class Launcher(Settings):
         """Gives the scheduler the `text` that `render` returned."""
         raise NotImplementedError
 
+    def active_jobs(self) -> set[str]:
+        """Returns the names of the user's jobs that are waiting or running.
+
+        Raises:
+            OnwardError: The scheduler didn't answer.
+        """
+        raise NotImplementedError
+
 
 def check_installed(program: str, repair: str) -> None:
     """Raises a `UsageError` that suggests `repair`, unless `program` is on the PATH."""
@@ -78,8 +96,18 @@ def check_installed(program: str, repair: str) -> None:
         raise UsageError(f"`{program}` isn't on the PATH. {repair} To train on this machine, add --here.")
 
 
-def run_scheduler(command: list[str], stdin: str | None = None) -> None:
-    """Runs a scheduler's command, and raises an `OnwardError` if it fails."""
-    code = subprocess.run(command, input=stdin, text=True).returncode
+def ask_scheduler(command: list[str]) -> str:
+    """Returns what a scheduler's command prints, or raises an `OnwardError` with that if it fails."""
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if done.returncode != 0:
+        said = (done.stdout + done.stderr).strip()
+        raise OnwardError(f"`{shlex.join(command)}` failed with code {done.returncode}: {said}")
+    return done.stdout
+
+
+def run_scheduler(command: list[str], request: JobRequest, stdin: str | None = None) -> None:
+    """Submits `request` with a scheduler's command, and raises an `OnwardError` if that fails."""
+    output = _STANDARD_ERROR if request.is_trial else None  # A sweep's standard output is its ranking.
+    code = subprocess.run(command, input=stdin, stdout=output, text=True).returncode
     if code != 0:
         raise OnwardError(f"`{command[0]}` refused the job, with code {code}. To see the job, add --dry-run.")

@@ -2,25 +2,27 @@
 
 import contextlib
 import importlib.metadata
+import json
 import os
 import re
 import shlex
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from onward.cluster.join import JAX_REQUIREMENTS
-from onward.cluster.launcher import JobRequest, Launcher, check_installed, run_scheduler
+from onward.cluster.launcher import JobRequest, Launcher, ask_scheduler, check_installed, run_scheduler
 from onward.cluster.supervisor import LAUNCH_VARIABLE, TERMINATED, TIME_LIMIT
 from onward.config.document import dump_yaml
-from onward.errors import UsageError
+from onward.errors import OnwardError, UsageError
 from onward.logs.display import Display
 from onward.settings import describe
 
 _HOME = "~/.onward"
+_NO_CONTROLLER = "No in-progress managed jobs"  # It is an error until the first managed job is launched.
 _ACCELERATOR_KEYS = {"accelerators", "instance_type", "any_of", "ordered"}
 _FILE_SYSTEMS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _IF_INSTALLED = ("equinox", "keras", "fsspec", "google-crc32c", "huggingface-hub", "pillow", "pyarrow")
@@ -28,6 +30,8 @@ _IF_INSTALLED = ("equinox", "keras", "fsspec", "google-crc32c", "huggingface-hub
 
 class SkyPilot(Launcher):
     """Submits a SkyPilot task. The block's other keys become keys of the task."""
+
+    shares_files: ClassVar[bool] = False
 
     spot: bool = Field(
         True, description="Whether to use spot instances, which are cheaper but can be preempted."
@@ -77,7 +81,24 @@ class SkyPilot(Launcher):
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "task.yaml")
             file.write_text(text)
-            run_scheduler([*command, str(file)])
+            run_scheduler([*command, str(file)], request)
+
+    def active_jobs(self) -> set[str]:
+        check_installed("sky", "Install SkyPilot, and run `sky check`.")
+        listing = ["queue", self.cluster] if self.cluster else ["jobs", "queue", "--all"]
+        try:
+            said = ask_scheduler(["sky", *listing, "--skip-finished", "--output", "json"])
+        except OnwardError as error:
+            if _NO_CONTROLLER in str(error):
+                return set()
+            raise
+        opening = re.search(r"^(\[\]?|\{\}?)$", said, re.MULTILINE)  # SkyPilot's log comes before its JSON.
+        jobs = json.JSONDecoder().raw_decode(said, opening.start())[0] if opening else None
+        if self.cluster and jobs is not None:
+            jobs = jobs.get(self.cluster)
+        if jobs is None:
+            raise OnwardError(f"SkyPilot didn't list its jobs: {said.strip()}")
+        return {job["job_name"] for job in jobs}
 
     def _command(self) -> list[str]:
         action = ["exec", self.cluster] if self.cluster else ["jobs", "launch"]

@@ -5,10 +5,11 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic import Field
 
-from onward.cluster.launcher import JobRequest, Launcher, check_installed, run_scheduler
+from onward.cluster.launcher import JobRequest, Launcher, ask_scheduler, check_installed, run_scheduler
 from onward.cluster.supervisor import LAUNCH_VARIABLE
 from onward.duration import Span, Time
 from onward.errors import UsageError
@@ -45,6 +46,8 @@ exit $code
 class Slurm(Launcher):
     """Submits a batch script. The block's other keys become options of `sbatch`."""
 
+    shares_files: ClassVar[bool] = True
+
     warning: Time = Field(
         Span(2, "minute"),
         description="How long before the Slurm job's time limit the run is signalled to save a checkpoint.",
@@ -56,7 +59,8 @@ class Slurm(Launcher):
     def render(self, request: JobRequest) -> str:
         check_storable(request.folder)
         seconds = round(self.warning.seconds or 0)
-        given = {key.replace("_", "-"): value for key, value in self.scheduler_options(_RESERVED).items()}
+        reserved = (*_RESERVED, "job-name") if request.is_trial else _RESERVED
+        given = {key.replace("_", "-"): value for key, value in self.scheduler_options(reserved).items()}
         if not 1 <= seconds <= _LONGEST_WARNING or seconds >= _time_limit(given.get("time")):
             problem = f"{self.warning} must be shorter than the job's time limit, and shorter than 18 hours."
             raise UsageError(
@@ -90,7 +94,11 @@ class Slurm(Launcher):
             logs.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"Could not write to {logs}: {error.strerror}. {DISK_REPAIR}") from None
-        run_scheduler(["sbatch"], text)
+        run_scheduler(["sbatch"], request, text)
+
+    def active_jobs(self) -> set[str]:
+        check_installed("squeue", "Run this on a login node.")
+        return set(ask_scheduler(["squeue", "--me", "--all", "--noheader", "--format=%j"]).splitlines())
 
 
 def _directive(name: str, value: object) -> str:

@@ -1,4 +1,4 @@
-"""A grid of overrides: its trials, their folders, and their ranking."""
+"""A sweep's trials: the grid of overrides, their folders, and their ranking."""
 
 import itertools
 import math
@@ -7,19 +7,20 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from onward.checkpoint.retention import Watched
 from onward.config.schema import Config
 from onward.errors import UsageError, suggest
 from onward.logs.formatting import format_table
-from onward.logs.jsonl import read_rows
+from onward.logs.jsonl import Row, read_rows
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
+from onward.runs.locate import NoRun, logs_at
 from onward.runs.record import Record
 
 MAX_TRIALS = 1000
+REPEAT_KEYS = ("seed", "data.split.fold")  # Trials that differ only in these repeat one setting.
 _LONGEST_NAME = 120
 # A token is a whole quoted string, or else one character.
 _TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|(?<!\w)'[^']*'|.""", re.DOTALL)
@@ -31,6 +32,16 @@ class Trial:
 
     values: Mapping[str, str]
     overrides: list[str]
+
+    @classmethod
+    def of(cls, fixed: Sequence[str], values: Mapping[str, str]) -> "Trial":
+        """Returns the trial that has these values, besides the overrides that all trials have."""
+        return cls(values, [*fixed, *(f"{key}={value}" for key, value in values.items())])
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """Its values, without the seed and the fold."""
+        return {key: value for key, value in self.values.items() if key not in REPEAT_KEYS}
 
     @property
     def name(self) -> str:
@@ -47,11 +58,27 @@ def plan_trials(overrides: Sequence[str]) -> list[Trial]:
     Raises:
         UsageError: A key or value is repeated, nothing is swept, or there are too many trials.
     """
+    fixed, swept = split_overrides(overrides)
+    if not swept:
+        repair = (
+            "Give a key several values, as in optimizer.lr=1e-3,3e-3 seed=0,1,2. To search a range, add "
+            "--trials, as in optimizer.lr=1e-4..1e-1:log --trials 20."
+        )
+        raise UsageError(f"There is nothing to sweep. {repair}")
+    return [Trial.of(fixed, values) for values in combine(swept)]
+
+
+def split_overrides(overrides: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """Returns the overrides that have one value, and the values of the others by key.
+
+    Raises:
+        UsageError: A key or value is repeated.
+    """
     fixed = []
     swept = {}
     for override in overrides:
         key, _, text = override.partition("=")
-        values = _split_at_commas(text)
+        values = _split_at_commas(_spell_out_repeats(key, text))
         if len(values) == 1:
             fixed.append(override)
             continue
@@ -61,20 +88,30 @@ def plan_trials(overrides: Sequence[str]) -> list[Trial]:
             repair = "give each key once, and each of its values once, with commas between."
             raise UsageError(f"{override}: {repair}")
         swept[key] = values
-    if not swept:
-        repair = "Give a key several values, as in optimizer.lr=1e-3,3e-3 seed=0,1,2."
-        raise UsageError(f"There is nothing to sweep. {repair}")
+    return fixed, swept
+
+
+def _spell_out_repeats(key: str, text: str) -> str:
+    """Turns `seed=0..2` into `seed=0,1,2,`."""
+    ends = re.fullmatch(r"(\d{1,10})\.\.(\d{1,10})", text, re.ASCII)
+    if key not in REPEAT_KEYS or not ends:
+        return text
+    numbers = range(int(ends[1]), int(ends[2]) + 1)
+    if not 1 <= len(numbers) <= MAX_TRIALS:
+        raise UsageError(f"{key}={text}: expected a rising range of at most {MAX_TRIALS:,} numbers.")
+    return "".join(f"{number}," for number in numbers)
+
+
+def combine(swept: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
+    """Returns every combination of the keys' values, or raises a `UsageError` if there are too many."""
     count = math.prod(map(len, swept.values()))
     if count > MAX_TRIALS:
         problem = f"The grid has {count:,} trials, and the limit is {MAX_TRIALS:,}."
         raise UsageError(f"{problem} Sweep fewer values.")
-    # The seed changes slowest, so that a sweep which is cut short has tried every setting once.
-    keys = sorted(swept, key=lambda key: key != "seed")
-    trials = []
-    for combination in itertools.product(*(swept[key] for key in keys)):
-        point = {key: combination[keys.index(key)] for key in swept}
-        trials.append(Trial(point, fixed + [f"{key}={value}" for key, value in point.items()]))
-    return trials
+    # The seed and the fold change slowest, so that a sweep which is cut short has tried every setting once.
+    keys = sorted(swept, key=lambda key: key not in REPEAT_KEYS)
+    combinations = itertools.product(*(swept[key] for key in keys))
+    return [{key: combination[keys.index(key)] for key in swept} for combination in combinations]
 
 
 def _split_at_commas(text: str) -> list[str]:
@@ -128,44 +165,63 @@ class Scoring:
         """Returns a run's score, or None if it isn't finite."""
         rows = read_rows(run.metrics)
         metric = self.watched.metric
-        values = [row[metric] for row in rows if metric in row]
-        if not values:
+        if not any(metric in row for row in rows):
             names = dict.fromkeys(itertools.chain.from_iterable(rows))
             problem = f"{run.path} has logged no metric named {metric!r}. {suggest(metric, names)}"
             raise UsageError(f"--metric: {problem} The trials are kept, and won't be trained again.")
+        return self.score_at(rows, math.inf)
+
+    def score_at(self, rows: Sequence[Row], step: float) -> float | None:
+        """Returns the score that a run with these metrics had at `step`, if it had a finite one."""
+        metric = self.watched.metric
+        values = [row[metric] for row in rows if metric in row and row["step"] <= step]
         candidates = values if self.takes_the_best else values[-1:]
         best = min if self.watched.mode == "min" else max
         return best(filter(math.isfinite, candidates), default=None)
 
 
-def latest_start(folder: Path) -> object:
-    """Returns a token that changes whenever a trial gets as far as opening `folder`."""
-    record = Record.read(folder)
+def record_at(place: str) -> Record | None:
+    """Returns the record of the run in a folder or at a mirror, if there is one."""
+    try:
+        with logs_at(place) as run:
+            return Record.read(run.path)
+    except NoRun:
+        return None
+
+
+def state_of(record: Record) -> str:
+    """Returns how a run ended that is no longer training."""
+    if str(record.reason).startswith("NonFiniteError"):
+        return "diverged"
+    return "interrupted" if record.state == "running" else record.state
+
+
+def latest_start(place: str) -> object:
+    """Returns a token that changes whenever a trial gets as far as opening its folder."""
+    record = record_at(place)
     return None if record is None else (record.id, len(record.starts))
 
 
-def outcome_of(folder: Path, start_before: object, scoring: Scoring) -> dict[str, Any]:
+def outcome_of(place: str, start_before: object, scoring: Scoring) -> dict[str, Any]:
     """Returns a trial's `run`, `state` and `score`, given its `latest_start` from before the sweep."""
-    if latest_start(folder) == start_before:  # The folder holds an earlier sweep's result, or none.
-        return {"run": str(folder), "state": "failed", "score": None}
-    run = RunFolder(folder)
-    record = run.record()
-    state = "diverged" if str(record.reason).startswith("NonFiniteError") else record.state
-    score = scoring.score(run) if state == "finished" else None
-    return {"run": str(folder), "state": state, "score": score}
+    if latest_start(place) in (start_before, None):  # The folder holds an earlier sweep's result, or none.
+        return {"run": place, "state": "failed", "score": None}
+    with logs_at(place) as run:
+        state = state_of(run.record())
+        score = scoring.score(run) if state == "finished" else None
+    return {"run": place, "state": state, "score": score}
 
 
 def rank(
     trials: Sequence[Trial], outcomes: Sequence[dict[str, Any]], watched: Watched
 ) -> list[dict[str, Any]]:
-    """Returns a row for each setting, with the mean score of its seeds, best first.
+    """Returns a row for each setting, with the mean score of its seeds and folds, best first.
 
-    A setting that lost a seed comes after all that lost none.
+    A setting that lost one of those comes after all that lost none.
     """
     groups: dict[tuple[tuple[str, str], ...], list[dict[str, Any]]] = {}
     for trial, outcome in zip(trials, outcomes, strict=True):
-        settings = tuple((key, value) for key, value in trial.values.items() if key != "seed")
-        groups.setdefault(settings, []).append(outcome)
+        groups.setdefault(tuple(trial.settings.items()), []).append(outcome)
     rows: list[dict[str, Any]] = []
     for settings, members in groups.items():
         scores = [each["score"] for each in members if each["score"] is not None]
@@ -179,10 +235,10 @@ def rank(
         rows.append(row)
 
     def order(row: dict[str, Any]) -> tuple[bool, bool, float]:
-        lost_every_seed = row["scored"] == 0
-        lost_a_seed = row["scored"] < len(row["trials"])
+        lost_all = row["scored"] == 0
+        lost_some = row["scored"] < len(row["trials"])
         mean = row["mean"] or 0
-        return lost_every_seed, lost_a_seed, mean if watched.mode == "min" else -mean
+        return lost_all, lost_some, mean if watched.mode == "min" else -mean
 
     return [{"rank": place} | row for place, row in enumerate(sorted(rows, key=order), start=1)]
 
