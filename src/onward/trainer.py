@@ -88,7 +88,10 @@ class Trainer(Inference):
             the weights to update as `train_only`, and a number of updates as `repeat`.
         seed: The random seed. It determines the order of the data and all other randomness, such as dropout.
         freeze: Name patterns for the weights to freeze, such as `["encoder*"]`.
-        train_only: Name patterns for the weights to train. All other weights are frozen.
+        train_only: Name patterns for the weights to train. All other weights are frozen. With `lora`, these
+            weights are trained in full, beside its factors.
+        lora: Fine-tunes with LoRA (low-rank adaptation), and freezes the model's own weights. Pass the rank,
+            or settings such as `{"rank": 8, "alpha": 16, "dropout": 0.05, "targets": ["q_proj", "v_proj"]}`.
         unfreeze: When frozen weights start to train, by name pattern, such as `{"encoder": "2 epochs"}`.
         freeze_batchnorm: Whether BatchNorm layers use their running statistics during training, without
             updating them.
@@ -102,7 +105,7 @@ class Trainer(Inference):
         recompute: Gradient checkpointing: name patterns for the submodules whose activations are recomputed
             in the backward pass, to save memory.
         precision: Mixed precision: the dtype to compute in, which is `"float32"`, `"bfloat16"` or
-            `"float16"`.
+            `"float16"`. With `{"frozen": "bfloat16"}`, the frozen weights are held in 16 bits.
         targeted_dropout: Turns on targeted dropout, which prepares a model for pruning. Pass `True`, or
             settings such as `{"gamma": 0.75, "alpha": 0.66, "exclude": "head"}`.
         sharding: How the weights and the optimizer's state are placed on the devices. `"data"` copies them to
@@ -136,6 +139,7 @@ class Trainer(Inference):
         seed: int = 0,
         freeze: Patterns = (),
         train_only: Patterns | None = None,
+        lora: int | Mapping[str, Any] | None = None,
         unfreeze: Mapping[str, str | int] | None = None,
         freeze_batchnorm: bool = False,
         l2: float | Mapping[str, Any] | None = None,
@@ -172,6 +176,9 @@ class Trainer(Inference):
         It is an ordinary model of the library that you built it with. To replace the trainer's weights,
         assign a model with the same structure to this property. The optimizer's state is kept.
 
+        With `lora`, the factors are merged into the model's kernels. If an assigned model has other values
+        for a kernel, these become its frozen base, and the EMA of the weights starts anew.
+
         Raises:
             UsageError: The assigned model's arrays have different names, shapes or dtypes.
         """
@@ -187,16 +194,18 @@ class Trainer(Inference):
         if hand_state is None:
             hand_state = self.state
         model_def, groups = split_model(
-            model, hand_state, objective.settings, "state" in objective.loss.wants
+            model, hand_state, objective.settings, "state" in objective.loss.wants, objective.model.warn
         )
         groups = core.placement.own(groups)
         _check_same_arrays(vars(core.state), groups)
+        has_new_bases = objective.model.lora is not None and _keep_factors(core, groups)
         if model_def != objective.model:
             objective = dataclasses.replace(objective, model=model_def)
             core.train_step = dataclasses.replace(core.train_step, objective=objective)
         params = groups.pop("params")
         core.state = core.state.replace(**groups).with_weights(params)
-        core.reset(ema=core.step == 0)  # Before the first step, nothing has been averaged yet.
+        # Before the first step, nothing has been averaged yet. Averaged factors belong to their old bases.
+        core.reset(ema=core.step == 0 or has_new_bases)
 
     @property
     def steps_done(self) -> int:
@@ -458,8 +467,10 @@ class Trainer(Inference):
         arguments = dict(locals())
         core = self._changeable()
         settings = WarmStart.parse({name: arguments[name] for name in WarmStart.model_fields}, "warm_start")
-        aliases = core.train_step.objective.model.aliases
-        weights, report, warnings = match_weights(settings, core.state.weights(), aliases)
+        model = core.train_step.objective.model
+        held = core.state.weights()
+        own_arrays = {name: held[name] for name in model.own_names(held)}
+        weights, report, warnings = match_weights(settings, own_arrays, model.aliases)
         core.replace_weights(weights)
         core.schema = core.schema or Schema.from_json(reading_of(settings))
         display = make_display(verbose, self._group.is_leader)
@@ -504,7 +515,10 @@ class Trainer(Inference):
         model = core.train_step.objective.model
         kernels = choose_kernels(choice, model.kernels, model.aliases, "")
         weights = core.state.for_evaluation().weights()
-        pruned = {name: prune(weights[name], axes, choice.fraction, by) for name, axes in kernels.items()}
+        pruned = {}
+        for name, axes in kernels.items():
+            kernel = model.own_array(name, weights)
+            pruned[name] = prune(kernel, axes, choice.fraction, by).astype(weights[name].dtype)
         core.replace_weights(pruned)
         return list(kernels)
 
@@ -565,9 +579,12 @@ class Trainer(Inference):
             folder = self._group.from_leader(
                 lambda: str(stack.enter_context(checkpoint_at(path, checkpoint)))
             )
-            core.state, core.schema, _ = core.make_checkpointer().restore(
-                Path(folder), core.state, repair, skip
-            )
+            state, schema, _ = core.make_checkpointer().restore(Path(folder), core.state, repair, skip)
+        lora = core.train_step.objective.model.lora
+        if lora:
+            lora.check_alpha(state, repair)
+        core.state = state
+        core.schema = schema
 
     def _open_training_data(self, data: object) -> Source:
         """A stream that was trained on before goes on where it is."""
@@ -622,6 +639,26 @@ class Trainer(Inference):
             raise UsageError(
                 "This trainer has no optimizer. Pass one to Trainer, for example onward.optimizer('adam')."
             )
+
+
+def _keep_factors(core: TrainerCore, groups: dict[str, Arrays]) -> bool:
+    """Puts LoRA's factors into the groups of an assigned model. Returns whether any kernel has changed.
+
+    A kernel that is assigned as it was handed out stays split into its base and its factors.
+    """
+    model = core.train_step.objective.model
+    assert model.lora is not None
+    held = core.state.for_evaluation().model_arrays()
+    changed = []
+    for name in model.lora.kernels:
+        assigned = groups["frozen"][name]
+        if (assigned == model.own_array(name, held).astype(assigned.dtype)).all():
+            groups["frozen"][name] = held[name]
+        else:
+            changed.append(name)
+    groups["params"] |= {name: held[name] for name in model.lora.factors_of(held)}
+    groups["params"] |= core.placement.own(model.lora.cleared(changed, held))
+    return bool(changed)
 
 
 def _check_same_arrays(old: Mapping[str, Arrays], new: Mapping[str, Arrays]) -> None:

@@ -82,14 +82,7 @@ class Adapter(ABC):
 
     def nest(self, params: Arrays) -> PyTree:
         """Returns `params` in the tree that the user's Optax masks and labels expect, with the same paths."""
-        tree: dict[str, PyTree] = {}
-        for name, array in params.items():
-            *modules, leaf = name.split("/")
-            node = tree
-            for module in modules:
-                node = node.setdefault(module, {})
-            node[leaf] = array
-        return tree
+        return nested_dicts(params)
 
     def running(self, model: Model, mode: Mode) -> contextlib.AbstractContextManager[None]:
         """Surrounds the user's function, for a library whose submodules exist only while it is called."""
@@ -116,6 +109,18 @@ class Adapted(NamedTuple):
     params: Arrays
     buffers: Arrays
     anatomy: Anatomy
+
+
+def nested_dicts(params: Arrays) -> PyTree:
+    """Returns `params` as dicts within dicts, with a level for each part of their names."""
+    tree: dict[str, PyTree] = {}
+    for name, array in params.items():
+        *modules, leaf = name.split("/")
+        node = tree
+        for module in modules:
+            node = node.setdefault(module, {})
+        node[leaf] = array
+    return tree
 
 
 def cast_real(array: jax.Array, dtype: DTypeLike | None) -> jax.Array:

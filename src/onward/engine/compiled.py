@@ -87,7 +87,9 @@ def compiler_options(train_step: TrainStep) -> dict[str, Any]:
     """What XLA is told about each of the step's programs."""
     settings = train_step.objective.settings
     options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if settings.deterministic else {}
-    return train_step.tuning.compiler_options(options | settings.compiler_options, bool(settings.recompute))
+    # Frozen weights that are held in 16 bits are widened again in the backward pass.
+    recomputes = bool(settings.recompute or settings.precision.frozen)
+    return train_step.tuning.compiler_options(options | settings.compiler_options, recomputes)
 
 
 def check_compiler_options(options: Mapping[str, Any]) -> None:

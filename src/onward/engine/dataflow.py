@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax.extend import core, source_info_util
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from onward.utils.trees import PyTree
 
@@ -89,6 +90,12 @@ class Graph:
         values = list(inputs)
         outputs = _flatten(jaxpr, inputs, values, call=None)
         return cls(values, outputs)
+
+
+def without_dead_code(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[bool]]:
+    """Returns only what the results depend on, and for each input whether it is still there."""
+    # JAX doesn't promise to keep `dce_jaxpr`, so this is the only place that calls it.
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
 
 
 def _flatten(jaxpr: core.Jaxpr, inputs: Iterable[Value], values: list[Value], call: Any) -> list[Value]:

@@ -73,7 +73,7 @@ class Evaluator:
 
         def predict(state: TrainState, batch: PyTree, context: Context | None, index: int) -> PyTree:
             key = derive_key(state.counters["seed"], Purpose.EVALUATE, index)
-            outputs, _ = self._objective.call(user, state, batch, context, key, training=False)
+            outputs = self._objective.predict(user, state, batch, context, key)
             # NumPy and most files have no bfloat16.
             return jax.tree.map(lambda y: widened(y) if half and y.dtype == half else y, outputs)
 

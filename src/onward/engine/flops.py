@@ -8,26 +8,21 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from onward.engine.dataflow import without_dead_code
 from onward.engine.gradients import WEIGHING
 
 
 def count_flops(jaxpr: core.Jaxpr) -> int:
     """Counts two for each multiply-add that the results depend on. A `while_loop` counts as one round."""
-    live_jaxpr, _ = _without_dead_code(jaxpr)
+    live_jaxpr, _ = without_dead_code(jaxpr)
     return _count(live_jaxpr)
 
 
 def live_inputs(jaxpr: core.Jaxpr) -> list[bool]:
     """Returns for each of a program's inputs whether its results depend on it."""
-    _, is_live = _without_dead_code(jaxpr)
+    _, is_live = without_dead_code(jaxpr)
     return is_live
-
-
-def _without_dead_code(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[bool]]:
-    # JAX doesn't promise to keep `dce_jaxpr`, so this is the only place that calls it.
-    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
 
 
 def _count(jaxpr: core.Jaxpr) -> int:

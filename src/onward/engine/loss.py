@@ -1,6 +1,7 @@
 """Calls the user's loss inside a trace: what it may ask for, what it may return, and the penalties added."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -105,7 +106,7 @@ class Objective:
     loss: UserFunction
     settings: TrainerSettings
 
-    def call(
+    def _call(
         self,
         user: UserFunction,
         state: TrainState,
@@ -114,7 +115,10 @@ class Objective:
         key: jax.Array,
         training: bool,
     ) -> tuple[Any, Any]:
-        """Calls a function on a native model. Returns its result, and the model as the call left it."""
+        """Calls a function on a native model, within `ModelDef.run`.
+
+        Returns its result, and the model as the call left it.
+        """
         eval_mode = Mode(dtype=self.model.mode.dtype)
         mode = self.model.mode if training else eval_mode
         model_key, user_key, ema_key, context_key = jax.random.split(key, 4)
@@ -153,12 +157,35 @@ class Objective:
         dropped: Arrays | None,
     ) -> Measurement:
         """Runs the loss. `dropped` marks the weights that this update zeroes, and is None in evaluation."""
+        measure = functools.partial(self._measure, state, batch, context, key, dropped)
+        return self.model.run(measure, key, training=dropped is not None)
+
+    def predict(
+        self, user: UserFunction, state: TrainState, batch: PyTree, context: Context | None, key: jax.Array
+    ) -> PyTree:
+        """What a function returns for the model in evaluation mode."""
+
+        def outputs() -> PyTree:
+            return self._call(user, state, batch, context, key, training=False)[0]
+
+        return self.model.run(outputs, key, training=False)
+
+    def _measure(
+        self,
+        state: TrainState,
+        batch: PyTree,
+        context: Context | None,
+        key: jax.Array,
+        dropped: Arrays | None,
+    ) -> Measurement:
         zeroed = {name: jnp.where(mask, 0, state.params[name]) for name, mask in (dropped or {}).items()}
         seen = state.replace(params=state.params | zeroed)
         training = dropped is not None
-        result, model = self.call(self.loss, seen, batch, context, key, training)
+        result, model = self._call(self.loss, seen, batch, context, key, training)
         returned, hand_state = self._unpack(result)
         after = self.model.adapter.arrays_of(model) | hand_state
+        if self.model.lora:  # A resume may have accepted another alpha.
+            after |= self.model.lora.description()
         buffers = {name: _like(old, after[name], name) for name, old in state.buffers.items()}
         own_losses = self.model.adapter.own_losses(model)
 

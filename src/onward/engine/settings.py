@@ -1,5 +1,6 @@
 """The trainer's plain settings."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -13,9 +14,18 @@ from onward.utils.patterns import Patterns
 
 DATA = "data"  # The mesh's axis that divides a batch.
 FSDP = "fsdp"  # The axis that divides a batch and the state.
+ALL_LINEAR = "all-linear"  # PEFT's word for LoRA's usual targets.
 
 UNUSED_LOSS = "each of the `phases` has its own loss, so this one wouldn't be used. Remove it."
 UNUSED_OPTIMIZER = "each of the `phases` has its own optimizer, so this one wouldn't be used. Remove it."
+
+_PEFT_NAMES = {
+    "r": "`rank`",
+    "lora_alpha": "`alpha`",
+    "lora_dropout": "`dropout`",
+    "target_modules": "`targets`",
+    "modules_to_save": "`train_only`, which goes beside `lora`",
+}
 
 
 class L2(Settings):
@@ -35,6 +45,48 @@ class L2(Settings):
         return value if isinstance(value, dict | L2) else {"strength": value}
 
 
+class LoraSettings(Settings):
+    rank: Count = Field(
+        8,
+        le=4096,
+        description="LoRA (low-rank adaptation): the rank of the two factors that are trained beside each "
+        "target. All other weights are frozen, except those in `train_only`. `lora: 8` is short for "
+        "`lora: {rank: 8}`.",
+    )
+    alpha: float | None = Field(
+        None,
+        gt=0,
+        description="The output of the factors is multiplied by `alpha / rank`. Defaults to `rank`.",
+    )
+    dropout: float = Field(0.0, ge=0, lt=1, description="The dropout rate on the inputs of the factors.")
+    targets: Patterns = Field(
+        [ALL_LINEAR],
+        description="Name patterns for the dense and convolution layers to adapt. The end of a path is "
+        "enough, as in `q_proj`. `all-linear` stands for every dense layer except the output layer.",
+    )
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        if value is True:
+            return {}
+        return value if isinstance(value, Mapping | LoraSettings) else {"rank": value}
+
+    @classmethod
+    def _suggest(cls, name: object) -> str:
+        if name in _PEFT_NAMES:
+            return f"Onward's name for this setting of PEFT's is {_PEFT_NAMES[str(name)]}."
+        return super()._suggest(name)
+
+    @pydantic.field_validator("targets")
+    @classmethod
+    def _check_targets(cls, value: list[str]) -> list[str]:
+        if not value:
+            raise UsageError(
+                f"the list is empty. Name some layers, or remove the setting for `{ALL_LINEAR}`."
+            )
+        return value
+
+
 class Precision(Settings):
     compute: Literal["float32", "bfloat16", "float16"] = Field(
         "float32",
@@ -47,6 +99,11 @@ class Precision(Settings):
         description="Name patterns for the batch fields that mixed precision does not cast to 16 bits. "
         "Defaults to the targets: `y` or a built-in loss's `target`, and every item of a tuple except the "
         "first.",
+    )
+    frozen: Literal["bfloat16"] | None = Field(
+        None,
+        description="Set it to `bfloat16` to hold the frozen weights in 16 bits, in memory and in "
+        "checkpoints. The model still computes in `precision.compute`.",
     )
 
     @classmethod
@@ -149,8 +206,11 @@ class TrainerSettings(Settings):
         [], description="Name patterns for the weights and buffers to freeze. Training doesn't change them."
     )
     train_only: Patterns | None = Field(
-        None, description="Name patterns for the only weights to train. All other weights are frozen."
+        None,
+        description="Name patterns for the only weights to train. All other weights are frozen. With `lora`, "
+        "these weights are trained in full, beside its factors.",
     )
+    lora: LoraSettings | None = None
     unfreeze: dict[str, Period] = Field(
         {},
         description="Gradual unfreezing: maps a name pattern to the step or epoch after which the matching "
@@ -228,7 +288,7 @@ class TrainerSettings(Settings):
                 f"expected a whole number from 1 up, or `auto`, but got {describe(value)}."
             ) from None
 
-    @pydantic.field_validator("targeted_dropout", mode="before")
+    @pydantic.field_validator("lora", "targeted_dropout", mode="before")
     @classmethod
     def _false_as_off(cls, value: object) -> object:
         return None if value is False else value

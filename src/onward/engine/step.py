@@ -193,7 +193,7 @@ class TrainStep:
         outline = jax.eval_shape(functools.partial(self._init_moments, self.thawed), params)
         moments = TreeLayout.of(outline).fill(state.optimizer)
         loss = ratio(proposal.measured.tallies["loss"])
-        nest = model.adapter.nest
+        nest = model.nest
         transformation = self._transformation(proposal.lr, self.thawed)
         updates, moments = run_update(transformation, nest(gradients), moments, nest(params), loss)
         params = optax.apply_updates(params, named_leaves(updates))
@@ -313,7 +313,7 @@ class TrainStep:
 
     def _init_moments(self, thawed: Collection[str], params: Arrays) -> PyTree:
         lr = self.schedule.base_rate() if self.schedule else None
-        return self._transformation(lr, thawed).init(self.objective.model.adapter.nest(params))
+        return self._transformation(lr, thawed).init(self.objective.model.nest(params))
 
     def _drop_masks(self, state: TrainState) -> Arrays:
         settings = self.objective.settings.targeted_dropout

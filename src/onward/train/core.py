@@ -1,6 +1,7 @@
 """What a trainer is made of."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,6 +28,7 @@ from onward.engine.sharding import Placement
 from onward.engine.state import (
     DEFAULT_CONTROLS,
     MODEL,
+    MODEL_GROUPS,
     Controls,
     Report,
     TrainState,
@@ -39,7 +41,7 @@ from onward.logs.display import make_display
 from onward.optim.ema import EMA_WEIGHT
 from onward.optim.optimizers import Optimizer
 from onward.train.batch_checks import BatchChecks, Call
-from onward.utils.trees import Arrays, PyTree, named_leaves, widened
+from onward.utils.trees import Arrays, PyTree, from_raw, named_leaves, widened
 
 
 class TrainerCore:
@@ -82,10 +84,12 @@ class TrainerCore:
             built_state = build(hand_state, settings.seed, "state")
             if hand_state is None:
                 built, built_state = split_state(built)
-            model_def, groups = split_model(built, built_state, settings, takes_state)
+            model_def, groups = split_model(built, built_state, settings, takes_state, functools.cache(warn))
             _check_trainable(built, model_def, settings, trains=first.optimizer is not None)
             arrays = groups["params"] | groups["frozen"] | groups["buffers"]
-            return model_def, groups, placement.for_model(arrays, model_def.aliases)
+            # A rule for a kernel or its layer doesn't fit the shapes of LoRA's factors.
+            own_arrays = {name: arrays[name] for name in model_def.own_names(arrays)}
+            return model_def, groups, placement.for_model(own_arrays, model_def.aliases)
 
         def make_context() -> tuple[None, Context, Placement]:
             built = Context.of(build(context, settings.seed, "context"))
@@ -210,8 +214,15 @@ class TrainerCore:
     def replace_weights(self, weights: Mapping[str, Any]) -> None:
         """Takes over some of the model's arrays, as saved. The optimizer and the average start anew."""
         state = self.state.for_evaluation()
-        arrays = state.flatten() | {MODEL + name: array for name, array in weights.items()}
-        self.state = self.placement.own(state.unflatten(arrays))
+        old = state.model_arrays()
+        lora = self.train_step.objective.model.lora
+        if lora:
+            weights = {**weights, **lora.cleared(weights, old)}
+        new = self.placement.own({name: from_raw(array, old[name]) for name, array in weights.items()})
+        groups = {}
+        for group in MODEL_GROUPS:
+            groups[group] = {name: new.get(name, array) for name, array in getattr(state, group).items()}
+        self.state = state.replace(**groups)
         self.reset(optimizer=True, ema=True)
 
     def make_checkpointer(self) -> Checkpointer:

@@ -25,7 +25,7 @@ from onward.train.core import TrainerCore
 from onward.train.settings import Batching
 from onward.utils.images import Images
 from onward.utils.integers import overflowing
-from onward.utils.trees import PyTree
+from onward.utils.trees import Arrays, PyTree
 
 
 class _Default(int):
@@ -236,8 +236,12 @@ class Inference:
     def _copy_model(self, ema: bool) -> Any:
         core = self._core
         key = derive_key(np.uint32(core.state.seed), Purpose.EVALUATE)
-        arrays = core.placement.own(state_to_evaluate(core, ema).model_arrays())
-        return core.train_step.objective.model.adapter.native(arrays, key)
+        model = core.train_step.objective.model
+        held = state_to_evaluate(core, ema).model_arrays()
+        arrays: Arrays = {}
+        for name in model.own_names(held):  # One at a time, so that merged kernels aren't all held twice.
+            arrays |= core.placement.own({name: model.own_array(name, held)})
+        return model.adapter.native(arrays, key)
 
 
 def make_eval_loader(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onward.errors import UsageError, listing
+from onward.optim.lora import merged
 from onward.utils.patterns import Aliases, no_match, select
 from onward.utils.trees import is_floating
 from onward.warm_start.settings import WarmStart
@@ -72,7 +73,7 @@ def match_weights(settings: WarmStart, model: Mapping[str, Any], aliases: Aliase
     Raises:
         UsageError: If the source can't be read, no name fits, or a pair differs in shape or kind of number.
     """
-    source = read_source(settings)
+    source = merged(read_source(settings))
     skipped = select(settings.skip, model, "warm_start.skip", aliases=aliases)
     is_torch = settings.layout == "torch"
     own_names = {name: name for name in model} | dict(aliases)
