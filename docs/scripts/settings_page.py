@@ -4,9 +4,10 @@ import json
 
 from pydantic.fields import FieldInfo
 
+from onward.config.pretrained import Pretrained
 from onward.config.schema import LEADING_KEYS, Config
 from onward.duration import Span
-from onward.engine.settings import TrainerSettings
+from onward.engine.settings import PhaseSettings, TrainerSettings
 from onward.optim.settings import Recipe
 
 INTRODUCTION = """\
@@ -40,7 +41,7 @@ SECTIONS = {
 }
 SECTION_OF_KEY = {
     **dict.fromkeys(TrainerSettings.model_fields, "Freezing, regularization, memory and devices"),
-    **dict.fromkeys(["seed", "model", "loss", "predict", "state", "context"], "Model and loss"),
+    **dict.fromkeys(["seed", "model", "loss", "phases", "predict", "state", "context"], "Model and loss"),
     **dict.fromkeys(["gpu_memory", "stall_timeout"], "Command line only"),
     "data": "Data",
     "optimizer": "Optimizer",
@@ -66,9 +67,10 @@ def render() -> str:
 
 def _settings() -> dict[str, FieldInfo]:
     """Every setting that holds a value and not a block of other settings, by its dotted key."""
-    declared = [*Config.walk(), *Recipe.walk("optimizer.")]
+    declared = [*Config.walk(), *Recipe.walk("optimizer."), *Pretrained.walk("model.")]
+    declared += [(f"phases.NAME.{name}", field) for name, field in PhaseSettings.model_fields.items()]
     fields = {key: field for key, field in declared if key == "optimizer.use" or not key.endswith(".use")}
-    blocks = {key.rpartition(".")[0] for key in fields}
+    blocks = {key.rpartition(".")[0] for key in fields} - {"model"}
     order = [*LEADING_KEYS, *Config.model_fields]
     keys = sorted(fields, key=lambda key: order.index(_top_level(key)))
     return {key: fields[key] for key in keys if key not in blocks}
@@ -81,7 +83,8 @@ def _top_level(key: str) -> str:
 def _default(key: str, field: FieldInfo) -> str:
     if field.is_required():
         # A key inside an optional block is needed only if that block is given.
-        return "required" if Config.model_fields[_top_level(key)].is_required() else ""
+        is_needed = Config.model_fields[_top_level(key)].is_required() and key != "model.source"
+        return "required" if is_needed else ""
     if field.default in (None, {}, []):
         return ""
     if isinstance(field.default, str | Span):

@@ -9,7 +9,9 @@ from onward.config.datasets import Datasets
 from onward.config.imports import resolve
 from onward.config.jobs import Job
 from onward.config.objects import bind, build_function, call, offer, resolve_arguments
+from onward.config.pretrained import Loaded, Pretrained, load_pretrained, with_numbered_classes
 from onward.config.projects import make_project, saved_spec
+from onward.config.revisions import recorded_addresses, with_revisions
 from onward.config.schema import OptimizerBlock
 from onward.data.loader import Loader, TrainingData
 from onward.data.schema import Spec, spec_from_json
@@ -18,7 +20,7 @@ from onward.data.stages import Stage
 from onward.engine.loss import UserFunction
 from onward.engine.phases import read_phases
 from onward.engine.settings import TrainerSettings
-from onward.errors import UsageError
+from onward.errors import UsageError, listing
 from onward.logs.display import make_display
 from onward.optim.optimizers import HIDDEN_RATE, optimizer
 from onward.optim.settings import Recipe
@@ -33,6 +35,7 @@ from onward.train.plan import EvalSet, Plan
 from onward.train.settings import FitSettings
 from onward.trainer import Trainer
 from onward.utils.distributed import ProcessGroup
+from onward.utils.extras import require
 from onward.utils.seeding import seed_globals
 from onward.utils.signatures import signature_of
 
@@ -53,6 +56,9 @@ class Experiment:
     """The objects that a config describes. Each is built when it is first needed, inside `job.active()`."""
 
     def __init__(self, job: Job) -> None:
+        self._describe(job)
+
+    def _describe(self, job: Job) -> None:
         self.job = job
         self.config = job.config
         self.datasets = Datasets(job)
@@ -60,7 +66,8 @@ class Experiment:
     def check(self) -> None:
         """Finds what is wrong with the config's names, arguments and data, without building its model."""
         config = self.config
-        bind(config.model.use, config.model.arguments, "model")
+        if config.model.use:
+            bind(config.model.use, config.model.arguments, "model")
         read_phases(**self.recipe(self.optimizer()))
         Plan(self.plan.data, config, self.eval_sets(), self.callbacks())
 
@@ -73,19 +80,21 @@ class Experiment:
         accept_changes: bool,
         verbose: int,
     ) -> None:
+        run = destination.fork.run if destination.fork else destination.path
+        addresses = [] if fresh else group.from_leader(lambda: recorded_addresses(run))
+        self._describe(with_revisions(self.job, addresses))
         config = self.config
         optimizer = self.optimizer()
         source = self.datasets.splits["train"]
         eval_sets = self.eval_sets()
         data = self.plan.data
         spec: Spec = {}
-        # Reading a batch for its shapes would go back over data that a resumed run has used.
-        if source.runs_user_code and not fresh:
-            run = destination.fork.run if destination.fork else destination.path
+        # Reading for the spec would go back over data that a resumed run has used, or over all of it.
+        if (source.runs_user_code or self._sizes_a_head) and not fresh:
             spec = spec_from_json(group.from_leader(lambda: saved_spec(run)))
         if not spec:
             with contextlib.closing(make_display(verbose, group.is_leader)) as display:
-                spec = Loader(data, working=display.working).spec
+                spec = self._spec_of(Loader(data, working=display.working))
         trainer = self.trainer(spec, optimizer)
         # A resumed run has its weights already, and doesn't need the source to be there any more.
         if config.warm_start and (fresh or not group.from_leader(lambda: self._has_begun(destination))):
@@ -110,7 +119,7 @@ class Experiment:
         with contextlib.closing(make_display(1)) as display:
             loader = Loader(plan.data, working=display.working)
         say_notes(display, [loader.pipeline.source])
-        trainer = self.trainer(loader.spec, optimizer)
+        trainer = self.trainer(self._spec_of(loader), optimizer)
         if self.config.warm_start:
             trainer.warm_start(**dict(self.config.warm_start))
         return Preview(trainer, plan, loader)
@@ -168,13 +177,44 @@ class Experiment:
         preprocess = self.datasets.preprocess
         builders: dict[str, Any] = {}
         for key, code in {"model": config.model, "state": config.state, "context": config.context}.items():
-            if code:
+            if code and code.use:
                 builders[key] = offer(bind(code.use, code.arguments, key), code.arguments, {"spec": spec})
         recipe = self.recipe(optimizer)
-        seed_globals(config.seed)
         settings = config.model_dump(include=set(TrainerSettings.model_fields))
+        if config.model.pretrained:
+            loaded = self._load(config.model.pretrained, spec)
+            builders["model"] = loaded.module
+            if settings.get("lora") and loaded.head:  # A new head has nothing to adapt, and trains in full.
+                settings["train_only"] = [*(settings["train_only"] or ()), *loaded.head]
+        seed_globals(config.seed)
         devices = self.job.devices
         return Trainer(preprocess=preprocess, devices=devices, **recipe, **builders, **settings)
+
+    @property
+    def _sizes_a_head(self) -> bool:
+        pretrained = self.config.model.pretrained
+        return pretrained is not None and pretrained.is_classifier
+
+    @property
+    def _target(self) -> str:
+        """The field that has the labels. A built-in loss names it."""
+        return str(self.config.loss.arguments.get("target", "y")) if self.config.loss else "y"
+
+    def _spec_of(self, loader: Loader) -> Spec:
+        if not self._sizes_a_head:
+            return loader.spec
+        return with_numbered_classes(loader.spec, self._target, loader.pipeline)
+
+    def _load(self, settings: Pretrained, spec: Spec) -> Loaded:
+        require("torch", "transformers", "a pretrained model", "model")  # Only then can it be seeded.
+        seed_globals(self.config.seed)
+        loaded = load_pretrained(settings, spec, self._target)
+        if loaded.missing:
+            make_display(0).warn(
+                f"{settings.source} has no values for these weights, so they start at random: "
+                f"{listing(loaded.missing)}."
+            )
+        return loaded
 
     def _has_begun(self, destination: Destination) -> bool:
         if destination.fork or RunFolder(destination.path).steps():

@@ -6,12 +6,13 @@ import pydantic
 from pydantic import Field
 
 from onward.config.data_schema import DataSettings
-from onward.config.objects import Code
+from onward.config.objects import Code, Open
+from onward.config.pretrained import Pretrained
 from onward.duration import Span, Time
 from onward.engine.settings import UNUSED_LOSS, UNUSED_OPTIMIZER, PhaseSettings
 from onward.errors import UsageError, suggest
 from onward.optim.settings import OptimizerSettings
-from onward.settings import Trait
+from onward.settings import Trait, describe
 from onward.train.settings import CallbackSettings, EvalSettings, RunSettings
 from onward.warm_start.settings import WarmStart
 
@@ -34,6 +35,25 @@ LEADING_KEYS = (
 
 class CallbackCode(Code, CallbackSettings):
     model_config = pydantic.ConfigDict(extra="allow")
+
+
+class ModelBlock(Open):
+    """`{use: name, ...}` or `{source: address, ...}`."""
+
+    use: str | None = Field(None, exclude_if=lambda use: use is None)
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        if not isinstance(value, dict | ModelBlock):
+            raise UsageError(f"expected file.py:name or hf://owner/name, but got {describe(value)}.")
+        if isinstance(value, dict) and value.get("use") is None:
+            kind = Pretrained if "source" in value else Code  # The latter says what is missing.
+            kind.parse(value)
+        return value
+
+    @property
+    def pretrained(self) -> Pretrained | None:
+        return None if self.use else Pretrained.parse(self.arguments, "model")
 
 
 class EvalBlock(EvalSettings):
@@ -73,9 +93,9 @@ class PhaseBlock(PhaseSettings):
 
 
 class Config(RunSettings):
-    model: Code = Field(
+    model: ModelBlock = Field(
         description="The model class, or a function that builds the model. Write `model.py:Net`, or `{use: "
-        "model.py:Net, width: 32}` to pass arguments."
+        "model.py:Net, width: 32}` to pass arguments. For a pretrained model, write `hf://owner/name`."
     )
     loss: Code | None = Field(
         None,

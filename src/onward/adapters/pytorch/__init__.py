@@ -16,6 +16,7 @@ from onward.adapters.pytorch.proxy import ModuleProxy, array_of, module_of, reco
 from onward.adapters.pytorch.tensors import JaxTensor, jax_dtype, to_numpy, to_torch, torch_dtype
 from onward.adapters.pytorch.transformers import call_transformer, is_transformer
 from onward.errors import UsageError
+from onward.utils.distributed import whole
 from onward.utils.patterns import parent_of
 from onward.utils.trees import Arrays, Kernel, is_floating
 
@@ -64,7 +65,7 @@ class TorchAdapter(Adapter):
 
     def native(self, arrays: Arrays, key: jax.Array) -> Any:
         def as_torch(name: str, like: torch.Tensor) -> torch.Tensor:
-            return _in_role_of(like, to_torch(arrays[name]).to(like.dtype))
+            return _in_role_of(like, to_torch(whole(arrays[name])).to(like.dtype))
 
         module = _copy_with(self.template, as_torch).eval()
         return dict(module.named_children()) if self.is_dict else module

@@ -41,7 +41,24 @@ def call_transformer(model: ModuleProxy, inputs: jax.Array, about: Arrays) -> An
         # Onward pads with 0, but a classifier on a decoder finds each text's end by the model's own token.
         if pad_token is not None and model.main_input_name == "input_ids":
             inputs = jnp.where(about["mask"], inputs, pad_token)
+    if model.main_input_name == "pixel_values" and inputs.dtype == jnp.uint8:
+        inputs = _pixel_values(model, inputs)
     return model(**{model.main_input_name: inputs}, **arguments)
+
+
+def _pixel_values(model: ModuleProxy, images: jax.Array) -> jax.Array:
+    """Prepares images from Onward's readers as the model's own image processor would, but for their size."""
+    processor = getattr(module_of(model), "onward_image_processor", None)
+    if processor is None:
+        raise UsageError(
+            "the images are bytes, but a Transformers model takes normalized floats with the channels first. "
+            "Convert them in `preprocess`, or name the model in a config, as in `model: hf://owner/name`.",
+            "model",
+        )
+    values = images * processor.rescale_factor if processor.do_rescale else images.astype(float)
+    if processor.do_normalize:
+        values = (values - jnp.asarray(processor.image_mean)) / jnp.asarray(processor.image_std)
+    return jnp.moveaxis(values, -1, 1)
 
 
 def _packing(model: ModuleProxy, segments: jax.Array, positions: jax.Array) -> Arrays:
