@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.support import ONWARD, finish, logged, record_of, saved_steps, start, tensorboard_scalars
 
 CONFIG = Path(__file__).parent / "project/config.yaml"
+PHASES = CONFIG.with_name("phases.yaml")
 
 # A kill comes a random while after a line of `--verbose` output: the line's start, and the longest wait.
 AIMS = {
@@ -21,8 +22,8 @@ AIMS = {
 }
 
 
-def train(out, *overrides):
-    return start(*ONWARD, "train", CONFIG, *overrides, "--out", out, "--verbose", stdout=subprocess.DEVNULL)
+def train(out, *overrides, config=CONFIG):
+    return start(*ONWARD, "train", config, *overrides, "--out", out, "--verbose", stdout=subprocess.DEVNULL)
 
 
 def kill(process, aim, rng):
@@ -61,10 +62,11 @@ def outcome(run):
         step: json.loads((run / f"checkpoints/{step}/manifest.json").read_text())["checkpoint"]
         for step in saved_steps(run)
     }
+    progress = manifests[max(manifests)]["progress"]
     return {
         "state": (record_of(run)["state"], record_of(run)["reason"]),
         "weights": {step: manifest["fingerprint"] for step, manifest in manifests.items()},
-        "best": manifests[max(manifests)]["progress"]["best"],
+        "progress": {name: progress.get(name) for name in ("best", "memory", "lr_scale", "findings")},
         "metrics.jsonl": logged(run),
         "examples": {path.name: path.read_bytes() for path in run.glob("examples/*")},
         "tensorboard": tensorboard_scalars(run),
@@ -72,6 +74,6 @@ def outcome(run):
     }
 
 
-def run_to_the_end(out, *overrides):
-    finish(train(out, *overrides))
+def run_to_the_end(out, *overrides, config=CONFIG):
+    finish(train(out, *overrides, config=config))
     return outcome(out)

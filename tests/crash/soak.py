@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.crash.killing import AIMS, kill, run_to_the_end, train
+from tests.crash.killing import AIMS, CONFIG, PHASES, kill, run_to_the_end, train
 
 WEIGHTS = {"start-up": 1, "compiling": 1, "anywhere": 7, "evaluating": 3, "saving": 5, "deleting": 3}
 
@@ -26,14 +26,15 @@ def main():
 
     for seed in itertools.count():
         run, before = home / f"killed-{seed}", phases.total()
-        expected = run_to_the_end(home / f"alone-{seed}", f"seed={seed}")
+        config = PHASES if seed % 2 else CONFIG
+        expected = run_to_the_end(home / f"alone-{seed}", f"seed={seed}", config=config)
         while phases.total() < options.kills:
             (aim,) = rng.choices(list(AIMS), [WEIGHTS[aim] for aim in AIMS])
             workers = f"data.workers={rng.choice([0, 0, 1, 2])}"
-            if (phase := kill(train(run, f"seed={seed}", workers), aim, rng)) is None:
+            if (phase := kill(train(run, f"seed={seed}", workers, config=config), aim, rng)) is None:
                 break
             phases[phase] += 1
-        actual = run_to_the_end(run, f"seed={seed}")
+        actual = run_to_the_end(run, f"seed={seed}", config=config)
         if differences := [name for name in expected if actual[name] != expected[name]]:
             sys.exit(f"{run} differs from the run left alone in: {', '.join(differences)}")
         print(f"Run {seed + 1} is identical after {phases.total() - before} kills.", flush=True)

@@ -15,7 +15,8 @@ optimizer:
   weight_decay: 0.01
 microbatches: 2
 ema: 0.9
-freeze: hidden/bias
+freeze: [hidden/bias, norm]
+unfreeze: {norm: 61 steps}
 precision: float16
 targeted_dropout: {gamma_ramp: 3 epochs, exclude: head}
 nonfinite: skip
@@ -23,3 +24,4 @@ log: {every: 7 steps, examples: true}
 callbacks: [{use: job.py:probe, every: 17 steps}]
 checkpoint: {every: 19 steps, keep: 2, keep_every: 10 epochs, best: val/loss}
 early_stopping: {metric: val/accuracy, patience: 12}
+plateau: {metric: val/loss, factor: 0.7, patience: 1, cooldown: 1, min_gain: 0.05}

@@ -56,4 +56,7 @@ def flip(example, rng):
 
 
 def probe(run):
-    return {"probe": run.predict({"x": np.random.normal(size=(2, 4))}).sum()}
+    value = run.predict({"x": np.random.normal(size=(2, 4))}).sum()
+    run.memory["total"] = run.memory.get("total", 0) + value
+    run.set(lr_scale=0.99 * run.lr_scale, loss_weight=1 + 0.1 * np.tanh(run.memory["total"]))
+    return {"probe": value, "probe_total": run.memory["total"]}
