@@ -15,7 +15,8 @@ from onward.utils.patterns import Patterns
 class WarmStart(Settings):
     source: Annotated[Any, Trait.PER_MACHINE] = Field(
         description="The pretrained weights to start from, for fine-tuning or transfer learning: a run "
-        "folder, a safetensors file, or a Hugging Face Hub file such as `hf://owner/model/file`. "
+        "folder, a safetensors file, a model's folder with one such file or several shards, or a model on "
+        "the Hugging Face Hub such as `hf://owner/model`. "
         "`warm_start: runs/first` is short for `warm_start: {source: runs/first}`."
     )
     rename: dict[str, str] | None = Field(
@@ -31,7 +32,8 @@ class WarmStart(Settings):
     layout: Literal["jax", "torch"] = Field(
         "jax",
         description="The layout of the pretrained weights: `jax` or `torch`. "
-        "`torch` translates PyTorch's parameter names and transposes its kernels.",
+        "`torch` translates PyTorch's parameter names and transposes its kernels. A model that is a "
+        "PyTorch module itself needs no translation.",
     )
     checkpoint: Any = Field(
         "latest",

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 
 from onward.checkpoint.manifest import Manifest
-from onward.checkpoint.safetensors_files import read_safetensors
+from onward.checkpoint.safetensors_files import read_index, read_safetensors, read_shards
 from onward.errors import UsageError, listing, suggest
 from onward.runs.folder import find_checkpoint
 from onward.runs.weights import load_weights
@@ -19,6 +19,7 @@ from onward.warm_start.settings import WarmStart
 
 _KEY = "warm_start.source"
 _USUAL_FILE = "model.safetensors"
+_USUAL_INDEX = "model.safetensors.index.json"
 _HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<file>.*))?")
 _HUB_URL = re.compile(
     r"https://huggingface\.co/(?P<repo>[^/]+/[^/?]+)/?(?:(?:blob|resolve)/(?P<revision>[^/]+)/(?P<file>[^?]*).*)?"
@@ -26,7 +27,7 @@ _HUB_URL = re.compile(
 
 
 def read_source(settings: WarmStart) -> dict[str, np.ndarray]:
-    """Returns the arrays of a run folder, a safetensors file, a file on the Hub or a mapping, by name.
+    """Returns the arrays of a run folder, safetensors files here or on the Hub, or a mapping, by name.
 
     Raises:
         UsageError: If the source can't be read, or a setting doesn't apply to its kind.
@@ -50,14 +51,24 @@ def read_source(settings: WarmStart) -> dict[str, np.ndarray]:
             f"{repair} For a file on the Hugging Face Hub, write hf://owner/model/file.",
             _KEY,
         )
-    return read_safetensors(file / _USUAL_FILE if file.is_dir() else file, _KEY)
+    file = _weights_in(file) or file
+    return read_shards(file, _KEY) if _is_index(file) else read_safetensors(file, _KEY)
+
+
+def _weights_in(folder: Path) -> Path | None:
+    """Returns a model folder's weights, or the index of their shards. Transformers prefers the former too."""
+    return next(filter(Path.is_file, [folder / _USUAL_FILE, folder / _USUAL_INDEX]), None)
+
+
+def _is_index(file: Path) -> bool:
+    return file.suffix == ".json"
 
 
 def _is_run(source: str | Path | Mapping[str, Any]) -> bool:
     if isinstance(source, Mapping):
         return False
     folder = Path(source).expanduser()
-    return folder.is_dir() and not (folder / _USUAL_FILE).is_file()
+    return folder.is_dir() and _weights_in(folder) is None
 
 
 def reading_of(settings: WarmStart) -> dict[str, Any] | None:
@@ -81,7 +92,8 @@ def _read_run(folder: Path, settings: WarmStart) -> dict[str, np.ndarray]:
     try:
         return load_weights(folder, settings.checkpoint, ema=settings.ema)
     except UsageError as error:
-        files = sorted(file.name for file in folder.glob("*.safetensors"))
+        indices = sorted(file.name for file in folder.glob("*.safetensors.index.json"))
+        files = indices or sorted(file.name for file in folder.glob("*.safetensors"))
         problem = error.problem
         if files:
             problem = f"{folder} is a folder. Name one of its files: {listing(files)}."
@@ -89,18 +101,40 @@ def _read_run(folder: Path, settings: WarmStart) -> dict[str, np.ndarray]:
 
 
 def _download(address: str) -> Path:
-    """Downloads a file into the Hub's cache, with its settings for tokens, mirrors and working offline."""
+    """Downloads a safetensors file, or an index with its shards, and returns where that file is."""
     match = _HUB_ADDRESS.fullmatch(address) or _HUB_URL.fullmatch(address)
     if match is None:
         repair = "Write hf://owner/model/file or hf://owner/model@revision/file, or download the file first."
         raise UsageError(f"{address} isn't the address of a file on the Hugging Face Hub. {repair}", _KEY)
-    hub = require("huggingface_hub", "hub", "reading from the Hugging Face Hub", _KEY)
-    file = unquote(match["file"] or _USUAL_FILE)
+    repo = match["repo"]
     revision = unquote(match["revision"]) if match["revision"] else None
-    try:
-        return Path(str(hub.hf_hub_download(match["repo"], file, revision=revision)))
-    except Exception as error:  # Its own errors and its HTTP client's share no base.
-        cause = " ".join(str(error).split())
-        repair = "Check the name and the connection. A private or gated model needs HF_TOKEN."
-        problem = f"could not download {file} from {match['repo']}."
-        raise UsageError(f"{problem} {repair} ({cause})", _KEY) from None
+    names = [unquote(match["file"])] if match["file"] else [_USUAL_FILE, _USUAL_INDEX]
+    file = _download_first(repo, revision, names)
+    if not _is_index(file):
+        return file
+    folder = PurePosixPath(names[0]).parent
+    for shard in sorted(set(read_index(file, _KEY).values())):
+        # The cache has a folder for each commit.
+        if _download_first(repo, revision, [str(folder / shard)]) != file.parent / shard:
+            problem = f"{repo} was changed while its shards were being downloaded."
+            raise UsageError(f"{problem} Try again, or give a commit hash as the revision.", _KEY)
+    return file
+
+
+def _download_first(repo: str, revision: str | None, names: list[str]) -> Path:
+    """Downloads the first of these files that a repository has into the Hub's cache.
+
+    The Hub's settings for tokens, mirrors and working offline apply.
+    """
+    hub = require("huggingface_hub", "hub", "reading from the Hugging Face Hub", _KEY)
+    tried = []
+    for name in names:
+        tried.append(name)
+        try:
+            return Path(str(hub.hf_hub_download(repo, name, revision=revision)))
+        except Exception as error:  # Its own errors and its HTTP client's share no base.
+            cause = " ".join(str(error).split())
+            if not isinstance(error, hub.errors.EntryNotFoundError):
+                break
+    repair = "Check the name and the connection. A private or gated model needs HF_TOKEN."
+    raise UsageError(f"could not download {' or '.join(tried)} from {repo}. {repair} ({cause})", _KEY)
