@@ -37,6 +37,18 @@ def test_a_released_format_opens_and_resumes(version, onward_cli, tmp_path):
     assert [step for step, _ in tensorboard_scalars(run)["val/loss"]] == steps_with(expected, "val/loss")
 
 
+def test_a_run_of_format_3_goes_on_to_store_its_frozen_weights_once(onward_cli, tmp_path):
+    fixture = shutil.copytree(ROOT / "tests/fixtures/format-3-frozen", tmp_path / "fixture")
+    run = fixture / "run"
+    expected = [json.loads(line) for line in (fixture / "left-alone.jsonl").read_text().splitlines()]
+    frozen = onward.load_weights(run)["wide/kernel"].tobytes()
+    onward_cli("resume", run, "checkpoint.keep=9")
+    assert logged(run) == [pytest.approx(row, rel=1e-3) for row in expected]
+    assert len(list((run / "frozen").iterdir())) == 1
+    for step in (6, 20):
+        assert onward.load_weights(run, step)["wide/kernel"].tobytes() == frozen
+
+
 @pytest.mark.parametrize("kind", ["2-table", "2-stream", "2-ragged", "3-table"])
 def test_a_released_run_goes_on_with_what_it_learnt_from_its_data(kind, onward_cli, tmp_path):
     """The table's run has used up some patience, and the stream's has a loss scale."""
@@ -72,12 +84,15 @@ def test_a_released_table_is_read_as_it_was_in_training(onward_cli, tmp_path):
     assert rows == [["id", "kind"], ["broad", "wide"], ["slim", "narrow"]]
 
 
-def test_a_released_mirror_is_read_and_gone_on_from(onward_cli, tmp_path):
-    fixture = ROOT / "tests/fixtures/format-2"
+@pytest.mark.parametrize("version", [2, 4])
+def test_a_released_mirror_is_read_and_gone_on_from(version, onward_cli, tmp_path):
+    fixture = ROOT / f"tests/fixtures/format-{version}"
     mirror = shutil.copytree(fixture / "run", tmp_path / "mirror")
     index = json.loads(Path(shutil.copy(fixture / "mirror.json", mirror)).read_text())
     for step, name in index["checkpoints"].items():
         (mirror / "checkpoints" / step).rename(mirror / "checkpoints" / name)
+    for name in set(index.get("frozen", {}).values()):
+        (mirror / "frozen" / name.partition("-")[0]).rename(mirror / "frozen" / name)
     assert onward_cli("status", mirror, "--json").out == onward_cli("status", fixture / "run", "--json").out
 
     shutil.copy(fixture / "run/source/job.py", tmp_path)

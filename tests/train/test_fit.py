@@ -169,7 +169,7 @@ def test_the_run_folder_with_no_periods_given(tmp_path):
     assert len(tensorboard_scalars(tmp_path)) == 6
     assert saved_steps(tmp_path) == [150]
     record = record_of(tmp_path)
-    assert (record["format"], record["state"], record["seed"]) == (3, "finished", 5)
+    assert (record["format"], record["state"], record["seed"]) == (4, "finished", 5)
     assert record["settings"]["checkpoint.every"] == "3 minutes"
     assert record["environment"]["versions"]["optax"] == optax.__version__
     assert [(start["from_step"], start["to_step"]) for start in record["starts"]] == [(0, 150)]

@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from onward.checkpoint import frozen
 from onward.checkpoint.format import (
+    MODEL,
     OPTIMIZER,
     check_structure,
+    frozen_name,
     read_checkpoint,
     read_trained,
     write_checkpoint,
+    write_frozen,
 )
 from onward.checkpoint.manifest import Manifest
 from onward.checkpoint.progress import Progress
@@ -26,7 +30,8 @@ from onward.engine.state import TrainState
 from onward.errors import UsageError
 from onward.optim.ema import EMA_WEIGHT
 from onward.utils.distributed import whole
-from onward.utils.trees import Arrays
+from onward.utils.files import reporting_disk_errors
+from onward.utils.trees import Arrays, as_raw
 
 _COPYING_THREADS = 4
 _EMA_WEIGHT = f"counters/{EMA_WEIGHT}"
@@ -53,25 +58,29 @@ class Checkpointer:
         self._group = placement.group
         self._renamed = renamed
         self._copies: dict[str, np.ndarray] = {}  # One save is written at a time, so all share this memory.
+        # The store that has the state's frozen arrays, once the leader knows. They never change in a `fit`.
+        self._frozen_name: str | None = None
         self._failure: Exception | None = None
         # This is an event, because `Thread.join` takes a thread for ended if Ctrl-C interrupts it.
         self._idle = threading.Event()
         self._idle.set()
 
     def save(self, folder: Path, checkpoint: Checkpoint) -> None:
-        """Writes a checkpoint, which replaces any that is in `folder` in one step."""
-        self._group.from_leader(self._snapshot(folder, checkpoint))
+        """Writes a checkpoint that stands alone. It replaces any that is in `folder` in one step."""
+        self._group.from_leader(self._snapshot(folder, checkpoint, shared={}))
 
     def save_async(
         self, folder: Path, checkpoint: Checkpoint, around: contextlib.AbstractContextManager[None]
     ) -> None:
         """Copies the state to the host, and writes it on another thread, inside the context `around`.
 
+        This is for a run's checkpoints, which share one copy of the frozen arrays. See `frozen.py`.
+
         The save before must end first. If that one failed, this raises its error: a later save would delete
         the checkpoints that the failed one was to replace.
         """
         self._group.from_leader(self.wait)
-        write = self._snapshot(folder, checkpoint)
+        write = self._snapshot(folder, checkpoint, _shared_arrays(checkpoint.state))
 
         def run() -> None:
             try:
@@ -132,6 +141,9 @@ class Checkpointer:
             try:
                 saved.update(read_arrays(folder, lambda name: not name.startswith(skip)))
                 manifest = Manifest.read(folder)
+                # After an accepted change, other arrays may be frozen than those that the store has.
+                is_same_split = saved.keys() - manifest.arrays.keys() == _shared_arrays(like).keys()
+                self._frozen_name = manifest.frozen if is_same_split else None
             except OSError as error:  # It may well be whole, so it must not be set aside as damaged.
                 problem = f"Could not read {error.filename or folder}: {error.strerror or error}."
                 raise UsageError(f"{problem} Check the disk and the permissions, and try again.") from error
@@ -146,6 +158,18 @@ class Checkpointer:
         state = self._placement.own(like.unflatten(arrays))
         progress = Progress.from_json(host["progress"]) if host["progress"] else None
         return Checkpoint(state, Schema.from_json(host["schema"]), progress)
+
+    def rewrite_frozen(self, store: Path, state: TrainState) -> bool:
+        """Writes a frozen store again if `state` has the very same arrays, and tells whether it has."""
+        arrays = self._to_host(_shared_arrays(state), buffers={})
+
+        def write() -> bool:
+            if frozen_name(arrays) != store.name:
+                return False
+            write_frozen(store, arrays)
+            return True
+
+        return bool(self._group.from_leader(write))
 
     def _migrate(self, saved: Mapping[str, np.ndarray], expected: Arrays) -> dict[str, np.ndarray]:
         """A checkpoint's arrays, rid of the differences from today's state that are none of substance."""
@@ -166,14 +190,37 @@ class Checkpointer:
                 arrays.pop(name, None)
         return arrays
 
-    def _snapshot(self, folder: Path, checkpoint: Checkpoint) -> Callable[[], None]:
-        """Makes a checkpoint safe from later updates, and returns the function that writes it."""
-        arrays = self._to_host(checkpoint.state.flatten())
+    def _snapshot(self, folder: Path, checkpoint: Checkpoint, shared: Arrays) -> Callable[[], None]:
+        """Makes a checkpoint safe from later updates, and returns the function that writes it.
+
+        The `shared` arrays go into a frozen store. They are left on the devices if that is written already.
+        """
+        own = {name: array for name, array in checkpoint.state.flatten().items() if name not in shared}
+        arrays = self._to_host(own, self._copies)
+        unsaved = {}
+        if shared and not self._group.from_leader(lambda: self._has_store(folder)):
+            unsaved = self._to_host(shared, buffers={})
         progress = checkpoint.progress.to_json() if checkpoint.progress else None
         schema = checkpoint.schema.to_json() if checkpoint.schema else None
-        return lambda: write_checkpoint(folder, arrays, progress, schema)
 
-    def _to_host(self, arrays: Arrays) -> dict[str, np.ndarray]:
+        def write() -> None:
+            if unsaved:
+                self._frozen_name = frozen_name(unsaved)
+                write_frozen(frozen.store_path(folder, self._frozen_name), unsaved)
+            write_checkpoint(folder, arrays, progress, schema, self._frozen_name if shared else None)
+
+        return write
+
+    def _has_store(self, folder: Path) -> bool:
+        """Looks at each save, since a store that someone has deleted would spoil all checkpoints to come."""
+        if self._frozen_name is None:
+            return False
+        store = frozen.store_path(folder, self._frozen_name)
+        with reporting_disk_errors(store):
+            return frozen.damage_to(store, contents=False) is None
+
+    def _to_host(self, arrays: Arrays, buffers: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """On one CPU device the copies are made in `buffers`, which are allocated there if it is empty."""
         if self._group.size > 1:
             gathered = {}
             for name, array in arrays.items():  # One at a time, since each is whole on every device.
@@ -185,10 +232,18 @@ class Checkpointer:
         if self._placement.platform != "cpu" or self._placement.mesh.size > 1:
             return jax.device_get(arrays)  # type: ignore[no-any-return]
         # Views would cost more: XLA would then copy their buffers itself, on one thread and into new pages.
-        self._copies = self._copies or {name: np.empty(a.shape, a.dtype) for name, a in arrays.items()}
+        if not buffers:
+            buffers.update({name: np.empty(array.shape, array.dtype) for name, array in arrays.items()})
         with ThreadPoolExecutor(_COPYING_THREADS) as pool:
-            list(pool.map(lambda name: np.copyto(self._copies[name], np.asarray(arrays[name])), arrays))
-        return self._copies
+            list(pool.map(lambda name: np.copyto(buffers[name], np.asarray(arrays[name])), arrays))
+        return buffers
+
+
+def _shared_arrays(state: TrainState) -> Arrays:
+    """The arrays that belong in a frozen store, under the names that they have in a checkpoint."""
+    arrays = {MODEL + name: as_raw(array) for name, array in state.frozen.items()}
+    size = sum(array.nbytes for array in arrays.values())
+    return arrays if size >= frozen.MIN_BYTES else {}
 
 
 def _with_ema_weight(state: TrainState, is_saved: bool) -> TrainState:

@@ -6,6 +6,7 @@ checkpoint, and what says that it is still whole.
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,15 @@ from onward.errors import CheckpointError, UsageError
 from onward.utils.files import write_atomically
 from onward.version import __version__
 
-FORMAT = 3  # The run format, which a run's record, its checkpoints and its mirror all state.
+FORMAT = 4  # The run format, which a run's record, its checkpoints and its mirror all state.
 MANIFEST_NAME = "manifest.json"
+
+MakeError = Callable[[Path, str], CheckpointError]
+
+
+def damaged(folder: Path, how: str) -> CheckpointError:
+    """Makes the error for a damaged checkpoint."""
+    return CheckpointError(f"The checkpoint {folder} is damaged: {how}.")
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,7 @@ class Manifest:
         files: Each file's `size` and `sha256`, by path.
         progress: What `fit` needs in order to resume. It is None where `Trainer.save` wrote the checkpoint.
         data: How inputs are read: the ragged fields, a table's encoding, and the classes.
+        frozen: The name of the frozen store that has the rest of the model's arrays, if there is one.
         format: The version of the checkpoint's layout.
         onward: The version of Onward that wrote it.
     """
@@ -41,6 +50,7 @@ class Manifest:
     files: dict[str, dict[str, Any]]
     progress: dict[str, Any] | None
     data: dict[str, Any] | None = None
+    frozen: str | None = None
     format: int = FORMAT
     onward: str = __version__
 
@@ -51,37 +61,42 @@ class Manifest:
         Raises:
             CheckpointError: The manifest or one of the files is missing, altered or cut short.
         """
+        manifest = cls.parse(folder)
+        manifest.verify(folder, contents=False)
+        return manifest
+
+    @classmethod
+    def parse(cls, folder: Path, make_error: MakeError = damaged) -> "Manifest":
+        """Like `read`, but looks at no other file."""
         try:
             sealed = json.loads((folder / MANIFEST_NAME).read_bytes())
             body = sealed["checkpoint"]
             intact = sealed["sha256"] == _seal(body)
         except FileNotFoundError:
-            raise damaged(folder, f"{MANIFEST_NAME} is missing") from None
+            raise make_error(folder, f"{MANIFEST_NAME} is missing") from None
         except (ValueError, KeyError, TypeError):
             intact = False
         if not intact:
-            raise damaged(folder, f"{MANIFEST_NAME} was altered or truncated")
+            raise make_error(folder, f"{MANIFEST_NAME} was altered or truncated")
         check_format(body, folder)
-        manifest = cls(**body)
-        manifest.verify(folder, contents=False)
-        return manifest
+        return cls(**body)
 
     def write(self, folder: Path) -> None:
         """Replaces the folder's manifest in one step, together with a checksum of its own."""
         sealed = {"sha256": _seal(vars(self)), "checkpoint": vars(self)}
         write_atomically(folder / MANIFEST_NAME, json.dumps(sealed).encode())
 
-    def verify(self, folder: Path, contents: bool = True) -> None:
+    def verify(self, folder: Path, contents: bool = True, make_error: MakeError = damaged) -> None:
         """Raises a `CheckpointError` unless each file has its size, and with `contents` its checksum too."""
         for name, expected in self.files.items():
             try:
                 size = (folder / name).stat().st_size
                 if size != expected["size"]:
-                    raise damaged(folder, f"{name} has {size:,} bytes instead of {expected['size']:,}")
+                    raise make_error(folder, f"{name} has {size:,} bytes instead of {expected['size']:,}")
                 if contents and describe_file(folder / name) != expected:
-                    raise damaged(folder, f"{name} doesn't match its checksum")
+                    raise make_error(folder, f"{name} doesn't match its checksum")
             except FileNotFoundError:
-                raise damaged(folder, f"{name} is missing") from None
+                raise make_error(folder, f"{name} is missing") from None
 
 
 def check_format(values: dict[str, Any], path: Path | str) -> None:
@@ -97,11 +112,6 @@ def describe_file(path: Path) -> dict[str, Any]:
     """Returns a file's entry for `Manifest.files`."""
     with path.open("rb") as file:
         return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "size": file.tell()}
-
-
-def damaged(folder: Path, how: str) -> CheckpointError:
-    """Makes the error for a damaged checkpoint."""
-    return CheckpointError(f"The checkpoint {folder} is damaged: {how}.")
 
 
 def _seal(body: object) -> str:

@@ -176,7 +176,8 @@ class Claim:
             folder.damaged.mkdir(exist_ok=True)
             earlier = len(list(folder.damaged.glob(f"{step}-*")))
             folder.checkpoint(step).rename(folder.damaged / f"{step}-{earlier + 1}")
-        for litter in filter(is_scratch, [*folder.path.iterdir(), *folder.checkpoints.glob("*")]):
+        entries = [*folder.path.iterdir(), *folder.checkpoints.glob("*"), *folder.frozen.glob("*")]
+        for litter in filter(is_scratch, entries):
             discard(litter)
         if self.project and self._old:
             self._keep_earlier_code(self.project, progress.step)
@@ -291,7 +292,10 @@ class Claim:
     def _copy_parent(self, progress: Progress, fork: RunFolder) -> None:
         assert self.destination.fork is not None
         parent = self.source
-        for step in {progress.step, (progress.best or progress).step}:
+        steps = {progress.step, (progress.best or progress).step}
+        for store in filter(Path.exists, parent.stores_of(steps)):
+            shutil.copytree(store, fork.frozen / store.name)
+        for step in steps:
             shutil.copytree(parent.checkpoint(step), fork.checkpoint(step))
             sources.set_aside(parent, step, fork)
         for log in filter(Path.exists, (parent.metrics, parent.texts)):

@@ -1,11 +1,13 @@
 """The layout of a run folder, and what can be read from it without taking its lock."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from onward.checkpoint import frozen
 from onward.checkpoint.manifest import Manifest
 from onward.errors import CheckpointError, UsageError, listing
 from onward.runs.lock import LOCK_NAME, in_use, is_locked
@@ -26,6 +28,7 @@ class RunFolder:
         self.examples = self.path / "examples"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
+        self.frozen = self.path / frozen.FOLDER_NAME
         self.damaged = self.path / "damaged"
         self.source = self.path / "source"
         self.earlier = self.path / "earlier"
@@ -93,18 +96,35 @@ class RunFolder:
             raise CheckpointError(f"The latest checkpoint, {self.checkpoint(lost)}, is missing. {repair}")
         return self.checkpoint(step)
 
+    def stores_of(self, steps: Iterable[int]) -> set[Path]:
+        """Returns the frozen stores that the checkpoints of these steps need."""
+        names = {frozen.store_name(self.checkpoint(step)) for step in steps}
+        return {self.frozen / name for name in names if name}
+
+    def unused_stores(self) -> set[Path]:
+        """Returns the frozen stores that no checkpoint needs."""
+        stores = set(filter(frozen.is_store, self.frozen.glob("*")))
+        return stores - self.stores_of(self.steps()) if stores else set()
+
+    def manifests(self) -> dict[int, Manifest]:
+        """Returns, by step, the manifest of each checkpoint whose own files are there in their sizes."""
+        manifests = {}
+        for step in self.steps():
+            with contextlib.suppress(CheckpointError):
+                manifests[step] = Manifest.read(self.checkpoint(step))
+        return manifests
+
     def status(self) -> dict[str, Any]:
         """Returns the run's state, progress and checkpoints, as `onward status --json` prints them."""
         locked = is_locked(self.path)  # Ask before reading the record, or a run that ends now looks killed.
         record = self.record()
-        manifests = {}
-        damaged = []
-        for step in self.steps():
-            try:
-                manifests[step] = Manifest.read(self.checkpoint(step))
-            except CheckpointError:
-                if self.checkpoint(step).exists():  # Otherwise a running trainer has just retired it.
-                    damaged.append(step)
+        steps = self.steps()
+        manifests = self.manifests()
+        stores = {manifest.frozen for manifest in manifests.values() if manifest.frozen}
+        broken = {name for name in stores if frozen.damage_to(self.frozen / name, contents=False)}
+        manifests = {step: manifest for step, manifest in manifests.items() if manifest.frozen not in broken}
+        # One that no longer exists has just been retired by a running trainer.
+        damaged = [step for step in steps if step not in manifests and self.checkpoint(step).exists()]
         lost = self.lost_step()
         if lost is not None:
             damaged.append(lost)

@@ -22,6 +22,7 @@ from onward.runs.claim import Claim
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
 from onward.runs.record import RunState, timestamp
+from onward.runs.repair import FrozenWeightsLost, Repairer
 from onward.runs.run import Run
 from onward.utils.distributed import ProcessGroup
 from onward.utils.files import remove_atomically, reporting_disk_errors
@@ -138,10 +139,12 @@ class FolderRun(Run):
             repair = (
                 "A fork must keep the shapes of the original run's arrays. Train a new run for this change."
             )
+        repairer = Repairer(self.checkpointer, self._claim.mirror, self._group, self._display)
+        restore = self.checkpointer.restore if is_new_fork else repairer.restore  # A parent is only read.
         for step in steps:
             folder = RunFolder(source).checkpoint(step)
             try:
-                checkpoint = self.checkpointer.restore(folder, like, repair)
+                checkpoint = restore(folder, like, repair)
                 held = checkpoint.state.step
                 if held == step:
                     return checkpoint
@@ -150,11 +153,16 @@ class FolderRun(Run):
                 if is_new_fork:  # It was asked for by name, so no other will do.
                     raise
                 self._damaged[step] = str(error)
-        listed = "".join(f"\n  {problem}" for problem in [*problems, *self._damaged.values()])
-        raise CheckpointError(
-            f"{source} has no intact checkpoint to resume from:{listed}\nRestore one from a copy. "
-            f"{self._claim.ways_out()}"
-        )
+        listed = "".join(f"\n  {problem}" for problem in self._with_damage(problems))
+        problem = f"{source} has no intact checkpoint to resume from:{listed}"
+        if repairer.lost:
+            advice = "Restore that folder from a copy, or from another run that froze the same weights."
+            raise FrozenWeightsLost(f"{problem}\n{advice} {self._claim.ways_out()}")
+        raise CheckpointError(f"{problem}\nRestore one from a copy. {self._claim.ways_out()}")
+
+    def _with_damage(self, problems: list[str]) -> list[str]:
+        """Adds what is wrong with the checkpoints. Damage that several of them share is said once."""
+        return list(dict.fromkeys([*problems, *self._damaged.values()]))
 
     # Only the leader runs the methods below.
 
@@ -173,7 +181,7 @@ class FolderRun(Run):
         """Returns the run's revision, the steps whose checkpoints seem intact, and its oldest bases."""
         source = self._claim.source
         if problems or self._damaged:
-            said = " ".join([*problems, *self._damaged.values()])
+            said = " ".join(self._with_damage(problems))
             aside = f" Damaged checkpoints are moved to {source.damaged}." if self._damaged else ""
             self._display.warn(f"{said} Resuming from step {progress.step:,} instead.{aside}")
         for notice in self._claim.inherit(progress):
@@ -217,6 +225,8 @@ class FolderRun(Run):
         for step in expendable(self._folder.steps(), self._saving.keep, protected):
             self._display.detail(f"deleting step {step}")
             remove_atomically(self._folder.checkpoint(step))
+        for store in self._folder.unused_stores():
+            remove_atomically(store)
 
     def _stop(self, state: RunState, reason: str | None, step: int) -> None:
         self.checkpointer.wait(check=state != "failed")

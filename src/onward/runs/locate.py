@@ -11,6 +11,7 @@ from onward.logs.formatting import natural_order
 from onward.runs.folder import RunFolder, choose_step, find_checkpoint, is_checkpoint
 from onward.runs.mirror.index import INDEX_NAME, Index, Mirror
 from onward.runs.record import RECORD_NAME
+from onward.utils.files import discard
 
 Place = str | os.PathLike[str]
 
@@ -53,13 +54,36 @@ def run_at(place: Place, which: str | int) -> Iterator[tuple[RunFolder, Path]]:
     step = choose_step(place, which, status["checkpoints"], lambda: status["best"])
     needed = [_ANY_RUN.config.name, _ANY_RUN.source.name, _ANY_RUN.earlier.name]
     with mirror.borrowed(index, RECORD_NAME, *needed) as run:
-        mirror.fetch_checkpoint(index, step, run)
-        if not is_checkpoint(run.checkpoint(step)):
-            raise CheckpointError(
-                f"The checkpoint at step {step:,} is missing from the mirror {place}. Choose another "
-                "checkpoint."
-            )
-        yield run, run.checkpoint(step)
+        yield run, _fetch_checkpoint(mirror, index, step, run)
+
+
+@contextlib.contextmanager
+def checkpoint_beside(opened: Path, place: Place, step: int) -> Iterator[Path]:
+    """Yields another checkpoint of the run at `place`, while `run_at` is yielding the one at `opened`.
+
+    From a mirror, it is fetched into the same folder, so that the frozen weights aren't downloaded again.
+    """
+    if not is_mirror(place):
+        yield find_checkpoint(place, step)
+        return
+    run = RunFolder(opened.parent.parent)
+    mirror, index, status = _open_mirror(place)
+    choose_step(place, step, status["checkpoints"], lambda: None)  # It refuses a step that is gone.
+    try:
+        yield _fetch_checkpoint(mirror, index, step, run)
+    finally:
+        if run.checkpoint(step) != opened:
+            discard(run.checkpoint(step))
+
+
+def _fetch_checkpoint(mirror: Mirror, index: Index, step: int, run: RunFolder) -> Path:
+    mirror.fetch_checkpoint(index, step, run)
+    if not is_checkpoint(run.checkpoint(step)):
+        raise CheckpointError(
+            f"The checkpoint at step {step:,} is missing from the mirror {mirror.url}. Choose another "
+            "checkpoint."
+        )
+    return run.checkpoint(step)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from onward.logs.jsonl import MetricsFile, Row, read_rows
 from onward.metrics import only_numbers
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
-from onward.runs.locate import NoRun, is_mirror, status_at
+from onward.runs.locate import NoRun, checkpoint_beside, is_mirror, status_at
 from onward.runs.mirror.store import Unreachable
 from onward.runs.record import Record
 from onward.utils.files import writing
@@ -115,7 +115,9 @@ class Watcher:
         if self._evaluator is None and self._has_missed:  # The latest is the last to be deleted meanwhile.
             self._evaluator = self._open("latest")
         if self._evaluator and self._evaluator.run.has_code_for(step):
-            self._evaluator.run.trainer.restore(self._place, step)
+            run = self._evaluator.run
+            with checkpoint_beside(run.checkpoint, self._place, step) as checkpoint:
+                run.trainer.restore(checkpoint)
         else:
             self._evaluator = None  # In case opening fails.
             self._evaluator = self._open(str(step))

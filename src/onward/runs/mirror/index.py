@@ -1,7 +1,7 @@
 """A run's copy at a URL.
 
-`mirror.json` is written last, and whatever it doesn't list doesn't count. A checkpoint's folder is named
-after its content and is never changed, so an upload that is cut short spoils nothing.
+`mirror.json` is written last, and whatever it doesn't list doesn't count. The folder of a checkpoint or a
+frozen store is named after its content and is never changed, so an upload that is cut short spoils nothing.
 """
 
 import contextlib
@@ -10,11 +10,12 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from onward.checkpoint import frozen
 from onward.checkpoint.manifest import FORMAT, check_format
 from onward.errors import CheckpointError, UsageError, listing
 from onward.runs.folder import IGNORABLE, RunFolder
@@ -26,6 +27,8 @@ from onward.version import __version__
 INDEX_NAME = "mirror.json"
 SECONDS_BETWEEN_SIGNS_OF_LIFE = 60
 _SIGNS_MISSED = 5
+_CHECKPOINT_FOLDER = re.compile(r"\d+-[0-9a-f]{16}")
+_FROZEN_FOLDER = re.compile(frozen.NAME_PATTERN + "-[0-9a-f]{16}")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Index:
         writer: The start that may write. An earlier one that is still alive finds itself replaced.
         files: The run's files, apart from those of its checkpoints.
         checkpoints: The folder of each step's checkpoint.
+        frozen: The folder of each step's frozen store, if it has one. It starts with the store's name.
         status: The run's status at the last upload.
         written: When the index was written, in seconds since the epoch.
         format: The version of the mirror's layout.
@@ -47,6 +51,7 @@ class Index:
     writer: str
     files: list[str] = field(default_factory=list)
     checkpoints: dict[str, str] = field(default_factory=dict)
+    frozen: dict[str, str] = field(default_factory=dict)
     status: dict[str, Any] | None = None
     written: float = 0.0
     format: int = FORMAT
@@ -82,6 +87,9 @@ class Mirror:
             for name in map(PurePosixPath, [*index.files, *index.checkpoints, *index.checkpoints.values()]):
                 if name.is_absolute() or ".." in name.parts:
                     raise ValueError(f"{name} points outside the run folder")
+            for folder in dict(index.frozen).values():
+                if not _FROZEN_FOLDER.fullmatch(folder):
+                    raise ValueError(f"{folder} isn't the name of a folder of frozen weights")
         except UsageError:
             raise
         except (ValueError, KeyError, TypeError) as error:
@@ -108,11 +116,16 @@ class Mirror:
                 self.store.remove(name)
         return index
 
-    def sweep(self, keep: Iterable[str]) -> None:
-        """Deletes the checkpoint folders not in `keep`: retired ones, and uploads that were cut short."""
-        for name in set(self.store.names("checkpoints")) - set(keep):
-            if re.fullmatch(r"\d+-[0-9a-f]{16}", name):
-                self.store.remove(f"checkpoints/{name}")
+    def sweep(self, index: Index) -> None:
+        """Deletes the checkpoints and frozen stores that `index` lacks: retired ones, and partial uploads."""
+        kinds = [
+            ("checkpoints", _CHECKPOINT_FOLDER, index.checkpoints),
+            (frozen.FOLDER_NAME, _FROZEN_FOLDER, index.frozen),
+        ]
+        for parent, pattern, kept in kinds:
+            for name in set(self.store.names(parent)) - set(kept.values()):
+                if pattern.fullmatch(name):
+                    self.store.remove(f"{parent}/{name}")
 
     @contextlib.contextmanager
     def borrowed(self, index: Index, *names: str) -> Iterator[RunFolder]:
@@ -134,20 +147,32 @@ class Mirror:
                     raise
 
     def fetch_checkpoint(self, index: Index, step: int, run: RunFolder) -> None:
-        """Downloads a checkpoint into `run`. A lost or altered file shows when the checkpoint is read."""
-        remote = f"checkpoints/{index.checkpoints[str(step)]}"
-        run.checkpoints.mkdir(exist_ok=True)
-        with appearing(run.checkpoint(step)) as scratch:
+        """Downloads a checkpoint and its frozen store. A lost or altered file shows when it is read."""
+        if str(step) in index.frozen:
+            self.fetch_frozen(index.frozen[str(step)], run)
+        self._fetch_folder(f"checkpoints/{index.checkpoints[str(step)]}", run.checkpoint(step))
+
+    def fetch_frozen(self, folder: str, run: RunFolder) -> None:
+        """Downloads one of the index's `frozen` folders, unless `run` has that store intact."""
+        store = run.frozen / folder.partition("-")[0]
+        if frozen.damage_to(store):
+            self._fetch_folder(f"{frozen.FOLDER_NAME}/{folder}", store)
+
+    def _fetch_folder(self, remote: str, local: Path) -> None:
+        local.parent.mkdir(exist_ok=True)
+        with appearing(local) as scratch:
             scratch.mkdir()
             for name in self.store.files(remote):
                 if ".." not in name.split("/"):
                     with contextlib.suppress(Lost):
                         self.store.get(f"{remote}/{name}", scratch / name)
             sync_tree(scratch)
-            discard(run.checkpoint(step))
+            discard(local)
 
     def fetch(self, index: Index, run: RunFolder) -> None:
         """Downloads the whole run. The latest checkpoint comes last, so a folder that has it has all."""
         self._fetch_files(index.files, run)
+        for folder in set(index.frozen.values()):
+            self.fetch_frozen(folder, run)
         for step in sorted(map(int, index.checkpoints)):
-            self.fetch_checkpoint(index, step, run)
+            self._fetch_folder(f"checkpoints/{index.checkpoints[str(step)]}", run.checkpoint(step))

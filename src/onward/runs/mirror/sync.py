@@ -80,7 +80,8 @@ class MirrorSync:
             UsageError: The mirror holds another run, or someone's files.
             CheckpointError: The mirror can't be reached, and the folder has no checkpoint to go on from.
         """
-        step = max(self._folder.status()["checkpoints"], default=-1) if own else -1
+        # A checkpoint counts even if its frozen store is damaged, since that can be fetched by itself.
+        step = max(self._folder.manifests(), default=-1) if own else -1
         self._is_needed = step < 0
         was_mirrored_here = own is not None and own.settings.get(_KEY) == self.mirror.url
         self.mirror.store.was_used = was_mirrored_here and step >= 0
@@ -135,6 +136,14 @@ class MirrorSync:
         assert self.held is not None
         self._display.say(f"Fetching the run from {self.mirror.url}, at step {self.held.latest:,}.")
         self.mirror.fetch(self.held, self._folder)
+
+    def fetch_frozen(self, name: str) -> None:
+        """Downloads the frozen store of this name, if the mirror has it. It may raise `Unreachable`."""
+        held = self.mirror.index()
+        folders = set(held.frozen.values()) if held else set()
+        for folder in folders:
+            if folder.startswith(name):
+                self.mirror.fetch_frozen(folder, self._folder)
 
     def claim(self, record: Record) -> None:
         """Makes this start the mirror's one writer. If the mirror is out of reach, the first upload does."""

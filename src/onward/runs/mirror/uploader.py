@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from onward.checkpoint import frozen
 from onward.checkpoint.manifest import MANIFEST_NAME, Manifest
 from onward.errors import CheckpointError, OnwardError
 from onward.logs.display import Display
@@ -63,7 +64,7 @@ class Uploader:
         else:
             self._mirror.commit(self._own, held)
             self._has_claimed = True
-            self._mirror.sweep(keep=())
+            self._mirror.sweep(self._own)
         self._mirror.store.was_used = True
 
     def start(self) -> None:
@@ -154,11 +155,14 @@ class Uploader:
         return self._mirror.index() or self._own
 
     def _upload(self, held: Index) -> None:
-        with self._frozen() as (run, status):
-            folders = {str(step): _folder_name(run, step) for step in status["checkpoints"]}
+        with self._snapshot() as (run, status):
+            folders = {str(step): _folder_name(run.checkpoint(step)) for step in status["checkpoints"]}
+            stores = self._send_frozen(run, status["checkpoints"], held)
             for step, name in held.checkpoints.items():
                 if int(step) in status["damaged"]:  # What is damaged here may still be whole there.
                     folders[step] = name
+                    if step in held.frozen:
+                        stores[step] = held.frozen[step]
             files = sorted(_loose_files(run))
             ready = {step: name for step, name in folders.items() if name in held.checkpoints.values()}
             # A machine may have seconds left, so what a resume needs goes first, and counts by itself.
@@ -173,13 +177,30 @@ class Uploader:
                 shown = status | {"checkpoints": sorted(map(int, ready)), "damaged": []}
                 if ready != folders:  # A watcher must not stop before the other checkpoints have come.
                     shown |= {"state": "running", "reason": None}
-                index = dataclasses.replace(self._own, files=files, checkpoints=dict(ready), status=shown)
+                needed = {step: name for step, name in stores.items() if step in ready}
+                index = dataclasses.replace(
+                    self._own, files=files, checkpoints=dict(ready), frozen=needed, status=shown
+                )
                 self._mirror.commit(index, self._held())
                 self._display.detail(f"mirrored step {status['step']}")
                 if ready == folders:
                     break
-        self._mirror.sweep(keep=folders.values())
+        self._mirror.sweep(index)
         self._sent = {name: sent for name, sent in self._sent.items() if name in files}
+
+    def _send_frozen(self, run: RunFolder, steps: list[int], held: Index) -> dict[str, str]:
+        """Uploads the frozen stores that the mirror lacks, and returns the folder of each step's store."""
+        names = {str(step): frozen.store_name(run.checkpoint(step)) for step in steps}
+        folders = {name: _folder_name(run.frozen / name) for name in filter(None, set(names.values()))}
+        for name, folder in folders.items():
+            if folder in held.frozen.values():
+                continue
+            self._display.detail("mirroring the frozen weights")
+            store = run.frozen / name
+            # The manifest comes last, so that the upload fails and is retried if the store was retired.
+            for file in [*filter(Path.is_file, store.glob("*/**/*")), store / MANIFEST_NAME]:
+                self._send(file, f"{frozen.FOLDER_NAME}/{folder}/{file.relative_to(store).as_posix()}")
+        return {step: folders[name] for step, name in names.items() if name}
 
     def _send_checkpoint(self, run: RunFolder, step: str, name: str) -> None:
         self._display.detail(f"mirroring step {step}")
@@ -202,9 +223,10 @@ class Uploader:
             raise _Closed
 
     @contextlib.contextmanager
-    def _frozen(self) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
+    def _snapshot(self) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
         """Yields a copy of the run and its status, safe from retention and from further rows in its logs."""
         copy = RunFolder(scratch_path(self._folder.path / f"mirror-{self._own.writer}"))
+        copy.frozen = self._folder.frozen  # On a disk without hard links, each upload would copy the stores.
         try:
             while not _copy_run(self._folder, copy):
                 self._check_open()
@@ -216,10 +238,10 @@ class Uploader:
             discard(copy.path)
 
 
-def _folder_name(run: RunFolder, step: int) -> str:
-    """Names a checkpoint at the mirror after its step and its content."""
-    manifest = (run.checkpoint(step) / MANIFEST_NAME).read_bytes()
-    return f"{step}-{digest(manifest)[:16]}"
+def _folder_name(folder: Path) -> str:
+    """Names a checkpoint or a frozen store at the mirror after its own name and its files."""
+    manifest = (folder / MANIFEST_NAME).read_bytes()
+    return f"{folder.name}-{digest(manifest)[:16]}"
 
 
 def _copy_run(live: RunFolder, copy: RunFolder) -> bool:
@@ -257,8 +279,10 @@ def _link(file: Path, link: Path) -> None:
 
 def _loose_files(run: RunFolder) -> Iterator[str]:
     """Yields the names of the record, the config, the logs, the code, and whatever callbacks have written."""
-    for entry in run.path.iterdir():
-        if entry not in (run.checkpoints, run.damaged) and not is_scratch(entry):
+    stores = run.path / frozen.FOLDER_NAME
+    for entry in [*run.path.iterdir(), *stores.glob("*")]:
+        is_apart = entry in (run.checkpoints, run.damaged, stores) or frozen.is_store(entry)
+        if not is_apart and not is_scratch(entry):
             files = entry.rglob("*") if entry.is_dir() else [entry]
             for file in files:
                 if file.is_file() and not is_scratch(file) and file.name not in IGNORABLE:
