@@ -51,6 +51,11 @@ class Factored:
     terms: tuple[Term, ...]
     dtype: Any = field(metadata={"static": True})
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the base is still as it is held, in fewer bits. Such a base has no gradient."""
+        return bool(self.base.dtype != self.dtype)
+
     def map(self, base: jax.Array, function: Callable[[jax.Array], jax.Array]) -> "Factored":
         """The weight with a new base, and with `function` applied to each factor."""
         return Factored(base, tuple(term.map(function) for term in self.terms), self.dtype)
@@ -81,8 +86,8 @@ def _convert(weight: Factored, *, new_dtype: Any, **_: Any) -> Factored | None:
     if not jnp.issubdtype(new_dtype, jnp.floating):
         return None
     # Widening waits for the product, so that the wide copies of all weights never exist at once.
-    widens = jnp.dtype(new_dtype).itemsize > weight.base.dtype.itemsize
-    return Factored(weight.base if widens else weight.base.astype(new_dtype), weight.terms, new_dtype)
+    waits = weight.is_narrow and jnp.dtype(new_dtype).itemsize > weight.base.dtype.itemsize
+    return Factored(weight.base if waits else weight.base.astype(new_dtype), weight.terms, new_dtype)
 
 
 def _transpose(weight: Factored, *, permutation: Shape) -> Factored:
@@ -120,8 +125,9 @@ def _squeeze(weight: Factored, *, dimensions: Shape) -> Factored:
     return weight.map(weight.base.squeeze(dimensions), lambda factor: factor.squeeze(dimensions))
 
 
-def _broadcast(weight: Factored, *, shape: Shape, **_: Any) -> Factored | None:
-    only_adds_axes = np.prod(shape) == weight.base.size
+def _broadcast(weight: Factored, *, shape: Shape, broadcast_dimensions: Shape, **_: Any) -> Factored | None:
+    keeps_order = list(broadcast_dimensions) == sorted(broadcast_dimensions)
+    only_adds_axes = keeps_order and np.prod(shape) == weight.base.size
     return _reshape(weight, new_sizes=shape) if only_adds_axes else None
 
 
@@ -144,12 +150,14 @@ def _split(weight: Factored, *, sizes: Shape, axis: int) -> list[Factored]:
 
 
 def _dynamic_slice(weight: Factored, *starts: jax.Array, slice_sizes: Shape) -> Factored:
+    take = functools.partial(lax.dynamic_slice, allow_negative_indices=False)
+
     def cut(factor: jax.Array) -> jax.Array:
         # Along an axis of length 1, the start is clamped to 0.
         sizes = [*map(min, slice_sizes, factor.shape), factor.shape[-1]]
-        return lax.dynamic_slice(factor, [*starts, jnp.zeros_like(starts[0])], sizes)
+        return take(factor, [*starts, jnp.zeros_like(starts[0])], sizes)
 
-    return weight.map(lax.dynamic_slice(weight.base, starts, slice_sizes), cut)
+    return weight.map(take(weight.base, starts, slice_sizes), cut)
 
 
 def _reverse(weight: Factored, *, dimensions: Shape) -> Factored:
@@ -175,6 +183,16 @@ def _concatenate(*parts: Any, dimension: int) -> Factored:
     return Factored(base, tuple(terms), weights[0].dtype)
 
 
+def _gather(weight: Factored, indices: jax.Array, **params: Any) -> jax.Array | None:
+    """Of an embedding that is held in 16 bits, only the rows that are looked up are widened."""
+    if weight.terms or not weight.is_narrow:
+        return None
+    # The CPU's compiler would widen the whole table once, before a loop of updates.
+    table, indices = lax.optimization_barrier((weight.base, indices))
+    rows: jax.Array = lax.gather_p.bind(table, indices, **params)
+    return rows.astype(weight.dtype)
+
+
 def _stop_gradient(weight: Factored) -> Factored:
     return weight.map(lax.stop_gradient(weight.base), lax.stop_gradient)
 
@@ -191,6 +209,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "dynamic_slice": _dynamic_slice,
     "rev": _reverse,
     "concatenate": _concatenate,
+    "gather": _gather,
     "stop_gradient": _stop_gradient,
     "copy": lambda weight: weight,
 }

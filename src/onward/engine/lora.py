@@ -20,8 +20,6 @@ from onward.utils.patterns import Aliases, leaf_name, matching, no_match, parent
 from onward.utils.trees import Arrays, Kernel
 
 _OUTPUT_LAYERS = ("lm_head", "embed_out", "head", "classifier", "score")
-# In Flax and Keras these dense layers have an axis for the heads, and so look like convolutions.
-_ATTENTION_LAYERS = ("query", "key", "value", "out", "attention_output")
 
 
 class TrainedAdapter(NamedTuple):
@@ -130,9 +128,15 @@ def choose_targets(
         UsageError: A pattern matches no kernel, or no kernel is left.
     """
     kernels = {name: axes for name, axes in anatomy.kernels.items() if not jnp.iscomplexobj(params[name])}
+    attention = _attention_kernels(kernels, params)
+    kernels |= attention
+    dense = {name for name, axes in kernels.items() if len(axes.inputs) == 1 or name in attention}
     chosen: set[str] = set()
     for pattern in settings.targets:
-        found = _find_target(pattern, kernels, params, anatomy.aliases)
+        if pattern == ALL_LINEAR:
+            found = _hidden_layers(dense, kernels)
+        else:
+            found = _find_target(pattern, kernels, anatomy.aliases)
         if found.issubset(excluded):
             raise UsageError(
                 f"every kernel that {pattern!r} matches is in `train_only`, which trains it in full, or in "
@@ -143,18 +147,36 @@ def choose_targets(
     return Lora(settings, {name: kernels[name] for name in params if name in chosen})
 
 
-def _find_target(pattern: str, kernels: Mapping[str, Kernel], params: Arrays, aliases: Aliases) -> set[str]:
-    if pattern == ALL_LINEAR:
-        dense = {name for name, axes in kernels.items() if _is_dense(name, axes, np.ndim(params[name]))}
-        hidden = {name for name in dense if leaf_name(parent_of(name)) not in _OUTPUT_LAYERS}
-        if not hidden:
-            repair = (
-                f"Name the kernels to adapt, from {listing(kernels, 20)}." if kernels else "Remove `lora`."
-            )
-            raise UsageError(
-                f"the model has no dense layer before its output layer. {repair}", "lora.targets"
-            )
-        return hidden
+def _attention_kernels(kernels: Collection[str], params: Arrays) -> dict[str, Kernel]:
+    """The axes of the dense layers within an attention layer of Flax or Keras.
+
+    They have an axis for the heads, so by their shapes alone they would be taken for convolutions.
+    """
+    found = {}
+    for name in kernels:
+        if leaf_name(parent_of(name)) not in ("out", "attention_output"):
+            continue
+        attention = parent_of(name).removesuffix(leaf_name(parent_of(name)))
+        projections = [f"{attention}{layer}/kernel" for layer in ("query", "key", "value")]
+        stack = np.ndim(params[name]) - 3
+        if stack < 0 or not all(projection in kernels for projection in projections):
+            continue
+        # The query's kernel is (inputs, heads, width), and the output's is (heads, width, units).
+        if np.shape(params[projections[0]])[stack + 1 :] == np.shape(params[name])[stack:-1]:
+            found |= dict.fromkeys(projections, Kernel((stack,), stack))
+            found[name] = Kernel((stack, stack + 1), stack)
+    return found
+
+
+def _hidden_layers(dense: set[str], kernels: Collection[str]) -> set[str]:
+    hidden = {name for name in dense if leaf_name(parent_of(name)) not in _OUTPUT_LAYERS}
+    if not hidden:
+        repair = f"Name the kernels to adapt, from {listing(kernels, 20)}." if kernels else "Remove `lora`."
+        raise UsageError(f"the model has no dense layer before its output layer. {repair}", "lora.targets")
+    return hidden
+
+
+def _find_target(pattern: str, kernels: Collection[str], aliases: Aliases) -> set[str]:
     found: set[str] = set()
     # As in PEFT, a target may be just the end of a layer's path, and may be written with dots.
     for path in (pattern, pattern.replace(".", "/")):
@@ -165,8 +187,3 @@ def _find_target(pattern: str, kernels: Mapping[str, Kernel], params: Arrays, al
     # Numbered layers are told apart only by their whole paths.
     is_short = "/" not in pattern and not any(layer.isdigit() for layer in layers)
     raise no_match(pattern, layers if is_short else kernels, "lora.targets", "dense or convolution layer")
-
-
-def _is_dense(name: str, axes: Kernel, ndim: int) -> bool:
-    is_attention = leaf_name(parent_of(name)) in _ATTENTION_LAYERS and ndim - axes.stack == 3
-    return len(axes.inputs) == 1 or is_attention

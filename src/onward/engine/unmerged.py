@@ -216,9 +216,9 @@ def _with_base(equation: core.JaxprEqn, x: jax.Array, weight: Factored, side: in
         wide = base.astype(weight.dtype)
         return _bind(equation, x, wide) if side else _bind(equation, wide, x)  # type: ignore[no-any-return]
 
-    if weight.base.dtype == weight.dtype:
-        return apply(x, weight.base)
-    return _widening(apply, jax.typeof(x))(x, weight.base)
+    if weight.is_narrow:
+        return _widening(apply, jax.typeof(x))(x, weight.base)
+    return apply(x, weight.base)
 
 
 def _widening(apply: Callable[..., jax.Array], like: Any) -> Callable[..., jax.Array]:
