@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 import onward
 from onward.optim.lora import merged
 from tests.engine.test_lora import gradients_of, randomise_factors
-from tests.support import near, weights_of
+from tests.support import lowered_update, near, weights_of
 
 X = np.random.default_rng(1).normal(size=(5, 4)).astype(np.float32)
 IMAGE = np.random.default_rng(2).normal(size=(2, 5, 4)).astype(np.float32)
@@ -196,3 +196,17 @@ def test_the_libraries_layers_are_adapted_without_merging(layer, capsys):
     expected = squares(trainer.model, IMAGE)
     assert trainer.step(IMAGE)["loss"] == near(expected)
     assert "LoRA" not in "".join(capsys.readouterr())
+
+
+@pytest.mark.real_compiler
+def test_the_backward_pass_keeps_a_layers_output_and_not_its_two_terms():
+    def loss(model, x):
+        for kernel in model:
+            x = jnp.sin(x @ kernel)
+        return x.sum()
+
+    model = [np.zeros((64, 64), np.float32)] * 12
+    x = np.zeros((1024, 64), np.float32)
+    trainer = onward.Trainer(model, loss, optax.sgd(0.1), lora=1)
+    # Each layer needs its input and its output, and the layer at work needs a few more.
+    assert lowered_update(trainer, x).compile().memory_analysis().temp_size_in_bytes < 30 * x.nbytes

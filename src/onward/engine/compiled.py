@@ -87,9 +87,9 @@ def compiler_options(train_step: TrainStep) -> dict[str, Any]:
     """What XLA is told about each of the step's programs."""
     settings = train_step.objective.settings
     options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if settings.deterministic else {}
-    # Frozen weights that are held in 16 bits are widened again in the backward pass.
-    recomputes = bool(settings.recompute or settings.precision.frozen)
-    return train_step.tuning.compiler_options(options | settings.compiler_options, recomputes)
+    # Each of these saves memory by means of barriers, which the compiler has to keep.
+    has_barriers = bool(settings.recompute or settings.lora or settings.precision.frozen)
+    return train_step.tuning.compiler_options(options | settings.compiler_options, has_barriers)
 
 
 def check_compiler_options(options: Mapping[str, Any]) -> None:

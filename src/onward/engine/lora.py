@@ -152,7 +152,7 @@ def _attention_kernels(kernels: Collection[str], params: Arrays) -> dict[str, Ke
 
     They have an axis for the heads, so by their shapes alone they would be taken for convolutions.
     """
-    found = {}
+    found: dict[str, Kernel] = {}
     for name in kernels:
         if leaf_name(parent_of(name)) not in ("out", "attention_output"):
             continue

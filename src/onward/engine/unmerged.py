@@ -130,7 +130,7 @@ class _Interpreter:
             else:
                 chain = (x, term.b, term.a)
             result += factored.low_rank_product(*chain, side, numbers, precision)
-        return result
+        return _stored(result) if weight.terms else result
 
     def _convolution(self, equation: core.JaxprEqn, operands: list[Any], key: jax.Array) -> jax.Array | None:
         x, weight = operands
@@ -139,7 +139,7 @@ class _Interpreter:
         result = _with_base(equation, x, weight, side=1)
         for term in weight.terms:
             result += factored.low_rank_convolution(self._dropped(x, term, key), term, equation.params)
-        return result
+        return _stored(result) if weight.terms else result
 
     def _dropped(self, x: jax.Array, term: Term, key: jax.Array) -> jax.Array:
         if not term.dropout:
@@ -207,6 +207,11 @@ def _count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
 @functools.partial(jax.jit, static_argnums=2)
 def _dropout(x: jax.Array, key: jax.Array, rate: float) -> jax.Array:
     return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+
+
+def _stored(total: jax.Array) -> jax.Array:
+    """Keeps a sum for the backward pass. The compiler would keep its terms instead, and add them again."""
+    return lax.optimization_barrier(total)  # type: ignore[no-any-return]
 
 
 def _with_base(equation: core.JaxprEqn, x: jax.Array, weight: Factored, side: int) -> jax.Array:
