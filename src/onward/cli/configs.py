@@ -14,6 +14,9 @@ from onward.logs.formatting import format_amount, format_facts, format_table, fo
 from onward.utils.processes import stdout_to_stderr
 
 _BARS = "▁▂▃▄▅▆▇█"
+_MARKS = "⟦⟧"
+_TEXTS_SHOWN = 12
+_LONGEST_PIECE = 400
 _GRADIENT_PROBLEMS = {
     "none": "The loss doesn't depend on these parameters, so they can't learn",
     "zero": (
@@ -83,6 +86,8 @@ def inspect(
     padding. It also shows each parameter's shape, sharding and gradient norm, the learning rate schedule, and
     the FLOPs and memory that one training step needs. No run folder is created.
 
+    For text, the first batch is also shown as text, with the tokens that count in the loss marked.
+
     \b
     Example:
       onward inspect config.yaml optimizer.schedule=cosine
@@ -102,12 +107,16 @@ def _format_inspection(found: dict[str, Any]) -> str:
     source = f"{found['examples']:,} examples" if found["examples"] else "a stream or batched data"
     batches = _format_batches(found["batches"])
     sections = [f"The first batches of {found['total_steps']:,}, from {source}\n{batches}"]
+    if found["text"]:
+        sections.append(_format_text(found["text"]))
     if found["pictures"]:
         sections.append(f"Saved images: {listing(found['pictures'])}")
     sections.append(_format_parameters(found["parameters"], found["devices"]))
     sections.append(_format_learning_rate(found["learning_rate"]))
     if found["buckets"]:
         sections.append(_format_buckets(found["buckets"]))
+    if found["packing"]:
+        sections.append(_format_packing(found["packing"], found["examples"]))
     sections.append(_format_cost(found["update"]))
     return "\n\n".join(sections)
 
@@ -124,6 +133,36 @@ def _format_batches(batches: list[dict[str, Any]]) -> str:
             texts = {"shape": _format_shape(field["shape"]), "values": " ".join(values)}
             rows.append({"batch": batch["step"], **field, **texts})
     return format_table(rows)
+
+
+def _format_text(examples: list[dict[str, Any]]) -> str:
+    lines = ["The first batch as text"]
+    if any(piece["counted"] for example in examples for piece in example["pieces"]):
+        lines[0] += f". The tokens between {_MARKS[0]} and {_MARKS[1]} count in the loss"
+    for example in examples[:_TEXTS_SHOWN]:
+        label = f", label {_escaped(example['label'])}" if "label" in example else ""
+        lines.append(f"row {example['row'] + 1}{label}: {''.join(map(_format_piece, example['pieces']))}")
+    if len(examples) > _TEXTS_SHOWN:
+        lines.append(f"To see the other {len(examples) - _TEXTS_SHOWN:,} examples, add --json.")
+    return "\n".join(lines)
+
+
+def _format_piece(piece: dict[str, Any]) -> str:
+    text = piece["text"]
+    if len(text) > _LONGEST_PIECE:
+        kept = _LONGEST_PIECE // 2
+        text = f"{text[:kept]} [... {len(text) - 2 * kept:,} characters ...] {text[-kept:]}"
+    return f"{_MARKS[0]}{_escaped(text)}{_MARKS[1]}" if piece["counted"] else _escaped(text)
+
+
+def _escaped(text: str) -> str:
+    """Spells out line breaks, invisible characters and the marks, so that no text can pose as another."""
+    return "".join(each if each.isprintable() and each not in _MARKS else ascii(each)[1:-1] for each in text)
+
+
+def _format_packing(packing: dict[str, Any], examples: int) -> str:
+    rows = f"{packing['rows']:,} rows of {packing['length']:,} tokens"
+    return f"Packing: {examples:,} examples fill {rows} to {packing['fill_rate']:.1%}"
 
 
 def _format_parameters(arrays: list[dict[str, Any]], devices: str) -> str:

@@ -111,6 +111,8 @@ def anchor(value: object, base: Path, path: tuple[str, ...] = ()) -> Any:
         # Its other options name columns, not files.
         files = [name for name in FILE_KEYS if isinstance(value.get(name), str)]
         anchored = {name: data_path(value[name], base) for name in files}
+        if isinstance(value.get("tokenizer"), str):
+            anchored["tokenizer"] = absolute(value["tokenizer"], base)
         if "mix" in value:
             anchored["mix"] = anchor(value["mix"], base, (*path, "mix"))
         return value | anchored
@@ -134,6 +136,8 @@ def _anchor_text(text: str, base: Path, path: tuple[str, ...]) -> object:
         return f"{absolute(str(home), base)}:{name}" if isinstance(home, Path) else text
     if path == ("model",) and _is_pretrained(text, base):
         return ShortForm(source=absolute(text, base))
+    if path[-1:] == ("tokenizer",) and _is_data_set(path[:-1]) and _is_pretrained(text, base):
+        return absolute(text, base)
     is_code = path in _CODE_KEYS or (len(path) == 2 and path[0] == "callbacks")
     is_code = is_code or (_is_listed_transform(path) and text != PREPROCESS)
     may_be_code = _is_data_set(path) or path == ("optimizer",)

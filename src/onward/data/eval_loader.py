@@ -1,6 +1,7 @@
 """Reads a dataset for evaluation or prediction: every example once, in order."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import math
@@ -10,10 +11,11 @@ import numpy as np
 
 from onward.data.batches import BatchStream, with_batch_size
 from onward.data.distributed import Devices, Share
-from onward.data.lengths import find_known, measure, measure_all, quietly
+from onward.data.lengths import find_known, measure, measure_all, measure_tokens, quietly
+from onward.data.packing import Packing
 from onward.data.pipeline import Batch, Pipeline, Request
 from onward.data.schema import Schema, Spec, spec_of
-from onward.data.sources import Source
+from onward.data.sources import Source, with_targets
 from onward.data.stages import Stage
 from onward.data.streams import Stream
 from onward.data.workers import Prefetcher
@@ -49,7 +51,9 @@ class EvalLoader:
     ) -> None:
         source = with_batch_size(source, batch_size, "batch_size")
         encoding = schema.encoding if schema and schema.encoding else source.own_encoding()
-        self.source = source.encoded(encoding, labelled)
+        encoded = source.encoded(encoding, labelled)
+        self.source = with_targets(encoded, encoded)
+        self._pack = schema.pack if schema and labelled else None
         self._batch_size = batch_size or 1
         self._limit = limit
         self._pipeline = Pipeline(self.source, seed, stages, schema.padding if schema else None)
@@ -63,7 +67,23 @@ class EvalLoader:
     @property
     def count(self) -> int | None:
         """How many batches there are, or None for a stream."""
-        return count_batches(self.source.size, self._batch_size, self._limit) if self.source.size else None
+        rows = len(self._pipeline.packing) if self._pipeline.packing else self.source.size
+        return count_batches(rows, self._batch_size, self._limit) if rows else None
+
+    def packed(self) -> "EvalLoader":
+        """Returns a loader that packs these examples if the training data was packed, and otherwise this one.
+
+        Its batches all have one shape, since empty rows fill up the last. They give no per-example results.
+        """
+        if not self._pack or not self._share or not self.source.size:
+            return self
+        unpadded = dataclasses.replace(self._pipeline, padding=None)
+        packing = Packing.of(measure_tokens(unpadded, quietly).lengths["x"], self._pack, self.source)
+        loader = copy.copy(self)
+        loader._pipeline = dataclasses.replace(unpadded, packing=packing)
+        loader._share = dataclasses.replace(self._share, pipeline=loader._pipeline)
+        loader._workers = None
+        return loader
 
     @property
     def is_shuffled(self) -> bool:
@@ -123,7 +143,10 @@ class EvalLoader:
 
     def _request(self, number: int) -> Request:
         start = number * self._batch_size
-        return Request(np.arange(start, min(start + self._batch_size, len(self.source))), number)
+        end = start + self._batch_size
+        return Request(
+            np.arange(start, end if self._pipeline.packing else min(end, len(self.source))), number
+        )
 
     def _batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
         pipeline = self._pipeline

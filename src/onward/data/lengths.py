@@ -8,6 +8,7 @@ import numpy as np
 from onward.data.buckets import Padding
 from onward.data.collate import lengths_in
 from onward.data.fields import Ragged, by_field
+from onward.data.packing import token_fields
 from onward.data.pipeline import Pipeline, Request
 from onward.data.sources import Lengths
 from onward.data.streams import Working
@@ -40,6 +41,15 @@ def find_known(pipeline: Pipeline, named: Collection[str], working: Working) -> 
     if stored or named or is_plain_list:
         return measure_all(pipeline, named, working)
     return RaggedFields({}, {})
+
+
+def measure_tokens(pipeline: Pipeline, working: Working) -> RaggedFields:
+    """The lengths of examples that are to be packed, even if these are all the same."""
+    request = Request(np.zeros(1, np.int64), 0, epoch=0)
+    with pipeline.seeded(request):
+        # A transform may yet make the targets.
+        names = token_fields(pipeline.unpadded(request), pipeline.source, needed=["x"])
+    return find_known(pipeline, list(names), working)
 
 
 def measure_all(pipeline: Pipeline, named: Collection[str], working: Working) -> RaggedFields:

@@ -1,5 +1,6 @@
 """Tells what kind of data the user has given."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -14,6 +15,7 @@ from onward.data.readers import FileOptions
 from onward.data.readers.text_files import Provisional
 from onward.data.sources import ArraySource, Encoding, IndexedSource, Source
 from onward.data.streams import Stream, makes_batches
+from onward.data.text.encoding import is_of_text
 from onward.errors import UsageError
 
 
@@ -22,7 +24,8 @@ def load_data(path: Any, **options: Any) -> Source:
 
     The supported formats are NumPy files, tables (CSV, Parquet and JSON Lines), folders of images, TFRecords
     and MNIST's IDX files. `fit`, `evaluate` and `predict` also accept a plain path, so you only need this
-    function to pass options or to look at the data.
+    function to pass options or to look at the data. With a `tokenizer`, the rows of a table are read as text
+    or chats, which `docs/guides/text.md` describes.
 
     Anything that is learned from the training data, such as the class names or the mean of a column, is saved
     with each checkpoint. The trainer applies it to evaluation data and prediction inputs too, so you don't
@@ -32,7 +35,8 @@ def load_data(path: Any, **options: Any) -> Source:
 
     Args:
         path: A file, a folder, a glob pattern, an fsspec URL such as `s3://bucket/train.csv`, or a pandas
-            DataFrame. Files at a URL are copied into a local cache.
+            DataFrame. Files at a URL are copied into a local cache. With a `tokenizer`, it may also be a
+            list of strings, chats or dicts.
         **options: The options below. An option that doesn't apply to the format raises an error.
 
     Keyword Args:
@@ -41,7 +45,8 @@ def load_data(path: Any, **options: Any) -> Source:
         target: For tables, the column to use as `y`, or a list of numeric columns. Text values become
             classes, numbered from 0 in sorted order. Rows without a target are skipped. The other columns
             become `x`: numbers and amounts are standardized, text is one-hot encoded, and dates become
-            several features.
+            several features. For text, the column of labels: words and whole numbers become classes, and
+            numbers with fractions are targets for regression.
         id: For tables, a column to keep as the `id` field instead of including it in `x`. Defaults to the
             column named `id`, or else to a text column that has a different value in each row.
         weight: For tables, the column of sample weights. It becomes the field `sample_weight`, by which the
@@ -62,6 +67,16 @@ def load_data(path: Any, **options: Any) -> Source:
         quotes: For CSV, whether double quotes enclose cells (`True`) or are ordinary characters (`False`).
             By default, it is detected from the file.
         footer: For CSV, whether to skip notes and totals under the table. The default is `True`.
+        tokenizer: For text, a Hugging Face tokenizer: `hf://owner/name`, `hf://owner/name@commit` or a
+            folder. It needs the `transformers` extra. Without a `target`, the examples are for a language
+            model: `x` has the tokens, `y[t]` is the token after `x[t]`, and `mask` marks those that count in
+            the loss, such as the assistant's turns of a chat.
+        text: For text, the column of texts or chats, or a list of two columns. These are a prompt and its
+            completion, or with a `target`, a pair of texts. By default, the columns are found by their usual
+            names, such as `text`, `messages`, or `prompt` and `completion`.
+        max_length: For text, the most tokens in `x`. Longer examples are truncated. The default is the `pack`
+            of `fit`, or else 1,024, but never more than the tokenizer's `model_max_length`.
+        trust_remote_code: For text, whether Python code that comes with the tokenizer may run.
         size: For images and TFRecords, the `(height, width)` to resize each image to, or one number for both.
             By default, images keep their size.
         resize: For images and TFRecords, how an image gets to `size`. `"stretch"`, the default, changes its
@@ -106,9 +121,12 @@ def load_data(path: Any, **options: Any) -> Source:
         ([[1.0], [-1.0]], [0, 1])
     """
     file_options = FileOptions.parse(options)
-    if hasattr(path, "columns"):
-        return _read_frame(path, file_options, key="")
-    source = readers.read(path, file_options, key="")
+    if file_options.is_for_text and not isinstance(path, str | os.PathLike):
+        source = _read_text(path, file_options, "", None)
+    elif hasattr(path, "columns"):
+        source = _read_frame(path, file_options, key="")
+    else:
+        source = readers.read(path, file_options, key="")
     if isinstance(source, Provisional):
         source.confirm()
     return source
@@ -117,7 +135,15 @@ def load_data(path: Any, **options: Any) -> Source:
 def _read_frame(frame: Any, options: FileOptions, key: str) -> Source:
     from onward.data.readers.tables import read_frame  # Only tables pay for importing PyArrow.
 
-    return read_frame(frame, options, key)
+    table = read_frame(frame, options, key)
+    table.as_text = functools.partial(_read_text, frame, options)
+    return table
+
+
+def _read_text(data: Any, options: FileOptions, key: str, training: Encoding | None) -> Source:
+    from onward.data.text.opening import read_items
+
+    return read_items(data, options, key, training)
 
 
 def open_source(data: Any, key: str, label: str = "the data") -> Source:
@@ -165,13 +191,15 @@ def open_source(data: Any, key: str, label: str = "the data") -> Source:
 
 
 class _Frame(ArraySource):
-    """A pandas frame. Each column is a field, unless the trainer was trained on a table."""
+    """A pandas frame. Each column is a field, unless the trainer was trained on a table or on text."""
 
     def __init__(self, frame: Any, key: str, label: str) -> None:
         super().__init__({str(name): _cells(frame[name]) for name in frame.columns}, key, label)
         self._frame = frame
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
+        if is_of_text(encoding):
+            return _read_text(self._frame, FileOptions(), self.key, encoding).encoded(encoding, labelled)
         if not encoding or encoding["reader"] != "table":
             return self
         return _read_frame(self._frame, FileOptions(), self.key).encoded(encoding, labelled)

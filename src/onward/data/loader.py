@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +12,17 @@ import numpy as np
 from onward.data.batch_fields import checksum_batch
 from onward.data.batches import BatchCursor, BatchStream, with_batch_size
 from onward.data.distributed import Devices, Share
-from onward.data.lengths import RaggedFields, find_known, measure, measure_all, quietly
+from onward.data.lengths import RaggedFields, find_known, measure, measure_all, measure_tokens, quietly
 from onward.data.load import open_source
+from onward.data.packing import PACK, Packing
 from onward.data.pipeline import Batch, Pipeline, Request
 from onward.data.sampler import BucketedOrder, ShuffledOrder
 from onward.data.schema import Schema, Spec, spec_of
-from onward.data.settings import Loading
-from onward.data.sources import Source
+from onward.data.settings import PREPROCESS, Loading
+from onward.data.sources import Encoding, Source, with_targets
 from onward.data.stages import Stage, for_training
 from onward.data.streams import Cursor, Position, Stream, Working
+from onward.data.text.encoding import is_of_text
 from onward.data.workers import Prefetcher, differing_field
 from onward.errors import UsageError
 
@@ -39,16 +42,54 @@ class TrainingData:
     def __post_init__(self) -> None:
         batch_size = self.settings.batch_size
         object.__setattr__(self, "source", with_batch_size(self.source, batch_size, "batch_size"))
-        size = self.source.size
-        if size and batch_size and batch_size > size:
-            problem = f"{batch_size} is more than the {size} examples in {self.source.label}."
-            raise UsageError(f"{problem} Use a batch size of {size} or less.", "batch_size")
+        if self.source.has_tokenizer:
+            encoded = self.source.encoded(self.encoding())
+            object.__setattr__(self, "source", with_targets(self.source, encoded))
+        if self.settings.pack and self.source.size is None:
+            problem = f"{self.source.label} is a stream, and packing needs the lengths of all examples."
+            raise UsageError(
+                f"{problem} Pass a dataset that has a length, or pack the stream yourself.", PACK
+            )
         for ingredient in self.source.mixture:
             if not ingredient.size:
                 raise self.source.error(
                     f"has no example of {ingredient.name!r} left to train on. Split each dataset before you "
                     "mix them."
                 )
+        size = self.rows
+        if size and batch_size and batch_size > size:
+            unit = "packed rows" if self.packing else "examples"
+            problem = f"{batch_size} is more than the {size} {unit} in {self.source.label}."
+            raise UsageError(f"{problem} Use a batch size of {size} or less.", "batch_size")
+
+    def encoding(self, known: Encoding | None = None) -> Encoding | None:
+        """How the data is read, given what earlier training has learnt, if there was any."""
+        if known and not self.source.has_tokenizer:
+            return known
+        own = self.source.own_encoding()
+        if not is_of_text(own):
+            return own
+        if is_of_text(known):
+            self.source.encoded(known)  # This refuses another tokenizer. The same one may have moved.
+            own |= {"targets": known["targets"], "classes": known["classes"]}
+        return own | {"pack": self.settings.pack}
+
+    @functools.cached_property
+    def token_lengths(self) -> RaggedFields:
+        """The lengths that packing goes by. A `transform` is left out, since it differs in each epoch."""
+        stages = tuple(stage for stage in self.stages if stage.role == PREPROCESS)
+        return measure_tokens(Pipeline(self.source.encoded(self.encoding()), self.seed, stages), quietly)
+
+    @functools.cached_property
+    def packing(self) -> Packing | None:
+        if not self.settings.pack:
+            return None
+        return Packing.of(self.token_lengths.lengths["x"], self.settings.pack, self.source)
+
+    @property
+    def rows(self) -> int | None:
+        """How many rows there are to make batches of. Without packing, each is an example."""
+        return len(self.packing) if self.packing else self.source.size
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -56,7 +97,7 @@ class TrainingData:
         if isinstance(self.source, BatchStream):
             return self.source.batches
         assert self.settings.batch_size
-        return self.source.size // self.settings.batch_size if self.source.size else None
+        return self.rows // self.settings.batch_size if self.rows else None
 
     @property
     def batch_sizes(self) -> set[int]:
@@ -109,11 +150,13 @@ class Loader:
         source = data.source
         self._batch_size = batch_size = data.settings.batch_size or 1  # Batched data has one item for a step.
         known = schema if step else None
-        encoding = known.encoding if known and known.encoding else source.own_encoding()
-        padding = known.padding if known and not source.is_batched else None
+        packing = data.packing
+        encoding = data.encoding(known.encoding if known else None)
+        padding = known.padding if known and not source.is_batched and not packing else None
         stages = for_training(data.stages, source, encoding)
-        self.pipeline = Pipeline(source.encoded(encoding), data.seed, stages, padding)
-        self._order = ShuffledOrder(source.size or batch_size, batch_size, data.seed, source.mixture)
+        self.pipeline = Pipeline(source.encoded(encoding), data.seed, stages, padding, packing)
+        mixture = packing.mixture if packing else source.mixture
+        self._order = ShuffledOrder(data.rows or batch_size, batch_size, data.seed, mixture)
         self._cursor: Cursor | None = None
         if isinstance(source, BatchStream):
             self._cursor = source.batch_cursor(data.seed)
@@ -129,7 +172,8 @@ class Loader:
         # It is kept, because the dry run looks at this batch before training uses it.
         self._first_step = step
         self._first = self._read_first(known, working)
-        self.schema = Schema(encoding, self.pipeline.padding, data.settings.buckets)
+        padding = data.token_lengths.padding(buckets=None) if packing else self.pipeline.padding
+        self.schema = Schema(encoding, padding, data.settings.buckets, data.settings.pack)
         self.spec = self.schema.describe(spec_of(self._first.fields))
         if delivery:
             self._deliver(delivery)
@@ -193,6 +237,8 @@ class Loader:
 
     def _read_first(self, known: Schema | None, working: Working) -> Batch:
         """Chooses the padding. Examples are all read for it only if something shows that they are ragged."""
+        if self.pipeline.packing:
+            return self.pipeline(self._request(self._first_step))
         buckets = self.data.settings.buckets
         named = set(self.data.settings.ragged)
         if self.pipeline.padding:
@@ -241,6 +287,12 @@ class Loader:
             self._order = BucketedOrder(buckets, self._batch_size, self.data.seed, self._order.mixture)
 
     def _deliver(self, delivery: Delivery) -> None:
+        if delivery.with_ids and self.pipeline.packing:
+            raise UsageError(
+                "a packed row holds several examples, so training has no loss for each one. Remove this "
+                "setting or `pack`. After training, `onward eval --per-example` gives each example's loss.",
+                "log.examples",
+            )
         devices = delivery.devices
         if devices.group.size > 1:
             self._share = Share(devices, self.pipeline, delivery.with_ids)

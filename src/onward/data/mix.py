@@ -70,6 +70,7 @@ class Mix(Source):
         super().__init__(int(self._starts[-1]), key, f"the mix of {listing(parts)}")
         self.notes = [f"{name}: {note}" for name, part in parts.items() for note in part.notes]
         self.runs_user_code = any(part.runs_user_code for part in parts.values())
+        self.has_tokenizer = any(part.has_tokenizer for part in parts.values())
         self.is_ready = all(part.is_ready for part in parts.values()) and self._has_even_columns
 
     @property
@@ -137,6 +138,12 @@ class Mix(Source):
                 return None
             known.append(lengths)
         return {name: np.concatenate([lengths[name] for lengths in known]) for name in known[0]}
+
+    def has_targets(self) -> np.ndarray | None:
+        known = [(part.has_targets(), len(part)) for part in self._parts.values()]
+        if all(each is None for each, _ in known):
+            return None
+        return np.concatenate([np.ones(size, bool) if each is None else each for each, size in known])
 
     def field(self, name: str) -> np.ndarray:
         return self._joined([part.field(name) for part in self._parts.values()])

@@ -13,6 +13,7 @@ import numpy as np
 from onward.data.batch_fields import examples_in
 from onward.data.buckets import Padding
 from onward.data.collate import collate, for_device, has_ragged, ids_in, pad
+from onward.data.packing import Packing
 from onward.data.sampler import Indices
 from onward.data.sources import Source, is_list, plain
 from onward.data.stages import TRANSFORM, Stage
@@ -25,7 +26,7 @@ from onward.utils.trees import PyTree
 class Request(NamedTuple):
     """Which examples make up a batch."""
 
-    indices: Indices
+    indices: Indices  # With packing, they number rows.
     number: int  # The step, or in evaluation the batch's place.
     epoch: int | None = None  # None outside training.
     examples: list[Any] | None = None  # Those of a stream, which only one reader can take. Or its one batch.
@@ -55,12 +56,13 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Reads a request's examples, changes each, stacks and pads them, and then changes the batch."""
+    """Reads a request's examples, changes each, stacks and pads or packs them, and then changes the batch."""
 
     source: Source
     seed: int
     stages: tuple[Stage, ...] = ()
     padding: Padding | None = None
+    packing: Packing | None = None
 
     def __post_init__(self) -> None:
         late = [stage for stage in self._after_stacking if not stage.takes_batch]
@@ -70,7 +72,7 @@ class Pipeline:
                 "Write preprocess(example), or transform(batch, rng).",
                 TRANSFORM,
             )
-        if late and self.padding:
+        if late and (self.padding or self.packing):
             raise UsageError(
                 "this function takes one example, but it comes after a function of a batch, so it would get "
                 "padded examples. Move it forward, or let it take a `batch`.",
@@ -92,7 +94,7 @@ class Pipeline:
 
     @property
     def only_gathers(self) -> bool:
-        return self.source.is_ready and not self.stages and not self.padding
+        return self.source.is_ready and not self.stages and not self.padding and not self.packing
 
     def __call__(self, request: Request) -> Batch:
         if self.only_gathers:  # For a small model, the steps below would be a tenth of an update's time.
@@ -109,7 +111,20 @@ class Pipeline:
 
     def unseeded(self, request: Request) -> Batch:
         """The batch, with the global generators left alone. This is for threads, which share them."""
-        return self._finish(request, self.unpadded(request))
+        if not self.packing:
+            return self._finish(request, self.unpadded(request))
+        indices = self.packing.examples_in(request.indices)
+        if not len(indices):  # Rows that are all empty still need an example, to show the fields.
+            indices = np.zeros(1, np.int64)
+        examples = self.unpadded(request._replace(indices=indices))
+        batch = self._finish(request, self.packing.fill(request.indices, examples, self.source))
+        rows = request.indices if request.whole is None else request.whole
+        return batch._replace(padding=self.packing.padding_in(rows))
+
+    def examples_of(self, request: Request) -> Indices:
+        """The request's examples, by their indices in the data as the user gave it."""
+        indices = self.packing.examples_in(request.indices) if self.packing else request.indices
+        return self.source.origin(indices)
 
     def seeded(self, request: Request) -> contextlib.AbstractContextManager[None]:
         """Seeds the global generators for this request, if any of the user's code might draw from them."""
@@ -150,7 +165,7 @@ class Pipeline:
         return changed
 
     def _finish(self, request: Request, fields: PyTree) -> Batch:
-        indices = self.source.origin(request.indices)
+        indices = self._origin(request.indices)
         fields, padding, longest = pad(fields, self.padding, self.source)
         identity = self._index(request) | ids_in(fields)
         for stage in self._after_stacking:
@@ -171,7 +186,11 @@ class Pipeline:
         return Batch(numeric, identity | ids_in(fields), padding, longest, ranges=integer_ranges(numeric))
 
     def _index(self, request: Request) -> dict[str, np.ndarray]:
-        return {"index": self.source.origin(request.indices if request.whole is None else request.whole)}
+        return {"index": self._origin(request.indices if request.whole is None else request.whole)}
+
+    def _origin(self, indices: Indices) -> Indices:
+        """A packed row goes by its first example."""
+        return self.source.origin(self.packing.first_examples(indices) if self.packing else indices)
 
 
 def _is_row(node: Any) -> bool:

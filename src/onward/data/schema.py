@@ -59,22 +59,26 @@ class Schema:
     encoding: Encoding | None  # Such as a table's categories and means, or the classes of image folders.
     padding: Padding | None
     buckets: int | list[int] | None  # The setting that the padding came from.
+    pack: int | None = None  # The length of packed rows. `padding` is then for examples that aren't packed.
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any] | None) -> "Schema | None":
         if saved is None:
             return None
         padding = Padding(**saved["padding"]) if saved["padding"] else None
-        return cls(saved["encoding"], padding, saved["buckets"])
+        return cls(saved["encoding"], padding, saved["buckets"], saved.get("pack"))
 
     def to_json(self) -> dict[str, Any]:
         padding = dataclasses.asdict(self.padding) if self.padding else None
-        return {"encoding": self.encoding, "padding": padding, "buckets": self.buckets}
+        saved = {"encoding": self.encoding, "padding": padding, "buckets": self.buckets}
+        return saved | {"pack": self.pack} if self.pack else saved
 
     def describe(self, batch_spec: Spec) -> Spec:
         """The spec of one batch, with what holds for all: the widest padding, and the names of classes."""
         spec = dict(batch_spec)
         padded = self.padding.widths if self.padding else {}
+        if self.pack:
+            padded = {name: [self.pack] for name, field in spec.items() if field.shape[:1] == (self.pack,)}
         for field, widths in padded.items():
             for name in spec.keys() & {field, f"{field}_mask"}:
                 shape = (max(widths), *spec[name].shape[1:])

@@ -17,6 +17,7 @@ from onward.utils.patterns import Patterns
 MAX_BUCKETS = 256
 MAX_DATASETS = 1000
 MAX_FOLDS = 10_000
+MAX_PACK = 2**24
 VALIDATION = "val"
 PREPROCESS = "preprocess"
 
@@ -75,17 +76,25 @@ class Loading(Settings):
         description="The names of fields to treat as variable-length, so that they are padded and masked "
         "even if all examples in the first batch have the same length.",
     )
+    pack: Count | None = Field(
+        None,
+        le=MAX_PACK,
+        description="Sequence packing: the number of tokens in a row. Each row is filled with whole "
+        "examples, and `batch_size` counts rows. Text that is longer than a row is truncated.",
+    )
     workers: Annotated[Workers, Trait.UNRECORDED] = Workers()
 
     @pydantic.model_validator(mode="after")
     def _check_padding(self) -> Self:
-        for name in ("buckets", "ragged"):
+        for name in ("buckets", "ragged", "pack"):
             if self.batch_size is None and getattr(self, name):
                 raise UsageError(
                     "Onward doesn't pad data that is already batched. Remove this setting, or pass single "
                     "examples and a batch size.",
                     name,
                 )
+        if self.pack and self.buckets:
+            raise UsageError("packed rows all have one length. Remove `buckets` or `pack`.", "buckets")
         return self
 
     @pydantic.field_validator("buckets")

@@ -20,6 +20,7 @@ from onward.data.checksums import (
 )
 from onward.data.fields import Ragged, by_field
 from onward.data.sampler import Indices, Ingredient
+from onward.data.text.encoding import is_of_text
 from onward.errors import UsageError, brief, listing, suggest
 from onward.utils.trees import KeyPath, named_leaves, path_name
 
@@ -70,6 +71,8 @@ class Source:
         may_hold_batches: Whether its items are the user's own, and so could be whole batches.
         is_batched: Whether it is read as whole batches.
         as_batches: The source that reads it so, once one has been asked for.
+        has_tokenizer: Whether it is text that comes with a tokenizer.
+        as_text: Opens the same data as text, given a key and the encoding of training data that was text.
         uneven_repair: The advice that an error message gives when the examples differ in shape.
     """
 
@@ -78,6 +81,8 @@ class Source:
     may_hold_batches = False
     is_batched = False
     as_batches: "Source | None" = None
+    has_tokenizer = False
+    as_text: "Callable[[str, Encoding], Source] | None" = None
     uneven_repair = "Give all examples the same shapes, or let them differ only in their first axis."
 
     def __init__(self, size: int | None, key: str, label: str) -> None:
@@ -150,6 +155,10 @@ class Source:
 
         It returns None if they can be known only by reading the examples.
         """
+        return None
+
+    def has_targets(self) -> np.ndarray | None:
+        """Tells for each encoded example whether it has anything to learn, or returns None if all do."""
         return None
 
     def field(self, name: str) -> np.ndarray:
@@ -256,6 +265,12 @@ class Source:
         """
         return self
 
+    def reread_as_text(self, encoding: Encoding | None, labelled: bool) -> "Source | None":
+        """Like `encoded`, for data that turns out to be text because the training data was, or else None."""
+        if not is_of_text(encoding) or self.as_text is None:
+            return None
+        return self.as_text(self.key, encoding).encoded(encoding, labelled)
+
     def own_encoding(self) -> Encoding | None:
         """Returns what `fit` learns when all of this data is the training data."""
         return self.fit(lambda: np.arange(len(self)))
@@ -318,6 +333,13 @@ class ArraySource(Source):
             arrays = [rows.values, rows.lengths] if isinstance(rows, Ragged) else [rows]
             parts += [name, *map(checksum_array, arrays)]
         return combine(parts)
+
+    def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
+        if is_of_text(encoding) and _holds_text(self.examples(np.array([0]))[0]):
+            return _as_text(self.examples(np.arange(len(self))), self.key, encoding).encoded(
+                encoding, labelled
+            )
+        return self
 
     def whole(self) -> dict[str, Any]:
         """Returns every field in full, by name."""
@@ -402,6 +424,12 @@ class IndexedSource(Source):
     def checksum(self) -> str | None:
         return checksum_dataset(self._examples)
 
+    def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
+        is_plain = not self.runs_user_code or self._in_batches
+        if is_of_text(encoding) and is_plain and _holds_text(self._read(0)):
+            return _as_text(self._examples, self.key, encoding).encoded(encoding, labelled)
+        return self
+
     def _read(self, index: int) -> Any:
         try:
             example = self._examples[index]
@@ -425,6 +453,7 @@ class Subset(Source):
         self.is_ready = whole.is_ready
         self.may_hold_batches = whole.may_hold_batches
         self.runs_user_code = whole.runs_user_code
+        self.has_tokenizer = whole.has_tokenizer
         self.uneven_repair = whole.uneven_repair
 
     @property
@@ -448,6 +477,10 @@ class Subset(Source):
         if known is None:
             return None
         return {name: self._own(lengths) for name, lengths in known.items()}
+
+    def has_targets(self) -> np.ndarray | None:
+        known = self._whole.has_targets()
+        return None if known is None else self._own(known)
 
     def field(self, name: str) -> np.ndarray:
         return self._own(self._whole.field(name))
@@ -486,9 +519,39 @@ class Subset(Source):
         return self if whole is self._whole else Subset(whole, self._indices, self.label).named(self.key)
 
 
+def with_targets(source: Source, encoded: Source) -> Source:
+    """Returns `source` without the examples that have nothing to learn, as its `encoded` form tells them."""
+    has_targets = encoded.has_targets()
+    if has_targets is None or has_targets.all():
+        return source
+    if not has_targets.any():
+        raise source.error(f"has no example with anything to learn: {'; '.join(encoded.notes)}.")
+    return Subset(source, np.flatnonzero(has_targets), source.label)
+
+
 def _by_any_name(fields: Any) -> dict[str, Any]:
     """Flattens fields into a dict. Those of a tuple go by their positions, and also by `x` and `y`."""
     return by_field(fields) | named_leaves(fields)
+
+
+def _holds_text(example: Any) -> bool:
+    """Tells a string, a chat or a dict of them from an example that is tokenized already."""
+    if isinstance(example, Mapping):
+        if "x" in example:
+            return isinstance(example["x"], str)
+        return any(_holds_text(value) for name, value in example.items() if name != ID)
+    if isinstance(example, np.ndarray):
+        return example.size > 0 and isinstance(example.flat[0], str | Mapping)
+    if isinstance(example, list | tuple) and example:
+        return isinstance(example[0], str | Mapping)
+    return isinstance(example, str)
+
+
+def _as_text(items: Any, key: str, training: Encoding) -> Source:
+    from onward.data.readers import FileOptions
+    from onward.data.text.opening import read_items  # It builds on this module.
+
+    return read_items(items, FileOptions(), key, training)
 
 
 def _rows_of(column: np.ndarray | Ragged) -> np.ndarray | list[np.ndarray]:

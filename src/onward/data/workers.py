@@ -127,7 +127,7 @@ class Prefetcher:
 
     def _wait_for(self, job: Job) -> Batch:
         if not wait([job.future], self._settings.timeout.seconds).done:
-            examples = listing(job.pipeline.source.origin(job.request.indices), 256)
+            examples = listing(job.pipeline.examples_of(job.request), 256)
             raise OnwardError(
                 f"A data loader worker has been stuck for {self._settings.timeout} on "
                 f"{_describe(job.pipeline, job.request)}. The batch holds the examples {examples}. "
@@ -208,7 +208,7 @@ class WorkerProcess:
             hint = ""
             if code == -signal.SIGKILL:
                 hint = " The system does this when it runs out of memory, so try fewer workers."
-            examples = listing(pipeline.source.origin(request.indices), 256)
+            examples = listing(pipeline.examples_of(request), 256)
             raise OnwardError(
                 f"A data loader worker (process {self._process.pid}) {cause}, at "
                 f"{_describe(pipeline, request)}.{hint}\n"

@@ -11,6 +11,7 @@ import numpy as np
 from onward.config.experiment import Preview, build
 from onward.config.jobs import Job
 from onward.data.pipeline import Batch
+from onward.data.text.encoding import is_of_text
 from onward.engine.flops import count_flops
 from onward.errors import UsageError
 from onward.logs.formatting import natural_order
@@ -48,6 +49,7 @@ def inspect(job: Job, pictures: Path | None) -> dict[str, Any]:
             "total_steps": plan.total_steps,
             "devices": core.placement.describe(),
             "batches": [_describe_batch(step, batch) for step, batch in enumerate(batches, start=1)],
+            "text": _as_text(batches[0], preview),
             "pictures": list(map(str, files)),
             "parameters": _parameters(core, batches, traced.out_info[1]["unreached"]),
             "learning_rate": [
@@ -55,6 +57,7 @@ def inspect(job: Job, pictures: Path | None) -> dict[str, Any]:
                 for done, rate in core.train_step.learning_rates(steps, batch_size).items()
             ],
             "buckets": _buckets(preview),
+            "packing": _packing(preview),
             "update": _cost(traced, core),
         }
 
@@ -89,6 +92,15 @@ def _describe_batch(step: int, batch: Batch) -> dict[str, Any]:
         **{name: column.tolist() for name, column in batch.identity.items()},
         "fields": fields,
     }
+
+
+def _as_text(batch: Batch, preview: Preview) -> list[dict[str, Any]]:
+    encoding = preview.loader.schema.encoding
+    if not is_of_text(encoding):
+        return []
+    from onward.data.text.decoding import decode_batch  # Only text pays for importing PyArrow.
+
+    return decode_batch(_as_on_the_device(batch), encoding)
 
 
 def _draw(batches: list[Batch], folder: Path) -> list[Path]:
@@ -162,7 +174,7 @@ def _split_of(array: jax.Array) -> list[str | None] | None:
 def _buckets(preview: Preview) -> dict[str, Any] | None:
     plan = preview.plan
     padding = preview.loader.schema.padding
-    if padding is None:
+    if padding is None or plan.data.packing:
         return None
     count = min(plan.total_steps, plan.steps_per_epoch, _BATCHES_FOR_PADDING)
     batches: Counter[Any] = Counter()
@@ -181,6 +193,13 @@ def _buckets(preview: Preview) -> dict[str, Any] | None:
             for widths in sorted(batches)
         ],
     }
+
+
+def _packing(preview: Preview) -> dict[str, Any] | None:
+    packing = preview.plan.data.packing
+    if packing is None:
+        return None
+    return {"length": packing.width, "rows": len(packing), "fill_rate": packing.fill_rate}
 
 
 def _cost(traced: Any, core: TrainerCore) -> dict[str, Any]:

@@ -4,6 +4,7 @@ To add a format, write a module in this package with a function `read(path, file
 returns a `Source`, and give it an entry in `FORMATS`.
 """
 
+import functools
 import os
 import pkgutil
 import re
@@ -15,12 +16,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat
 from onward.data.readers import remote, splits
 from onward.data.readers.files import expand_glob, nearest_folder, visible_files
 from onward.data.readers.split_names import parse_name
-from onward.data.readers.table_options import TABLE_FORMATS, CsvOptions
+from onward.data.readers.table_options import TABLE_FORMATS, CsvOptions, TokenizerOptions
 from onward.errors import UsageError, listing, suggest
 from onward.settings import Count, as_list
 
 if TYPE_CHECKING:
-    from onward.data.sources import Source
+    from onward.data.sources import Encoding, Source
 
 
 class Format(NamedTuple):
@@ -83,7 +84,7 @@ _Range = Annotated[
 ]
 
 
-class FileOptions(CsvOptions):
+class FileOptions(TokenizerOptions, CsvOptions):
     """The options of `load_data`, which describes them. Each reader takes some, and refuses the rest."""
 
     format: Literal[*FORMATS] | None = None  # type: ignore[valid-type]
@@ -129,18 +130,39 @@ def read(place: object, options: FileOptions, key: str) -> "Source":
     changes: dict[str, object] = dict(partners)
     if options.split != splits.ALL:
         path, files, changes["split"] = _one_split(path, files, options, key, notes)
-    file_format = FORMATS[options.format or _detect_format(path, files, key)]
-    check_options(file_format, options, path.name, key)
+    format_name = options.format or _detect_format(path, files, key)
+    file_format = FORMATS[format_name]
+    is_text = options.is_for_text and format_name in TABLE_FORMATS
+    if not is_text:
+        check_options(file_format, options, path.name, key)
     if path.is_dir() and not options.format and not file_format.takes_all_files:
         files = [file for file in files if file_format.matches(file)]
     reader = pkgutil.resolve_name(f"{__name__}.{file_format.reader}")
+    options = options.model_copy(update=changes)
+    as_text = functools.partial(_read_text, path, files, format_name, options)
     try:
-        source: Source = reader(path, files, options.model_copy(update=changes), key)
+        source: Source = as_text(key, None) if is_text else reader(path, files, options, key)
     except OSError as error:
         problem = f"{error.filename or path} can't be read: {error.strerror or error}."
         raise UsageError(f"{problem} Check its permissions, or copy it again.", key) from None
     source.notes = notes + source.notes
+    if format_name in TABLE_FORMATS:
+        source.as_text = as_text
     return source
+
+
+def _read_text(
+    path: Path,
+    files: list[Path],
+    format_name: str,
+    options: FileOptions,
+    key: str,
+    training: "Encoding | None",
+) -> "Source":
+    from onward.data.text.opening import read_files
+    from onward.data.text.records import TextPlace
+
+    return read_files(TextPlace(path, files, format_name), options, key, training)
 
 
 def _local_path(place: str | os.PathLike[str], key: str, notes: list[str]) -> Path:

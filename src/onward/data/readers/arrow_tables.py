@@ -55,6 +55,9 @@ class Fields(FileArrays):
         self._as_table = as_table
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
+        text = None if "x" in self._fields else self.reread_as_text(encoding, labelled)
+        if text:
+            return text
         if encoding and encoding["reader"] == "table":
             return self._as_table().named(self.key).encoded(encoding, labelled)
         # Data loader workers get the result, and have no use for the table.

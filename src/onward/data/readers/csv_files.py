@@ -18,19 +18,38 @@ from onward.data.readers.cells import Column, tidy, to_numpy
 from onward.data.readers.csv_footer import MOST_FOOTER_ROWS, LastRow, count_footer_rows
 from onward.data.readers.csv_layout import Layout, find_layout, lines_of, split_rows
 from onward.data.readers.files import only_file
-from onward.data.readers.text_files import MAX_CELLS, MAX_LINE_BYTES
+from onward.data.readers.text_files import GUESS_NOTE, MAX_CELLS, MAX_LINE_BYTES, check_limits
 from onward.data.readers.text_tables import Parsed, TextFiles
 from onward.data.sources import Source
 from onward.errors import UsageError, brief
 
 _STAND_IN = "\x1f"  # PyArrow takes only an ASCII character as a delimiter.
 _MOST_UNEVEN_ROWS = 2_000_000  # Each is split by Python.
+_ROWS_AT_ONCE = 1024
 
 
 def read(path: Path, files: list[Path], options: FileOptions, key: str) -> Source:
     """Reads one CSV file as a table."""
     file = only_file(path.name, files, key, "CSV files")
     return TextFiles([file], _parse, options, key, path.name).open()
+
+
+def read_rows(
+    path: Path, options: FileOptions, key: str, notes: list[str]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yields each row of free text with the number of its line. No cell is tidied, or taken for a footer."""
+    check_limits(path, key)
+    files = TextFiles([path], _parse, options, key, path.name, optional=options.target or [])
+    layout, body = _read_body(path, files, is_prose=True)
+    _remove_blanks_and_headers(body, layout, options)
+    if body.misfits:
+        raise _misfit_error(body.misfits, layout, files)
+    notes += layout.notes
+    if files.is_guess:
+        notes.append(GUESS_NOTE)
+    rows = (row for batch in body.table.to_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())
+    for line, row in zip(body.lines.tolist(), rows, strict=True):
+        yield line, {name: cell for name, cell in zip(layout.names, row.values(), strict=True) if name}
 
 
 @dataclass
@@ -57,11 +76,7 @@ def _parse(files: TextFiles) -> Parsed:
     [path] = files.files
     layout, body = _read_body(path, files)
     notes = layout.notes
-    is_blank = _rows_equal_to(body, [""] * len(layout.names)) & ~np.isin(body.lines, list(body.misfits))
-    after_blanks = body.lines[1:][is_blank[:-1]]
-    # Files that were joined end to end repeat their header.
-    is_header = _rows_equal_to(body, layout.names) if not files.options.columns else False
-    body.keep(~(is_blank | is_header))
+    after_blanks = _remove_blanks_and_headers(body, layout, files.options)
     footer_notes = [] if files.options.footer is False else _remove_footer(body, layout, after_blanks)
     notes += footer_notes
     if body.misfits:
@@ -83,14 +98,26 @@ def _parse(files: TextFiles) -> Parsed:
     )
 
 
-def _read_body(path: Path, files: TextFiles) -> tuple[Layout, _Body]:
+def _remove_blanks_and_headers(body: _Body, layout: Layout, options: FileOptions) -> np.ndarray:
+    """Returns the lines that followed a blank one."""
+    is_blank = _rows_equal_to(body, [""] * len(layout.names)) & ~np.isin(body.lines, list(body.misfits))
+    after_blanks = body.lines[1:][is_blank[:-1]]
+    # Files that were joined end to end repeat their header.
+    is_header = _rows_equal_to(body, layout.names) if not options.columns else False
+    body.keep(~(is_blank | is_header))
+    return np.asarray(after_blanks)
+
+
+def _read_body(path: Path, files: TextFiles, is_prose: bool = False) -> tuple[Layout, _Body]:
     text = files.read(path)
-    layout = find_layout(text, path, files.options, files.optional, files.key)
+    layout = find_layout(text, path, files.options, files.optional, files.key, is_prose)
+    # A text may begin with a space. It belongs to the delimiter only if the first line has one there too.
+    keeps_spaces = is_prose and f"{layout.delimiter} " not in next(lines_of(text))
     if text.count("\n") * layout.usual_cells > MAX_CELLS:
         raise UsageError(f"{path} has over {MAX_CELLS:,} cells. Save it as NumPy files instead.", files.key)
     text = text[sum(map(len, itertools.islice(lines_of(text), layout.first_line - 1))) :]
     has_quotes = '"' in text
-    if layout.delimiter == " " or (has_quotes and layout.quotes and ' "' in text):
+    if layout.delimiter == " " or (has_quotes and layout.quotes and ' "' in text and not keeps_spaces):
         text = _without_leading_spaces(text, layout.delimiter)
     content = text.encode(errors="replace")
     del text

@@ -58,7 +58,9 @@ def split_rows(lines: Iterator[str] | list[str], delimiter: str, quotes: bool = 
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, quoting=quoting)  # type: ignore[arg-type]
 
 
-def find_layout(text: str, path: Path, options: FileOptions, optional: list[str], key: str) -> Layout:
+def find_layout(
+    text: str, path: Path, options: FileOptions, optional: list[str], key: str, is_prose: bool = False
+) -> Layout:
     """Finds out how a file is laid out.
 
     Args:
@@ -67,6 +69,7 @@ def find_layout(text: str, path: Path, options: FileOptions, optional: list[str]
         options: What the user has said.
         optional: Those of `options.columns` that the file may lack.
         key: The argument or config key that errors are blamed on.
+        is_prose: Whether the cells are free text, in which punctuation and line breaks are usual.
     """
     lines = _first_lines(text)
     # Excel may declare the delimiter in a first line.
@@ -74,11 +77,17 @@ def find_layout(text: str, path: Path, options: FileOptions, optional: list[str]
     if declared:
         lines[0] = "\n"
     delimiter = options.delimiter or (declared[1] if declared else _likeliest_delimiter(lines))
+    if (
+        is_prose
+        and not (options.delimiter or options.columns or declared)
+        and _has_one_column(lines, options)
+    ):
+        delimiter = "\t" if ".tsv" in path.name.lower() else ","
     if any(line.count(delimiter) >= MAX_COLUMNS for line in lines) and delimiter != " ":
         raise UsageError(f"{path} has over {MAX_COLUMNS:,} columns. Save it as a NumPy file instead.", key)
     quotes = options.quotes
     if quotes is None:
-        quotes = _quotes_enclose(text, lines, delimiter, path, key)
+        quotes = _quotes_enclose(text, lines, delimiter, path, key, is_prose)
     rows = _sample(lines, delimiter, quotes)
     if not rows:
         raise UsageError(f"{path} is empty. It needs a header, and a row for each example.", key)
@@ -101,6 +110,12 @@ def find_layout(text: str, path: Path, options: FileOptions, optional: list[str]
             raise UsageError(f"{path} has two columns named {name!r}. Rename one.", key)
     usual_cells = max(len(names), _usual_length(list(body.values())))
     return Layout(delimiter, quotes, names, first_line, usual_cells, list(body.values()), notes)
+
+
+def _has_one_column(lines: list[str], options: FileOptions) -> bool:
+    """Tells whether the first line is a single name. The punctuation below it is then no delimiter."""
+    name = tidy(lines[0]).strip('"') if lines else ""
+    return not options.target and (name.isidentifier() or [name] == options.text)
 
 
 def _first_lines(text: str) -> list[str]:
@@ -153,7 +168,9 @@ def _regularity(lines: list[str], delimiter: str) -> tuple[int, bool, int]:
     return majority, beats_comma, width
 
 
-def _quotes_enclose(text: str, lines: list[str], delimiter: str, path: Path, key: str) -> bool:
+def _quotes_enclose(
+    text: str, lines: list[str], delimiter: str, path: Path, key: str, is_prose: bool
+) -> bool:
     """Tells whether quotes enclose cells. They don't if a quoted cell would swallow whole rows."""
     if '"' not in text:
         return True
@@ -167,13 +184,13 @@ def _quotes_enclose(text: str, lines: list[str], delimiter: str, path: Path, key
         end = text.find("\n", match.end())
         spanned = list(filter(str.strip, text[start : None if end < 0 else end].split("\n", _ROWS_SAMPLED)))
         are_rows = all(line.count(delimiter) == width - 1 for line in spanned[:2])
-        if are_rows and delimiter == "\t":
+        if are_rows and delimiter == "\t" and (width > 1 or not is_prose):
             return False  # Many programs write tab-separated files without any quoting.
         is_unclosed = not match["close"] and text.count('"') % 2 == 1
         are_all_rows = all(line.count(delimiter) == width - 1 for line in spanned[:_ROWS_SAMPLED])
         # In a narrow table, an address on two lines can look like two rows.
         is_doubtful = match["close"] and are_all_rows and width > 1 and width * len(spanned) > 4
-        if not is_unclosed and not is_doubtful:
+        if not is_unclosed and (is_prose or not is_doubtful):
             continue
         line = text.count("\n", 0, start) + 1
         problem = f"{path}, line {line}, opens a quote that"

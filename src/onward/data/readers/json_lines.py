@@ -4,8 +4,7 @@ Python parses them, because PyArrow's reader refuses a key that has both numbers
 """
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import pyarrow as pa
 from onward.data.readers import FileOptions
 from onward.data.readers.arrow_tables import Fields, as_field
 from onward.data.readers.cells import Column, Where, tidy
+from onward.data.readers.csv_layout import lines_of
 from onward.data.readers.tables import Table
 from onward.data.readers.text_files import MAX_CELLS, MAX_COLUMNS
 from onward.data.readers.text_tables import Parsed, TextFiles
@@ -33,7 +33,7 @@ def _parse(files: TextFiles) -> Parsed | Source:
     values: dict[str, list[Any]] = {}
     places: list[tuple[Path, int]] = []
     for file in files.files:
-        for line, record in _records(files.read(file), file, files.key):
+        for line, record in read_rows(lines_of(files.read(file)), file, files.key):
             for name, value in _flatten(record):
                 column = values.get(name) or values.setdefault(name, [])
                 if len(column) != len(places):
@@ -66,10 +66,10 @@ def _parse(files: TextFiles) -> Parsed | Source:
     return Parsed(columns)
 
 
-def _records(text: str, file: Path, key: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_rows(lines: Iterable[str], file: Path, key: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yields each object with the number of its line."""
-    for line, match in enumerate(re.finditer(r".*\n|.+", text), start=1):
-        content = match[0].strip().removeprefix("\ufeff")  # Files that were joined keep their marks.
+    for line, text in enumerate(lines, start=1):
+        content = text.strip().removeprefix("\ufeff")  # Files that were joined keep their marks.
         if not content:
             continue
         repair = "Write one JSON object on each line."

@@ -3,6 +3,7 @@
 import collections
 import re
 import urllib.parse
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,12 @@ from onward.data.sources import Source
 from onward.errors import UsageError
 
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_ROWS_AT_ONCE = 1024
 
 
 def read(path: Path, files: list[Path], options: FileOptions, key: str) -> Source:
     """Reads the files as one table. With nested columns and no `target`, each column is a field as it is."""
-    # Spark and Dask leave files such as _SUCCESS and _metadata beside the data.
-    files = [file for file in files if not re.fullmatch(r"_[A-Za-z]\w*", file.name)]
+    files = list(filter(_holds_data, files))
     if not files:
         raise UsageError(f"{path} holds no Parquet files. Correct the path.", key)
     parts = [_read_file(file, key) for file in files]
@@ -41,6 +42,24 @@ def read(path: Path, files: list[Path], options: FileOptions, key: str) -> Sourc
         return as_table()
     fields = {name: as_field(_typed(table[name]) if name in partitions else table[name]) for name in names}
     return Fields(fields, as_table, key, path.name, recorded=[file.stat().st_size for file in files])
+
+
+def read_rows(path: Path, file: Path, key: str) -> Iterator[dict[str, Any]]:
+    """Yields the rows of one of the files that `path` stands for, and holds only a few in memory."""
+    if not _holds_data(file):
+        return
+    partitions = {name: texts[0].as_py() for name, texts in _partition_columns(path, [file], [1]).items()}
+    try:
+        with pyarrow.parquet.ParquetFile(file, page_checksum_verification=True) as opened:
+            for batch in opened.iter_batches(_ROWS_AT_ONCE):
+                yield from (partitions | row for row in batch.to_pylist())
+    except (pa.ArrowException, OSError) as error:
+        raise UsageError(f"{file} can't be read as Parquet: {error}. Write it again.", key) from None
+
+
+def _holds_data(file: Path) -> bool:
+    """Spark and Dask leave files such as _SUCCESS and _metadata beside the data."""
+    return not re.fullmatch(r"_[A-Za-z]\w*", file.name)
 
 
 def _read_file(file: Path, key: str) -> Any:

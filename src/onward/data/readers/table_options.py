@@ -1,12 +1,13 @@
 """The formats of tables, and the options of their readers. `load_data` describes the options."""
 
 import codecs
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from onward.errors import UsageError
-from onward.settings import Settings, as_list, describe
+from onward.settings import Count, Settings, as_list, describe
 
 DELIMITERS = ",;\t|"  # Those that are detected.
 
@@ -65,6 +66,25 @@ class CsvOptions(TextOptions):
     quotes: bool | None = None
     footer: bool | None = None
 
+
+def _as_text(place: object) -> object:
+    return os.fspath(place) if isinstance(place, os.PathLike) else place
+
+
+class TokenizerOptions(Settings):
+    """The options that make a table's rows text for a tokenizer."""
+
+    tokenizer: Annotated[str, Field(min_length=1), BeforeValidator(_as_text)] | None = None
+    text: Annotated[_Names, Field(min_length=1, max_length=2)] | None = None
+    max_length: Count | None = None
+    trust_remote_code: bool | None = None
+
+    @property
+    def is_for_text(self) -> bool:
+        return any(getattr(self, name) is not None for name in TOKENIZER_OPTIONS)
+
+
+TOKENIZER_OPTIONS = tuple(TokenizerOptions.model_fields)
 
 # Each entry has the pattern, the reader and the options of a `Format`.
 TABLE_FORMATS = {

@@ -360,6 +360,9 @@ class Table(Source):
         return id_column
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
+        text = self.reread_as_text(encoding, labelled)
+        if text:
+            return text
         if not encoding or encoding["reader"] != "table":
             return self.encoded(self.own_encoding(), labelled)
         targets = [rule["name"] for rule in encoding["targets"]]

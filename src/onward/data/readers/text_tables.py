@@ -168,6 +168,9 @@ class _TextTable(Table, Provisional):
         return all(name in self._columns[name].cells.texts() for name in texts)
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
+        text = self.reread_as_text(encoding, labelled)
+        if text:
+            return text
         if encoding and self._options.target and is_format_2(encoding):
             self._check_rows_of_format_2()
         is_own = encoding is self._fitted
@@ -220,6 +223,9 @@ class _Unread(Source, Provisional):
         raise self._error
 
     def encoded(self, encoding: Encoding | None, labelled: bool = True) -> Source:
+        text = self.reread_as_text(encoding, labelled)
+        if text:
+            return text
         reopened = self._files.reopened(encoding, None, labelled)
         if not reopened:
             raise self._error
