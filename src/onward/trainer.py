@@ -228,6 +228,7 @@ class Trainer(Inference):
         transform: Callable[..., Any] | Sequence[Any] | None = None,
         buckets: int | Sequence[int] | None = None,
         ragged: Patterns = (),
+        pack: int | None = None,
         workers: int | Mapping[str, Any] = 0,
         callbacks: Sequence[Callback | Callable[[RunView], Mapping[str, Any] | None]] = (),
         log: Mapping[str, Any] | None = None,
@@ -270,6 +271,8 @@ class Trainer(Inference):
                 lengths.
             ragged: Fields to treat as variable-length. They are padded and masked even if all their lengths
                 in the first batch are equal.
+            pack: Sequence packing: the number of tokens in a row. Each row is filled with whole examples, and
+                `batch_size` counts rows.
             workers: The number of data loader worker processes, or settings such as `{"count": 4, "kind":
                 "thread", "ahead": 8}`.
             callbacks: Functions that are called with a `RunView` after every epoch and at the end. Wrap a
