@@ -200,13 +200,13 @@ def test_later_data_is_read_like_the_training_data(tmp_path, folder, tokenizer):
 
 def test_later_files_borrow_the_options_that_they_need(tmp_path, folder, tokenizer):
     for name in ("train.csv", "val.csv"):
-        (tmp_path / name).write_bytes("щи~южный\n" + "жди~ищи\n".encode("cp1251"))
+        (tmp_path / name).write_bytes("щи~южный\n".encode("cp1251") * 2)
     options = {"columns": ["q", "a"], "text": ["q", "a"], "delimiter": "~", "encoding": "cp1251"}
     data = onward.load_data(tmp_path / "train.csv", tokenizer=folder, **options)
     assert counted_texts(tokenizer, data[0]) == ["южный</s>"]
     trainer = make_trainer()
     trainer.fit(data, batch_size=2, duration=1, verbose=0)
-    (tmp_path / "other.csv").write_text("q,a\n" + "щи,южный\n" + "жди,ищи\n")
+    (tmp_path / "other.csv").write_text("q,a\n" + "щи,южный\n" * 2)
     for name in ("val.csv", "other.csv"):
         assert trainer.evaluate(tmp_path / name) == trainer.evaluate(data)
 

@@ -5,7 +5,7 @@ import json
 import jax.numpy as jnp
 import numpy as np
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import onward
 
@@ -63,7 +63,10 @@ def save_tokenizer(folder, template=CHATML, pieces="bytes", kind="decoder"):
     """With the pieces `words`, spaces are handled as SentencePiece does."""
     backend = Tokenizer(models.BPE(unk_token="<unk>"))
     if pieces == "bytes":
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        breaks = pre_tokenizers.Split(Regex(r"\n+"), "isolated")  # Llama 3 keeps them together too.
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [breaks, pre_tokenizers.ByteLevel(add_prefix_space=False)]
+        )
         backend.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
     else:
