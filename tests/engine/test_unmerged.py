@@ -201,12 +201,12 @@ def test_the_libraries_layers_are_adapted_without_merging(layer, capsys):
 @pytest.mark.real_compiler
 def test_the_backward_pass_keeps_a_layers_output_and_not_its_two_terms():
     def loss(model, x):
-        for kernel in model:
-            x = jnp.sin(x @ kernel)
+        for gate, up in model:
+            x = x + jax.nn.silu(x @ gate) * (x @ up)
         return x.sum()
 
-    model = [np.zeros((64, 64), np.float32)] * 12
-    x = np.zeros((1024, 64), np.float32)
-    trainer = onward.Trainer(model, loss, optax.sgd(0.1), lora=1)
-    # Each layer needs its input and its output, and the layer at work needs a few more.
-    assert lowered_update(trainer, x).compile().memory_analysis().temp_size_in_bytes < 30 * x.nbytes
+    model = [[np.zeros((64, 64), np.float32)] * 2] * 8
+    x = np.zeros((4, 256, 64), np.float32)
+    trainer = onward.Trainer(model, loss, optax.sgd(0.1), lora=2)
+    # A block keeps five arrays of this size. With both terms of each product, it would keep seven.
+    assert lowered_update(trainer, x).compile().memory_analysis().temp_size_in_bytes < 8 * 6 * x.nbytes
