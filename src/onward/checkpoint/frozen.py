@@ -43,7 +43,8 @@ def find_store(checkpoint: Path, name: str) -> Path:
         f"The checkpoint {checkpoint} needs its run's frozen weights, {FOLDER_NAME}/{name}, but "
         f"{store_path(checkpoint, name)} is missing. If you copied the checkpoint out of its run folder, "
         "copy the whole run folder instead. To make a copy that stands alone, use Trainer.restore and then "
-        "Trainer.save, or `onward export RUN --what weights`."
+        "Trainer.save, or `onward export RUN --what weights`. If the run itself has lost that folder, "
+        "restore it from a copy, or resume the run, which tries to repair it."
     )
 
 
