@@ -1,6 +1,7 @@
 """Packing examples into rows, for any dataset of token sequences."""
 
 import collections
+import sys
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from onward.data.loader import Loader, TrainingData
 from onward.data.settings import Loading
 from onward.data.stages import Stage
 from onward.train.inference import evaluate
-from tests.support import assert_close, near, same_bits, state_of, weights_of
+from tests.support import assert_close, finish, logged, near, same_bits, start, state_of, weights_of
 
 TOKENS = 300
 
@@ -152,3 +153,36 @@ def test_what_cannot_be_packed_is_refused(tmp_path, data, options, message):
         make_trainer().fit(
             data, **{"batch_size": 1, "pack": 32} | options, duration=1, out=tmp_path, verbose=0
         )
+
+
+CONFIG = """
+model: model.py:make
+loss: {use: onward.losses:Sequence, forward: {use: model.py:forward}}
+data: {train: tokens.npz, split: 0.1, pack: 32, batch_size: 4}
+optimizer: {name: sgd, lr: 1}
+duration: 3 steps
+"""
+MODEL = """
+import numpy as np
+
+def make():
+    return {"table": np.zeros((300, 20))}
+
+def forward(model, batch):
+    return model["table"][batch["x"]]
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_train_like_one(tmp_path, onward_cli):
+    onward.save_data(tmp_path / "tokens.npz", sequences(60))
+    (tmp_path / "model.py").write_text(MODEL)
+    config = tmp_path / "config.yaml"
+    config.write_text(CONFIG)
+    onward_cli("train", config, "--out", tmp_path / "one")
+    finish(
+        start(sys.executable, "-m", "onward", "train", config, "--out", tmp_path / "two", "--processes", 2)
+    )
+    assert_close(onward.load_weights(tmp_path / "two"), onward.load_weights(tmp_path / "one"))
+    for name in ("padding", "val/loss"):
+        assert logged(tmp_path / "two")[-1][name] == near(logged(tmp_path / "one")[-1][name])
