@@ -185,4 +185,6 @@ def test_two_processes_train_like_one(tmp_path, onward_cli):
     )
     assert_close(onward.load_weights(tmp_path / "two"), onward.load_weights(tmp_path / "one"))
     for name in ("padding", "val/loss"):
-        assert logged(tmp_path / "two")[-1][name] == near(logged(tmp_path / "one")[-1][name])
+        one, two = ([row[name] for row in logged(tmp_path / run) if name in row] for run in ("one", "two"))
+        assert one
+        assert two == near(one)

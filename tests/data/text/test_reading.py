@@ -303,5 +303,23 @@ def test_mistakes_are_explained(tmp_path, folder, tokenizer, rows, options, mess
         onward.load_data(write_lines(tmp_path / "a.jsonl", rows), **{"tokenizer": folder} | options)[0]
 
 
+def test_a_tokenizer_is_whole_even_if_the_hubs_cache_has_only_a_part(
+    tmp_path, folder, tokenizer, monkeypatch
+):
+    commit = "a" * 40
+    snapshot = tmp_path / "hub/models--owner--name/snapshots" / commit
+    snapshot.mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+
+    def download(repository, name, revision):
+        return str(shutil.copy(folder / name, snapshot)) if (folder / name).exists() else None
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    data = onward.load_data(sums(1), tokenizer=f"hf://owner/name@{commit}")
+    assert counted_texts(tokenizer, data[0]) == ["1<|im_end|>"]
+
+
 def test_a_label_that_is_not_used_is_noticed(folder, tokenizer):
     assert "set `target: label`" in notes_of(onward.load_data([{"text": "a", "label": 1}], tokenizer=folder))

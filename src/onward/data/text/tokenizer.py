@@ -1,5 +1,6 @@
 """Loads a Transformers tokenizer, and notices when it is no longer the one that a model was trained with."""
 
+import contextlib
 import functools
 import json
 from pathlib import Path
@@ -9,10 +10,19 @@ from onward.data.checksums import combine
 from onward.data.sources import Encoding
 from onward.data.text.templates import ChatTemplate
 from onward.errors import UsageError
+from onward.utils.extras import require
 from onward.utils.hub import HUB, Repository, from_pretrained, import_transformers, pinned_address
 
 _KEY = "tokenizer"
 _NO_LIMIT = 2**31 - 1
+_SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_FAST_FILE = "tokenizer.json"
+_VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model")
 
 
 class Tokenizer:
@@ -29,6 +39,8 @@ class Tokenizer:
         transformers = import_transformers("reading text", key)
         self.source = source
         self.trust_remote_code = trust_remote_code
+        if source.startswith(HUB):
+            _complete_cache(Repository.at(source, key), key)
         self.native = native = from_pretrained(transformers.AutoTokenizer, source, key, trust_remote_code)
         vocabulary = native.get_vocab()
         if len(vocabulary) <= len(native.all_special_tokens):  # A model's config alone gives such a one.
@@ -70,6 +82,26 @@ class Tokenizer:
             problem = f"the tokenizer {self.source} has changed since the model was trained"
         repair = "Use the same tokenizer, or start a new run."
         raise UsageError(f"{problem}: its vocabulary or its chat template differs. {repair}", key)
+
+
+def _complete_cache(repository: Repository, key: str) -> None:
+    """Downloads the files that the Hub's cache knows nothing of.
+
+    Transformers makes a tokenizer from whichever files are cached, even if that is only the model's config.
+    """
+    hub = require("huggingface_hub", "hub", "reading from the Hugging Face Hub", key)
+
+    def fetch(name: str) -> bool:
+        known = hub.try_to_load_from_cache(repository.name, name, revision=repository.revision)
+        if known is None:
+            with contextlib.suppress(hub.errors.HfHubHTTPError):  # Few tokenizers have all of the files.
+                known = hub.hf_hub_download(repository.name, name, revision=repository.revision)
+        return isinstance(known, str)
+
+    with contextlib.suppress(hub.errors.LocalEntryNotFoundError):  # Offline, the cache has to do.
+        others = () if fetch(_FAST_FILE) else _VOCABULARY_FILES
+        for name in (*_SETTINGS_FILES, *others):
+            fetch(name)
 
 
 def open_tokenizer(source: str, trust_remote_code: bool, key: str) -> Tokenizer:
