@@ -59,13 +59,10 @@ def run_at(place: Place, which: str | int) -> Iterator[tuple[RunFolder, Path]]:
 
 @contextlib.contextmanager
 def checkpoint_beside(opened: Path, place: Place, step: int) -> Iterator[Path]:
-    """Yields another checkpoint of the run at `place`, while `run_at` is yielding the one at `opened`.
+    """Yields another checkpoint of the mirror at `place`, while `run_at` is yielding the one at `opened`.
 
-    From a mirror, it is fetched into the same folder, so that the frozen weights aren't downloaded again.
+    It is fetched into the same folder, so that the frozen weights aren't downloaded again.
     """
-    if not is_mirror(place):
-        yield find_checkpoint(place, step)
-        return
     run = RunFolder(opened.parent.parent)
     mirror, index, status = _open_mirror(place)
     choose_step(place, step, status["checkpoints"], lambda: None)  # It refuses a step that is gone.

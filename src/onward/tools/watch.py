@@ -115,13 +115,18 @@ class Watcher:
         if self._evaluator is None and self._has_missed:  # The latest is the last to be deleted meanwhile.
             self._evaluator = self._open("latest")
         if self._evaluator and self._evaluator.run.has_code_for(step):
-            run = self._evaluator.run
-            with checkpoint_beside(run.checkpoint, self._place, step) as checkpoint:
-                run.trainer.restore(checkpoint)
+            self._load(self._evaluator.run, step)
         else:
             self._evaluator = None  # In case opening fails.
             self._evaluator = self._open(str(step))
         return self._evaluator
+
+    def _load(self, run: trained.TrainedRun, step: int) -> None:
+        if not is_mirror(self._place):
+            run.trainer.restore(self._place, step)
+            return
+        with checkpoint_beside(run.checkpoint, self._place, step) as checkpoint:
+            run.trainer.restore(checkpoint)
 
     def _open(self, which: str) -> trained.Evaluator:
         self._exit_stack.close()
