@@ -206,7 +206,7 @@ RULES: dict[str, Callable[..., Any]] = {name: getattr(jnp, name) for name in SAM
     "relu": jax.nn.relu,
     "leaky_relu": lambda x, negative_slope=0.01: jnp.where(x > 0, x, negative_slope * x),
     "sigmoid": lambda x: jax.nn.sigmoid(widened(x)),
-    "silu": jax.nn.silu,
+    "silu": jax.checkpoint(jax.nn.silu),  # As in PyTorch, the backward pass keeps only its input.
     "gelu": lambda x, *, approximate="none": jax.nn.gelu(x, approximate=approximate == "tanh"),
     "elu": _elu,
     "hardtanh": _hardtanh,

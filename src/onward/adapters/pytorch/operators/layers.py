@@ -254,6 +254,17 @@ def _attention(
     return result if is_blind is None else jnp.where(is_blind, 0, result)
 
 
+def _lean_attention(
+    random_key: Array, query: Array, key: Array, value: Array, *args: Any, **kwargs: Any
+) -> Any:
+    """Like PyTorch's fused kernel, it keeps no attention weights for the backward pass."""
+
+    def attend(query: Array, key: Array, value: Array) -> Array:
+        return _attention(random_key, query, key, value, *args, **kwargs)
+
+    return jax.checkpoint(attend)(query, key, value)
+
+
 RULES: dict[str, Callable[..., Any]] = {
     "linear": linear,
     "convolution": _convolution,
@@ -268,4 +279,4 @@ for _count in (1, 2, 3):
     RULES[f"adaptive_avg_pool{_count}d"] = functools.partial(_adaptive_pool, jnp.mean)
     RULES[f"adaptive_max_pool{_count}d"] = _adaptive_max_pool
 
-RANDOM_RULES: dict[str, Callable[..., Any]] = {"scaled_dot_product_attention": _attention}
+RANDOM_RULES: dict[str, Callable[..., Any]] = {"scaled_dot_product_attention": _lean_attention}
