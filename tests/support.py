@@ -159,7 +159,7 @@ def flip_a_byte(checkpoint):
 
 
 def start(*command, **options):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT}"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": environment}
     STARTED.append(subprocess.Popen([str(part) for part in command], text=True, **pipes | options))
     return STARTED[-1]

@@ -44,7 +44,7 @@ from onward.train.callbacks import Callback, RunView
 from onward.train.checks import check_plan
 from onward.train.core import TrainerCore
 from onward.train.description import describe_run, describe_settings, format_2_checksums
-from onward.train.inference import Inference, example_table, place_context
+from onward.train.inference import Inference, copy_model, example_table, place_context
 from onward.train.microbatches import fewest_that_fit
 from onward.train.plan import Plan
 from onward.train.settings import FitSettings, RunSettings
@@ -182,7 +182,7 @@ class Trainer(Inference):
         Raises:
             UsageError: The assigned model's arrays have different names, shapes or dtypes.
         """
-        return self._copy_model(ema=False)
+        return copy_model(self._core, ema=False)
 
     @model.setter
     def model(self, model: Any) -> None:
@@ -193,8 +193,9 @@ class Trainer(Inference):
             model, hand_state = split_state(model)
         if hand_state is None:
             hand_state = self.state
+        takes_state = all("state" in loss.wants for loss in core.train_step.losses)
         model_def, groups = split_model(
-            model, hand_state, objective.settings, "state" in objective.loss.wants, objective.model.warn
+            model, hand_state, objective.settings, takes_state, objective.model.warn
         )
         groups = core.placement.own(groups)
         _check_same_arrays(vars(core.state), groups)
@@ -235,6 +236,7 @@ class Trainer(Inference):
         checkpoint: Mapping[str, Any] | None = None,
         early_stopping: str | Mapping[str, Any] | None = None,
         plateau: str | Mapping[str, Any] | None = None,
+        generate: bool | Mapping[str, Any] | None = None,
         nonfinite: Literal["stop", "skip"] | None = None,
         nonfinite_limit: int | None = None,
         time_limit: str | None = None,
@@ -285,6 +287,8 @@ class Trainer(Inference):
             plateau: Reduces the learning rate when a metric has stopped improving, like `ReduceLROnPlateau`.
                 Pass the metric's name, or settings such as `{"metric": "val/loss", "factor": 0.5,
                 "patience": 2}`.
+            generate: For a language model, logs generated answers to the prompts of each evaluation dataset.
+                Pass `True`, or settings such as `{"max_new_tokens": 32, "metrics": ["exact_match"]}`.
             nonfinite: What to do when the loss or a gradient is NaN or infinite. `"stop"`, the default, ends
                 the run with an error. `"skip"` skips that step's update.
             nonfinite_limit: With `nonfinite="skip"`, how many steps in a row may be skipped before the run
@@ -331,6 +335,10 @@ class Trainer(Inference):
         # Without a run folder, there is no earlier run whose bits could be promised.
         data = TrainingData(source, loading, stages, core.state.seed, accept_changes or out is None)
         plan = Plan(data, settings, {} if eval is None else eval, callbacks)
+        if settings.generate and not plan.evaluations:
+            raise UsageError(
+                "the prompts come from the evaluation datasets, but there are none. Add one.", "generate"
+            )
 
         signals = make_signals(settings.time_limit, self._group)
         display = make_display(verbose, self._group.is_leader)

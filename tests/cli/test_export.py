@@ -195,3 +195,26 @@ def test_mistakes_are_explained_and_nothing_is_overwritten(flags, message, proje
     before = contents(tmp_path)
     assert message in onward_cli("export", project, *flags.split(), code=2).err
     assert contents(tmp_path) == before
+
+
+def test_overwrite_replaces_an_earlier_training_step(project, onward_cli):
+    command = "export", project, "--what", "train-step", "--out", "step"
+    onward_cli(*command, "data.batch_size=4")
+    earlier = contents(Path("step"))
+    onward_cli(*command, "--overwrite")
+    later = contents(Path("step"))
+    assert later.keys() == earlier.keys() and later != earlier
+    assert not list(Path().glob(".*"))
+
+
+@pytest.mark.slow
+def test_inspect_and_the_exported_step_know_what_is_unfrozen_by_then(project, onward_cli):
+    overrides = "freeze=hidden", "unfreeze={hidden: 2 steps}", "duration=4"
+    rows = json.loads(onward_cli("inspect", project, *overrides, "--json").out)["parameters"]
+    assert {row["kind"] for row in rows if row["name"].startswith("hidden/")} == {"frozen"}
+    onward_cli("train", project, *overrides, "--out", "run")
+    onward_cli("export", "run", "--what", "train-step", "--out", "step")
+    step = jax.export.deserialize(bytearray(Path("step/step.jaxexport").read_bytes()))
+    inputs = [load_file(f"step/{name}.safetensors") for name in ("state", "batch", "constants")]
+    state, _ = step.call(*inputs)
+    assert not np.array_equal(state["model/hidden/kernel"], inputs[0]["model/hidden/kernel"])

@@ -130,6 +130,20 @@ def test_a_run_is_the_same_after_a_resume_with_workers_and_on_several_devices(tm
     assert_close(weights_of(fit(make_trainer(devices=jax.devices()[:2]), 12)), weights_of(twin))
 
 
+def test_a_run_evaluates_packed_rows(capsys):
+    shapes = set()
+
+    def forward(model, batch):
+        shapes.add(batch["x"].shape)
+        return model["table"][batch["x"]]
+
+    loss = onward.losses.Sequence(forward=forward)
+    trainer = onward.Trainer({"table": np.zeros((TOKENS, 20))}, loss, onward.optimizer("sgd"))
+    trainer.fit(sequences(40), batch_size=4, pack=32, duration=1, eval={"val": sequences(30, seed=1)})
+    assert shapes == {(4, 32)}
+    assert "40 examples packed into" in "".join(capsys.readouterr())
+
+
 def longer(example, rng):
     return {name: np.tile(rows, 2) for name, rows in example.items()}
 

@@ -16,7 +16,7 @@ from onward.logs.formatting import format_facts, format_metrics, format_table
 from onward.logs.jsonl import Row
 from onward.utils.processes import stdout_to_stderr
 
-_EXPORTS = ("train-step", "predict", "weights")
+_EXPORTS = ("train-step", "predict", "weights", "hub", "adapter")
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
 
@@ -123,7 +123,7 @@ def predict(
         typer.Argument(metavar="INPUT", help="The data to predict on: a file, folder, glob pattern or URL."),
     ],
     out: Annotated[
-        Path, typer.Option(metavar="FILE", help="The .npy, .npz or .csv file to write the predictions to.")
+        Path, typer.Option(metavar="FILE", help="The .csv, .jsonl, .npz or .npy file to write to.")
     ],
     overrides: Overrides = None,
     checkpoint: Checkpoint = "latest",
@@ -139,7 +139,8 @@ def predict(
     was trained on a table or on images, a CSV file also has each example's id.
 
     For a classifier without its own `predict` function, a .csv or .npz file also has each example's class and
-    the probability of each class.
+    the probability of each class. For a language model, a .csv or .jsonl file has each prompt and its
+    generated completion. Set the length with an override such as `generate.max_new_tokens=200`.
 
     \b
     Example:
@@ -241,15 +242,15 @@ def export(
         str,
         typer.Option(
             metavar="|".join(_EXPORTS),
-            help="What to export: the training step, the prediction function with its weights, or only the "
-            "weights.",
+            help="What to export: the training step, the prediction function with its weights, only the "
+            "weights, a folder for Hugging Face Transformers, or a LoRA adapter for PEFT.",
         ),
     ],
     out: Annotated[
         Path,
         typer.Option(
             metavar="PATH",
-            help="Where to write the export: a folder for train-step, or a file for predict and weights.",
+            help="Where to write the export: a file for predict and weights, and otherwise a folder.",
         ),
     ],
     overrides: Overrides = None,
@@ -276,8 +277,11 @@ def export(
     and how to encode a table or an image. `--what train-step` writes a folder with the forward pass, the
     backward pass and the update as one program, along with its inputs.
 
+    For a Transformers model, `--what hub` writes a folder that `from_pretrained` loads, with the tokenizer
+    and the class names. For a run with `lora`, `--what adapter` writes a folder that PEFT loads.
+
     Exporting `predict` or `train-step` needs Onward's `export` extra. To export the EMA (exponential moving
-    average) of the weights with `weights` or `predict`, add `eval.ema=true`.
+    average) of the weights, except with `train-step`, add `eval.ema=true`.
 
     \b
     Example:
@@ -291,7 +295,7 @@ def export(
         raise UsageError(f"--platform: {platform!r} is unknown. {suggest(platform, _PLATFORMS)}")
     if devices and what != "train-step":
         raise UsageError(f"--devices has no effect on --what {what}. Remove it.")
-    if platform and what == "weights":
+    if platform and what not in ("train-step", "predict"):
         raise UsageError(f"--platform has no effect on --what {what}. Remove it.")
 
     from onward.tools.export import subjects, write

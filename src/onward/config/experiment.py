@@ -20,19 +20,20 @@ from onward.data.stages import Stage
 from onward.engine.loss import UserFunction
 from onward.engine.phases import read_phases
 from onward.engine.settings import TrainerSettings
-from onward.errors import UsageError, listing
+from onward.errors import OnwardError, UsageError, listing
 from onward.logs.display import make_display
 from onward.optim.optimizers import HIDDEN_RATE, optimizer
 from onward.optim.settings import Recipe
 from onward.runs.folder import RunFolder
 from onward.runs.mirror.sync import has_checkpoint
 from onward.runs.project import Destination
+from onward.runs.repair import FrozenWeightsLost
 from onward.train.callbacks import Callback
 from onward.train.checks import adapt_to_data
 from onward.train.core import TrainerCore
 from onward.train.monitor import say_notes
 from onward.train.plan import EvalSet, Plan
-from onward.train.settings import FitSettings
+from onward.train.settings import FitSettings, GenerateSettings
 from onward.trainer import Trainer
 from onward.utils.distributed import ProcessGroup
 from onward.utils.extras import require
@@ -101,7 +102,8 @@ class Experiment:
             trainer.warm_start(**dict(config.warm_start), verbose=verbose)
         callbacks = self.callbacks()
         trainer._project = make_project(self.job, destination, spec)
-        trainer.fit(
+        fit = functools.partial(
+            trainer.fit,
             source,
             eval=eval_sets,
             callbacks=callbacks,
@@ -111,6 +113,17 @@ class Experiment:
             verbose=verbose,
             **self.fit_arguments(),
         )
+        try:
+            fit()
+        except FrozenWeightsLost as lost:
+            if not config.warm_start:
+                raise
+            # The warm start's source has the weights that the run froze, unless it has changed since.
+            try:
+                trainer.warm_start(**dict(config.warm_start), verbose=0)
+            except OnwardError:
+                raise lost from None
+            fit()
 
     def preview(self) -> "Preview":
         """The trainer and its batches before the first update, without evaluation or callbacks."""
@@ -128,7 +141,17 @@ class Experiment:
         """`fit`'s arguments for the batches, the duration and the settings that go with them."""
         loading = self.config.data.model_dump(include=set(Loading.model_fields))
         settings = self.config.model_dump(include=set(FitSettings.model_fields))
+        settings["generate"] = self.generate_settings()
         return {"transform": self.datasets.transform, **loading, **settings}
+
+    def generate_settings(self) -> GenerateSettings | None:
+        """The `generate` block, with functions in place of their names."""
+        settings = self.config.generate
+        if settings is None:
+            return None
+        return settings.model_copy(
+            update={"metrics": resolve_arguments(settings.metrics, "generate.metrics")}
+        )
 
     @functools.cached_property
     def plan(self) -> Plan:

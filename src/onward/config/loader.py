@@ -23,10 +23,11 @@ from onward.config.paths import (
 from onward.config.schema import Config
 from onward.config.values import children, map_texts
 from onward.data.settings import Split, Workers
-from onward.engine.settings import L2, Precision, Sharding
+from onward.engine.settings import L2, LoraSettings, Precision, Sharding
 from onward.errors import UsageError
 from onward.optim.settings import Clip, ScheduleSettings, TargetedDropout
 from onward.settings import Settings, describe
+from onward.train.settings import GenerateSettings
 
 MAX_FILES = 64
 
@@ -37,6 +38,8 @@ _BLOCKS: dict[tuple[str, ...], type[Settings]] = {
     ("data", "split"): Split,
     ("data", "workers"): Workers,
     ("l2",): L2,
+    ("lora",): LoraSettings,
+    ("generate",): GenerateSettings,
     ("sharding",): Sharding,
     ("precision",): Precision,
     ("targeted_dropout",): TargetedDropout,

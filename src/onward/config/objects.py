@@ -69,7 +69,7 @@ def resolve_arguments(value: Any, key: str) -> Any:
     """Inside arguments, `{use: name}` is that object, and `{use: name, ...}` is the result of calling it."""
     if isinstance(value, dict) and isinstance(value.get("use"), str):
         arguments = {name: item for name, item in value.items() if name != "use"}
-        if arguments and key.startswith("loss.metrics."):
+        if arguments and key.startswith(("loss.metrics.", "generate.metrics.")):
             metric = bind(value["use"], arguments, key)
             # A metric still needs its predictions, while a function that builds one needs nothing more.
             if any(each.default is each.empty for each in named_parameters(metric).values()):

@@ -17,10 +17,19 @@ from onward.config.runtime import Devices
 from onward.config.schema import Config
 from onward.config.values import texts
 from onward.data import readers
-from onward.data.outputs import SUFFIXES, as_answers, name_outputs, stacked, with_columns, write_outputs
+from onward.data.outputs import (
+    SUFFIXES,
+    as_answers,
+    id_column,
+    name_outputs,
+    stacked,
+    with_columns,
+    write_outputs,
+)
 from onward.data.readers import FileOptions
 from onward.data.readers.table_options import DELIMITERS
 from onward.data.schema import spec_from_json
+from onward.data.sources import Source
 from onward.engine.mesh import choose_devices, mesh_shape
 from onward.engine.settings import DATA
 from onward.errors import UsageError, listing
@@ -28,10 +37,11 @@ from onward.logs.display import Display
 from onward.runs.folder import RunFolder
 from onward.runs.locate import run_at
 from onward.runs.sources import version_for
-from onward.train import inference
+from onward.train import generation, inference
 from onward.train.classes import CLASS, Classified, find_classifier
 from onward.train.core import TrainerCore
 from onward.train.monitor import say_notes
+from onward.train.settings import Generating
 from onward.trainer import Trainer
 from onward.utils.files import appearing, writing
 
@@ -72,7 +82,9 @@ class Evaluator:
 
     def __init__(self, run: TrainedRun) -> None:
         self.run = run
-        self._sets = Experiment(run.job).eval_sets()
+        experiment = Experiment(run.job)
+        self._sets = experiment.eval_sets()
+        self._generate = experiment.generate_settings()
         self._loaders = {}
         for name, each in self._sets.items():
             batch_size = inference.eval_batch_size(each.data, each.batch_size, run.job.config.data.batch_size)
@@ -88,14 +100,26 @@ class Evaluator:
         """The metrics, and each set's values by example."""
         metrics: dict[str, Any] = {}
         tables = {}
-        for name, loader in self._loaders.items():
+        for name, unpacked in self._loaders.items():
+            loader = unpacked if by_example else unpacked.packed()
             with loader.compared_with(self.run.spec):
                 found = inference.evaluate(
                     self.run.core, loader, ema=self._sets[name].ema, by_example=by_example
                 )
             metrics |= {f"{name}/{metric}": value for metric, value in found.metrics.items()}
+            metrics |= {f"{name}/{metric}": value for metric, value in self._score_text(name).items()}
             tables[name] = found.examples
         return metrics, tables
+
+    def _score_text(self, name: str) -> dict[str, float]:
+        settings = self._generate
+        if settings is None or not settings.metrics:
+            return {}
+        core = self.run.core
+        prompts = generation.prompts_to_log(core, self._sets[name].data, settings)
+        module = inference.copy_model(core, self._sets[name].ema)
+        texts = generation.generate(module, prompts, settings, core.state.seed)
+        return generation.score(settings, texts, prompts)
 
 
 @contextlib.contextmanager
@@ -145,6 +169,8 @@ def _predict(run: TrainedRun, inputs: str, out: Path) -> int:
     data = readers.read(inputs, _reading_options(config, inputs), key="")
     with run.job.active(NOT_FOR_PREDICTING):
         function = Experiment(run.job).predict_function()
+        if function is None and generation.generates_text(run.core):
+            return _generate(run, data, out)
         batch_size = inference.eval_batch_size(data, config.eval.batch_size, config.data.batch_size)
         loader = inference.make_eval_loader(run.core, data, batch_size, labelled=False)
         say_notes(Display(verbose=0), [loader.source])
@@ -155,13 +181,28 @@ def _predict(run: TrainedRun, inputs: str, out: Path) -> int:
     columns = name_outputs(outputs)
     classified = classifier.read(outputs) if classifier else None
     encoding = run.core.schema.encoding if run.core.schema else None
-    if out.suffix.lower() == ".csv":
+    if out.suffix.lower() in (".csv", ".jsonl"):
         columns = as_answers(columns, encoding, ids) if encoding else columns
         columns = _with_classes(columns, classified) if classified else columns
     elif out.suffix.lower() == ".npz" and classified:
         columns |= {CLASS: classified.classes, "probabilities": classified.probabilities}
     _write(out, columns)
     return len(loader.source)
+
+
+def _generate(run: TrainedRun, data: Source, out: Path) -> int:
+    config = run.job.config
+    _check_output(out, "--out", (".csv", ".jsonl"), run.job)
+    settings = config.generate or Generating()
+    prompts = generation.read_prompts(run.core, data, settings)
+    for note in prompts.notes:
+        Display(verbose=0).warn(f"{data.label}: {note}.")
+    module = inference.copy_model(run.core, config.eval.ema)
+    answers = generation.generate(module, prompts, settings, run.core.state.seed)
+    ids = id_column(prompts.encoding, [np.array(prompts.ids)] if prompts.ids else [])
+    columns = {"prompt": np.array(prompts.texts, object), "completion": np.array(answers, object)}
+    _write(out, with_columns(ids, columns))
+    return len(answers)
 
 
 def _with_classes(columns: dict[str, np.ndarray], classified: Classified) -> dict[str, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import zipfile
 from collections.abc import Mapping, Sequence
 from typing import IO
@@ -12,7 +13,7 @@ from onward.data.sources import ID, Encoding
 from onward.errors import UsageError, listing
 from onward.utils.trees import named_leaves
 
-SUFFIXES = (".npy", ".npz", ".csv")
+SUFFIXES = (".npy", ".npz", ".csv", ".jsonl")
 
 
 def name_outputs(outputs: object) -> dict[str, np.ndarray]:
@@ -118,8 +119,22 @@ def write_outputs(file: IO[bytes], suffix: str, arrays: Mapping[str, np.ndarray]
             for name, rows in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, rows)
+    elif suffix == ".jsonl":
+        _write_json_lines(file, arrays)
     else:
         _write_csv(file, arrays)
+
+
+def _write_json_lines(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
+    for values in zip(*map(_as_json, arrays.values()), strict=True):
+        row = dict(zip(arrays, values, strict=True))
+        file.write(json.dumps(row, ensure_ascii=False, default=str).encode() + b"\n")
+
+
+def _as_json(rows: np.ndarray) -> list[object]:
+    if rows.dtype.kind == "f":  # JSON has no NaN.
+        rows = np.where(np.isfinite(rows), rows.astype(object), np.array(None))
+    return list(rows.tolist())
 
 
 def _write_csv(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:

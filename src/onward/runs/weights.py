@@ -6,6 +6,7 @@ import numpy as np
 
 from onward.checkpoint.format import MODEL, read_trained
 from onward.errors import UsageError
+from onward.optim.lora import merged
 from onward.runs.locate import checkpoint_at
 
 _EMA = "ema/"
@@ -17,7 +18,8 @@ def load_weights(
     """Reads a trained model's weights as NumPy arrays, without building the model.
 
     No code from the run is imported, and nothing is unpickled. Every file is checked against its checksum. If
-    the optimizer was schedule-free, the result holds the weights that it is evaluated at.
+    the optimizer was schedule-free, the result holds the weights that it is evaluated at. LoRA's factors are
+    merged into their kernels.
 
     Args:
         run: A run folder, the URL of its mirror, or a folder that `Trainer.save` wrote.
@@ -52,4 +54,4 @@ def load_weights(
     weights: dict[str, np.ndarray] = {}
     for group in groups:  # The averages come last, so they replace the trained weights.
         weights |= {name.removeprefix(group): arrays[name] for name in arrays if name.startswith(group)}
-    return weights
+    return merged(weights)

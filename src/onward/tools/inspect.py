@@ -12,6 +12,7 @@ from onward.config.experiment import Preview, build
 from onward.config.jobs import Job
 from onward.data.pipeline import Batch
 from onward.data.text.encoding import is_of_text
+from onward.engine.compiled import memory_needed
 from onward.engine.flops import count_flops
 from onward.errors import UsageError
 from onward.logs.formatting import natural_order
@@ -145,7 +146,10 @@ def _parameters(core: TrainerCore, batches: list[Batch], unreached: dict[str, No
         return {"gradient": verdict, "gradient_norm": norms[name][0]}
 
     state = core.state
-    kinds = {"trained": state.params, "frozen": state.frozen, "buffer": state.buffers}
+    waiting = core.train_step.current_model.frozen  # It includes what `unfreeze` trains only later.
+    trained = {name: array for name, array in state.params.items() if name not in waiting}
+    frozen = state.frozen | {name: array for name, array in state.params.items() if name in waiting}
+    kinds = {"trained": trained, "frozen": frozen, "buffer": state.buffers}
     rows = [
         {
             "name": name,
@@ -204,14 +208,11 @@ def _packing(preview: Preview) -> dict[str, Any] | None:
 
 def _cost(traced: Any, core: TrainerCore) -> dict[str, Any]:
     """Of the first batch. Memory is one device's, as the compiler plans it."""
-    memory = traced.lower().compile().memory_analysis()
+    compiled = traced.lower().compile()
     held = sum(array.addressable_shards[0].data.nbytes for array in core.state.flatten().values())
-    sizes = {
-        kind: getattr(memory, f"{kind}_size_in_bytes", 0) for kind in ("argument", "output", "alias", "temp")
-    }
     return {
         "flops": count_flops(traced.jaxpr.jaxpr),
         "state_bytes": held,
-        "working_bytes": sizes["temp"],
-        "total_bytes": sizes["argument"] + sizes["output"] - sizes["alias"] + sizes["temp"],
+        "working_bytes": getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0),
+        "total_bytes": memory_needed(compiled),
     }

@@ -12,6 +12,7 @@ from onward.checkpoint.safetensors_files import write_safetensors
 from onward.config import trained
 from onward.errors import UsageError
 from onward.metrics import only_numbers
+from onward.optim.lora import merged
 from onward.optim.settings import Kernels
 from onward.runs.weights import load_weights
 from onward.utils.files import writing
@@ -50,7 +51,7 @@ def prune(
                 names = evaluator.run.trainer.prune(fraction, **kernels)
             except UsageError as error:
                 raise UsageError(f"--{error}") from None
-            weights = jax.device_get(core.state.weights())
+            weights = merged(jax.device_get(core.state.weights()))
             zeros = sum(np.count_nonzero(weights[name] == 0) for name in names)
             sparsity = zeros / sum(weights[name].size for name in names)
             rows.append({"fraction": fraction, "sparsity": sparsity} | only_numbers(evaluator.metrics()))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onward.errors import UsageError, brief
-from onward.train.inference import Inference
+from onward.train.inference import Inference, copy_model
 from onward.utils.images import Images
 from onward.utils.signatures import function_name
 
@@ -56,7 +56,7 @@ class RunView(Inference):
     @property
     def model(self) -> Any:
         """A copy of the model with the current weights, in evaluation mode."""
-        return self._copy_model(ema=False)
+        return copy_model(self._core, ema=False)
 
     @property
     def folder(self) -> Path | None:

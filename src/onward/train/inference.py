@@ -18,11 +18,12 @@ from onward.engine.loss import Context, Measurement
 from onward.engine.state import Purpose, TrainState, derive_key
 from onward.errors import UsageError
 from onward.metrics import Totals
+from onward.train import generation
 from onward.train.bad_labels import LabelError
 from onward.train.batch_checks import Call, trace, whole_outputs
 from onward.train.classes import find_classifier
 from onward.train.core import TrainerCore
-from onward.train.settings import Batching
+from onward.train.settings import Batching, Generating
 from onward.utils.images import Images
 from onward.utils.integers import overflowing
 from onward.utils.trees import Arrays, PyTree
@@ -62,7 +63,7 @@ class Inference:
         Raises:
             UsageError: The trainer was built without `ema`.
         """
-        return self._copy_model(ema=True)
+        return copy_model(self._core, ema=True)
 
     def evaluate(
         self,
@@ -219,6 +220,31 @@ class Inference:
         encoding = core.schema.encoding if core.schema else None
         return with_columns(id_column(encoding or {}, ids), classified.columns())
 
+    def generate(self, prompts: object, *, ema: bool = False, **options: Any) -> list[str]:
+        """Generates text with a causal language model of Transformers, which uses its key-value cache.
+
+        The prompts are read with the tokenizer of the training data. After training on chats, each prompt
+        is put into the chat template as the user's turn.
+
+        Args:
+            prompts: A list of strings or chats, or the path of a file like the training file.
+            ema: Whether to use the EMA (exponential moving average) of the weights.
+            options: `max_new_tokens`, `batch_size`, and other options of Transformers' `generate`. The search
+                is greedy unless `do_sample` is set. Sampling is seeded by the trainer's seed.
+
+        Returns:
+            The generated text for each prompt, without the prompt.
+
+        Raises:
+            UsageError: The model is of another kind, it wasn't trained on text, or an option is unknown.
+        """
+        core = self._core
+        settings = Generating.parse(options, "generate")
+        opened = generation.read_prompts(core, open_source(prompts, "prompts"), settings)
+        for note in opened.notes:
+            core.checks.warn_once(note, f"The prompts: {note}.")
+        return generation.generate(copy_model(core, ema), opened, settings, core.state.seed)
+
     def _open(self, data: object, batch_size: int | None, labelled: bool = True) -> EvalLoader:
         """Opens the data, and says once what reading it skipped or filled in."""
         loader = make_eval_loader(self._core, data, batch_size, labelled)
@@ -233,15 +259,16 @@ class Inference:
                 "Create it with shuffle=False."
             )
 
-    def _copy_model(self, ema: bool) -> Any:
-        core = self._core
-        key = derive_key(np.uint32(core.state.seed), Purpose.EVALUATE)
-        model = core.train_step.objective.model
-        held = state_to_evaluate(core, ema).model_arrays()
-        arrays: Arrays = {}
-        for name in model.own_names(held):  # One at a time, so that merged kernels aren't all held twice.
-            arrays |= core.placement.own({name: model.own_array(name, held)})
-        return model.adapter.native(arrays, key)
+
+def copy_model(core: TrainerCore, ema: bool) -> Any:
+    """The model as an object of its own library, with any LoRA factors merged in."""
+    key = derive_key(np.uint32(core.state.seed), Purpose.EVALUATE)
+    model = core.train_step.objective.model
+    held = state_to_evaluate(core, ema).model_arrays()
+    arrays: Arrays = {}
+    for name in model.own_names(held):  # One at a time, so that merged kernels aren't all held twice.
+        arrays |= core.placement.own({name: model.own_array(name, held)})
+    return model.adapter.native(arrays, key)
 
 
 def make_eval_loader(

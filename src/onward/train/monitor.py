@@ -72,6 +72,12 @@ class Monitor:
         size = plan.data.source.size
         if plan.batch_size is None:
             facts["data"] = "already batched"
+        elif plan.data.packing:
+            packing = plan.data.packing
+            facts["data"] = (
+                f"{size:,} examples packed into {len(packing):,} rows of {packing.width:,} tokens "
+                f"({packing.fill_rate:.1%} full), in batches of {plan.batch_size:,}"
+            )
         elif size:
             facts["data"] = f"{size:,} examples in batches of {plan.batch_size:,}"
         else:
@@ -80,7 +86,7 @@ class Monitor:
         if plan.data.steps_per_epoch:
             facts["data"] += f": {plan.steps_per_epoch:,} steps per epoch"
             facts["duration"] += f", {format_value(plan.total_steps / plan.steps_per_epoch)} epochs"
-        if core.schema and core.schema.padding:
+        if core.schema and core.schema.padding and not core.schema.pack:
             widths = core.schema.padding.widths
             facts["padded"] = "; ".join(f"{name} to length {listing(each)}" for name, each in widths.items())
         if plan.settings.best:

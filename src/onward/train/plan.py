@@ -16,7 +16,7 @@ from onward.errors import UsageError, brief
 from onward.train.callbacks import Callback
 from onward.train.inference import eval_batch_size
 from onward.train.settings import EACH_EPOCH, CallbackSettings, EvalSettings, FitSettings
-from onward.train.tasks import CALLBACK, CallbackTask, EvalTask, make_tasks
+from onward.train.tasks import CALLBACK, CallbackTask, EvalTask, GenerateTask, make_tasks
 from onward.utils.signatures import function_name, requested
 
 STREAM_EPOCH = 1000  # In a period, so many steps stand for an epoch where the data has no length.
@@ -97,9 +97,8 @@ class Plan:
         self.images_every = self._steps(log.images or EACH_EPOCH)
         self.evaluations = self._evaluations(eval_sets)
         self.callbacks = self._callbacks(callbacks)
-        self.tasks = make_tasks(
-            settings, self.log_every, self.evaluations, self.callbacks, self.largest_batch
-        )
+        periodic = [*self.evaluations, *self._generations(), *self.callbacks]
+        self.tasks = make_tasks(settings, self.log_every, periodic, self.largest_batch)
         self.save = self._cadence(settings.checkpoint.every)
         self.keep_for_good = self._cadence(settings.checkpoint.keep_every)
 
@@ -163,6 +162,13 @@ class Plan:
             source = with_batch_size(source, batch_size, f"eval.{name}.batch_size")
             tasks.append(EvalTask(name, every, source, batch_size, settings, self.settings.log.examples))
         return tasks
+
+    def _generations(self) -> list[GenerateTask]:
+        settings = self.settings.generate
+        if settings is None:
+            return []
+        every = self._steps(settings.every) if settings.every else None
+        return [GenerateTask(each, every or each.every, settings) for each in self.evaluations]
 
     def _callbacks(self, callbacks: Any) -> list[CallbackTask]:
         tasks = []

@@ -2,13 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
+import pydantic
 from pydantic import Field
 
 from onward.checkpoint.retention import CheckpointSettings, Watched
 from onward.duration import Period, Span, Time
 from onward.engine.settings import TrainerSettings
+from onward.errors import UsageError
 from onward.logs.settings import LogSettings
-from onward.settings import Count, Settings, Trait, Whole
+from onward.settings import Count, Settings, Trait, Whole, as_list
+from onward.utils.signatures import function_name
 
 EACH_EPOCH = Span(1, "epoch")
 
@@ -84,12 +87,63 @@ class Plateau(Watched):
     min_lr: float = Field(0.0, ge=0, description="A plateau never reduces the learning rate below this.")
 
 
+class Generating(Settings):
+    """Any other key is an option of Transformers' `generate`, such as `do_sample` or `temperature`."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    max_new_tokens: Count = Field(
+        64,
+        description="The most tokens to generate for each prompt. Other options of Transformers' `generate`, "
+        "such as `do_sample` and `temperature`, can be set beside it.",
+    )
+    batch_size: Count = Field(16, description="How many prompts to continue at a time.")
+
+
+class GenerateSettings(Generating):
+    every: Period | None = Field(
+        None, description="How often to generate text. By default, it is done after each evaluation."
+    )
+    samples: Whole = Field(
+        3, ge=0, description="How many generated answers to log as text, for each evaluation dataset."
+    )
+    metrics: Annotated[list[Any], pydantic.BeforeValidator(as_list)] = Field(
+        [],
+        description="Metrics on generated text: `exact_match`, or functions of `(predictions, references)`, "
+        "which are both lists of strings.",
+    )
+    max_examples: Count = Field(
+        100, description="The metrics on generated text use this many examples of each evaluation dataset."
+    )
+
+    @classmethod
+    def expand(cls, value: object) -> object:
+        return {} if value is True else value
+
+    @pydantic.field_validator("metrics")
+    @classmethod
+    def _check_metrics(cls, metrics: list[Any]) -> list[Any]:
+        for metric in metrics:
+            is_in_config = isinstance(metric, dict) and "use" in metric
+            if not (metric == "exact_match" or callable(metric) or is_in_config):
+                raise UsageError(
+                    f"there is no metric {metric!r} on generated text. Use exact_match, or your own function "
+                    "of (predictions, references), which a config names as {use: file.py:name}."
+                )
+        return metrics
+
+    @pydantic.field_serializer("metrics")
+    def _name_functions(self, metrics: list[Any]) -> list[Any]:
+        return [function_name(metric) if callable(metric) else metric for metric in metrics]
+
+
 class FitSettings(Settings):
     duration: Period = Field(description="The total length of training, such as `10 epochs` or `5000 steps`.")
     log: Annotated[LogSettings, Trait.HARMLESS] = LogSettings()
     checkpoint: Annotated[CheckpointSettings, Trait.HARMLESS] = CheckpointSettings()
     early_stopping: EarlyStopping | None = None
     plateau: Plateau | None = None
+    generate: Annotated[GenerateSettings | None, Trait.HARMLESS] = None
     nonfinite: Annotated[Literal["stop", "skip"], Trait.HARMLESS] = Field(
         "stop",
         description="What to do when the loss or a gradient is NaN or infinite: `stop` ends the run with an "
@@ -110,6 +164,11 @@ class FitSettings(Settings):
         description="The maximum number of training steps in one call to the device, like "
         "`steps_per_execution` in Keras. Defaults to up to 64 on a single CPU device, and to 1 otherwise.",
     )
+
+    @pydantic.field_validator("generate", mode="before")
+    @classmethod
+    def _false_as_no_generation(cls, value: object) -> object:
+        return None if value is False else value
 
     @property
     def skips_allowed(self) -> int:

@@ -1,4 +1,4 @@
-"""What a run does between updates: log, evaluate, call back, reduce the learning rate and stop early.
+"""What a run does between updates: log, evaluate, generate, call back, lower the learning rate, stop early.
 
 To add a task, subclass `Task` and put an instance in the list that `make_tasks` returns.
 """
@@ -6,7 +6,7 @@ To add a task, subclass `Task` and put an instance in the list that `make_tasks`
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,10 +20,11 @@ from onward.logs.jsonl import Row
 from onward.metrics import Statistic, Totals, only_numbers
 from onward.optim.schedules import check_rate
 from onward.runs.run import Run
+from onward.train import generation
 from onward.train.callbacks import RunView, call, check_memory
 from onward.train.core import TrainerCore
-from onward.train.inference import evaluate, make_eval_loader, measure, state_to_evaluate
-from onward.train.settings import EarlyStopping, EvalSettings, FitSettings, Plateau
+from onward.train.inference import copy_model, evaluate, make_eval_loader, measure, state_to_evaluate
+from onward.train.settings import EarlyStopping, EvalSettings, FitSettings, GenerateSettings, Plateau
 from onward.train.signals import Signals
 from onward.utils.images import Images
 from onward.utils.seeding import borrowed_globals
@@ -171,6 +172,8 @@ class EvalTask(Task):
 
     def prepare(self, core: TrainerCore, workers: Prefetcher | None) -> list[Source]:
         self._loader = make_eval_loader(core, self.source, self.batch_size, limit=self.settings.max_batches)
+        if not self._by_example:
+            self._loader = self._loader.packed()
         if workers:
             self._loader.use_workers(workers)
         return [self._loader.source]
@@ -203,6 +206,46 @@ class EvalTask(Task):
         except Exception as error:
             error.add_note(f"Onward was checking the evaluation dataset {self.set_name!r} before training.")
             raise
+
+
+class GenerateTask(Task):
+    """Answers the first prompts of an evaluation dataset, and logs some answers and the metrics on all."""
+
+    runs_user_code = True
+
+    def __init__(self, evaluation: EvalTask, every: int | None, settings: GenerateSettings) -> None:
+        super().__init__(f"generate.{evaluation.set_name}", every)
+        self._evaluation = evaluation
+        self._settings = settings
+
+    def prepare(self, core: TrainerCore, workers: Prefetcher | None) -> list[Source]:
+        self._prompts = generation.prompts_to_log(core, self._evaluation.source, self._settings)
+        return []
+
+    def __call__(self, context: TaskContext) -> Logged:
+        name = self._evaluation.set_name
+        prompts = self._prompts
+        settings = self._settings
+
+        def before_batch(done: int) -> None:
+            context.signals.check()
+            context.monitor.refresh(context.progress, activity=f"generating {done}/{len(prompts.tokens)}")
+
+        def work() -> Logged:
+            module = copy_model(context.core, self._evaluation.settings.ema)
+            texts = generation.generate(module, prompts, settings, context.core.state.seed, before_batch)
+            samples = (
+                {"samples": generation.show(texts, prompts, settings.samples)} if settings.samples else {}
+            )
+            return {**generation.score(settings, texts, prompts), **samples}
+
+        if not prompts.tokens:
+            return {}
+        return {f"{name}/{key}": value for key, value in context.signals.abandonable(work).items()}
+
+    def dry_run(self, core: TrainerCore, report: Report, spec: Spec) -> list[str]:
+        scores = generation.score(self._settings, self._prompts.references, self._prompts)
+        return [f"{self._evaluation.set_name}/{name}" for name in scores]
 
 
 class CallbackTask(Task):
@@ -309,14 +352,10 @@ class PlateauTask(StallWatcher):
 
 
 def make_tasks(
-    settings: FitSettings,
-    log_every: int,
-    evaluations: list[EvalTask],
-    callbacks: list[CallbackTask],
-    batch_size: int,
+    settings: FitSettings, log_every: int, periodic: Sequence[Task], batch_size: int
 ) -> list[Task]:
     """All of a run's tasks. Those with a period run in this order."""
-    tasks: list[Task] = [LogTask(log_every, bool(settings.skips_allowed)), *evaluations, *callbacks]
+    tasks = [LogTask(log_every, bool(settings.skips_allowed)), *periodic]
     if settings.plateau:
         tasks.append(PlateauTask(settings.plateau, batch_size))
     if settings.early_stopping:

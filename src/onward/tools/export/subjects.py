@@ -15,6 +15,7 @@ from onward.config.jobs import Job, job_from_arguments, job_from_run
 from onward.config.runtime import Devices
 from onward.data.schema import Spec
 from onward.errors import UsageError
+from onward.optim.lora import merged
 from onward.runs.folder import RunFolder, is_checkpoint
 from onward.runs.locate import is_mirror, run_at
 from onward.runs.record import Record
@@ -59,6 +60,7 @@ class Subject:
             with build(dataclasses.replace(run.job, config=config)) as experiment:
                 preview = experiment.preview()
                 preview.trainer.restore(run.checkpoint)
+                preview.core.thaw()
                 yield preview
 
     @contextlib.contextmanager
@@ -82,7 +84,7 @@ class Subject:
         """A run's are read without its code, so also those of one that was begun from Python."""
         if not self.is_run:
             with self.predicting() as (_, core, _):
-                return dict(jax.device_get(core.state.weights()))
+                return merged(jax.device_get(core.state.weights()))
         with run_at(self.place, self.checkpoint) as (run, checkpoint):
             if run.record().project is None and self.overrides in ([], ["eval.ema=true"]):
                 ema = bool(self.overrides)

@@ -1,18 +1,22 @@
 """Checks where an export goes, and makes it appear there whole."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
 
 from onward.checkpoint.safetensors_files import write_safetensors
 from onward.errors import UsageError
+from onward.tools.export import pretrained
 from onward.tools.export.predictor import write_predictor
 from onward.tools.export.subjects import Subject
 from onward.tools.export.train_step import DESCRIPTION_NAME, FILE_NAMES, write_train_step
 from onward.utils.extras import require
-from onward.utils.files import appearing, remove_atomically, writing
+from onward.utils.files import appearing, discard, scratch_path, writing
+
+_FOR_PYTORCH = {"hub": pretrained.write_hub_folder, "adapter": pretrained.write_adapter_folder}
 
 
 def export(subject: Subject, what: str, platforms: Sequence[str], out: Path, overwrite: bool) -> list[str]:
@@ -31,29 +35,45 @@ def export(subject: Subject, what: str, platforms: Sequence[str], out: Path, ove
         with writing(out):
             write_safetensors(out, weights)
         return notes
+    if what in _FOR_PYTORCH:
+        with subject.predicting() as (experiment, core, _), _replacing_folder(out) as scratch:
+            return notes + _FOR_PYTORCH[what](experiment, core, scratch)
     require("flatbuffers", "export", f"--what {what}")
     if what == "predict":
         with subject.predicting() as predicting, writing(out), appearing(out) as scratch:
             return notes + write_predictor(*predicting, platforms, scratch)
-    with subject.training() as preview, writing(out), appearing(out) as scratch:
-        notes += write_train_step(preview, [*platforms, jax.export.default_export_platform()][0], scratch)
-        if out.exists():
-            remove_atomically(out)
-    return notes
+    with subject.training() as preview, _replacing_folder(out) as scratch:
+        return notes + write_train_step(
+            preview, [*platforms, jax.export.default_export_platform()][0], scratch
+        )
+
+
+@contextlib.contextmanager
+def _replacing_folder(out: Path) -> Iterator[Path]:
+    """An earlier export goes only when the new one is complete."""
+    earlier = scratch_path(scratch_path(out))
+    with writing(out):
+        with appearing(out) as scratch:
+            yield scratch
+            discard(earlier)
+            if out.exists():
+                out.rename(earlier)
+        discard(earlier)
 
 
 def _check_free(out: Path, what: str, overwrite: bool) -> None:
-    if not os.path.lexists(out) or (what == "train-step" and out.is_dir() and not any(out.iterdir())):
+    is_folder = what == "train-step" or what in _FOR_PYTORCH
+    if not os.path.lexists(out) or (is_folder and out.is_dir() and not any(out.iterdir())):
         return
-    if out.is_dir() and not (what == "train-step" and _is_an_export(out)):
-        kind = "a new folder" if what == "train-step" else "a file"
+    if out.is_dir() and not (is_folder and _is_an_export(out)):
+        kind = "a new folder" if is_folder else "a file"
         raise UsageError(
             f"--out {out} is a folder that contains other files. Give the path of {kind}, for example "
             "inside that folder."
         )
-    if what == "train-step" and not out.is_dir():
+    if is_folder and not out.is_dir():
         raise UsageError(
-            f"--out {out} is a file, but a training step is exported as a folder. Choose another name."
+            f"--out {out} is a file, but --what {what} is exported as a folder. Choose another name."
         )
     if not overwrite:
         raise UsageError(f"--out {out} already exists. Nothing was written. To replace it, add --overwrite.")
@@ -61,4 +81,4 @@ def _check_free(out: Path, what: str, overwrite: bool) -> None:
 
 def _is_an_export(folder: Path) -> bool:
     names = {entry.name for entry in folder.iterdir()}
-    return DESCRIPTION_NAME in names and names <= FILE_NAMES
+    return (DESCRIPTION_NAME in names and names <= FILE_NAMES) or pretrained.is_an_export(folder)
