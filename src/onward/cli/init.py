@@ -35,9 +35,10 @@ def init(
 ) -> None:
     """Write a starter project that is ready to train.
 
-    With --data, the model and the config are made for your own table, images or sequences. With only
-    --template, the project comes with a small sample dataset of that kind. With neither, it classifies points
-    on three spirals. No existing file is ever overwritten.
+    With --data, the model and the config are made for your own table, images or sequences. For labelled
+    text and for chats, the config fine-tunes a pretrained model. With only --template, the project comes with
+    a small sample dataset of that kind. With neither, it classifies points on three spirals. No existing file
+    is ever overwritten.
 
     \b
     Example:

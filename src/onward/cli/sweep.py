@@ -121,7 +121,7 @@ def sweep(
     `checkpoint.best` or `early_stopping` monitors that metric, and its final value otherwise.
 
     \b
-    Examples:
+    Example:
       onward sweep config.yaml optimizer.lr=1e-3,3e-3 seed=0,1,2
       onward sweep config.yaml optimizer.lr=1e-4..1e-1:log --trials 20 --jobs 2
     """

@@ -127,6 +127,6 @@ FAMILIES = {
 }
 
 
-def build(family):
+def build(family, **options):
     torch.manual_seed(0)
-    return FAMILIES[family][0]()
+    return FAMILIES[family][0](**options)

@@ -118,7 +118,7 @@ class Texts(Source, Provisional):
         """Each part of a mix may have its own form and `max_length`. The first one's are saved."""
         tokenizer = self._open_tokenizer(self._tokenizer_source)
         with self._reporting():
-            form = self._find_form(self._target)
+            form = self.form()
             classes = None
             if self._target:
                 labels = [label for part in parts if part._target for label in part.field(part._target)]
@@ -142,6 +142,15 @@ class Texts(Source, Provisional):
             "max_length": self._options.max_length,
             "model_max_length": tokenizer.model_max_length,
         }
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._records.kinds)
+
+    def form(self) -> Form:
+        """Returns what the rows are, and where their text is. It needs no tokenizer."""
+        with self._reporting():
+            return self._find_form(self._target)
 
     def _find_form(self, target: str | None, training: Form | None = None) -> Form:
         kinds = self._records.kinds

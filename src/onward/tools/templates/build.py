@@ -9,6 +9,7 @@ from onward.data.readers.files import visible_files
 from onward.errors import UsageError
 from onward.tools.templates import TEMPLATES
 from onward.tools.templates.dataset import KEY, Dataset
+from onward.tools.templates.fine_tuning import FineTuning
 from onward.tools.templates.project import Project
 from onward.tools.templates.recipe import config_text, model_text
 
@@ -32,6 +33,8 @@ def project_for(dataset: Dataset, template: str | None) -> Project:
         template = _choose(dataset)
         dataset.notes.insert(0, f"The {template} template suits this data. To use another, add --template.")
     recipe = _module(template).design(dataset)
+    if isinstance(recipe, FineTuning):
+        return recipe.project(dataset)
     files = {"config.yaml": config_text(recipe, dataset).encode(), "model.py": model_text(recipe).encode()}
     outputs = "predictions.npy" if recipe.target.is_dense else "predictions.csv"
     return Project(files, dataset.inputs, outputs, dataset.notes)

@@ -86,8 +86,25 @@ def model_text(recipe: Recipe) -> str:
 
 def config_text(recipe: Recipe, dataset: Dataset) -> str:
     """Returns the content of `config.yaml`, and adds a note about the training to the dataset's notes."""
-    data = [Setting("train", [*_settings(dataset.block("train")), *recipe.reading])]
-    size = recipe.size
+    data, size = datasets_block(dataset, recipe.size, recipe.reading)
+    batch_size, epochs = _plan(size, recipe.budget)
+    data += [Setting("batch_size", batch_size), *recipe.loading]
+    if recipe.prepare:
+        data.append(Setting("preprocess", "model.py:prepare"))
+    note_training(dataset, epochs, size, batch_size, held_out=recipe.size - size)
+    return fill(
+        "config.yaml",
+        duration=in_epochs(epochs),
+        arguments=as_block(recipe.arguments),
+        loss=recipe.target.loss,
+        data=as_block(data),
+        every=in_epochs(math.ceil(epochs / _EVALUATIONS)),
+    )
+
+
+def datasets_block(dataset: Dataset, size: int, reading: list[Setting]) -> tuple[list[Setting], int]:
+    """Returns the keys `train`, `split` and `eval`, and how many of `size` examples are left to train on."""
+    data = [Setting("train", [*_settings(dataset.block("train")), *reading])]
     if "val" not in dataset.parts:
         split = validation_split(size)
         size -= max(1, round(split.shares["val"] * size))
@@ -96,26 +113,16 @@ def config_text(recipe: Recipe, dataset: Dataset) -> str:
     held_out = [Setting(part, dataset.block(part)) for part in dataset.parts if part != "train"]
     if held_out:
         data.append(Setting("eval", held_out))
-    batch_size, epochs = _plan(size, recipe.budget)
-    data += [Setting("batch_size", batch_size), *recipe.loading]
-    if recipe.prepare:
-        data.append(Setting("preprocess", "model.py:prepare"))
+    return data, size
 
-    validation = (
-        repr(dataset.parts["val"].split or dataset.parts["val"].path.name)
-        if "val" in dataset.parts
-        else f"the other {recipe.size - size:,}"
-    )
-    training = f"Training takes {_epochs(epochs)} over {size:,} examples, in batches of {batch_size}"
+
+def note_training(dataset: Dataset, epochs: int, size: int, batch_size: int, held_out: int) -> None:
+    """Tells the user how long training takes, and what it is validated on."""
+    validation = f"the other {held_out:,}"
+    if "val" in dataset.parts:
+        validation = repr(dataset.parts["val"].split or dataset.parts["val"].path.name)
+    training = f"Training takes {in_epochs(epochs)} over {size:,} examples, in batches of {batch_size}"
     dataset.notes.append(f"{training}, and validates on {validation}.")
-    return fill(
-        "config.yaml",
-        duration=_epochs(epochs),
-        arguments=_lines(recipe.arguments),
-        loss=recipe.target.loss,
-        data=_lines(data),
-        every=_epochs(math.ceil(epochs / _EVALUATIONS)),
-    )
 
 
 def _plan(size: int, budget: Budget) -> tuple[int, int]:
@@ -127,7 +134,7 @@ def _plan(size: int, budget: Budget) -> tuple[int, int]:
     return batch_size, max(epochs, fewest_epochs)
 
 
-def _epochs(count: int) -> str:
+def in_epochs(count: int) -> str:
     return "1 epoch" if count == 1 else f"{count} epochs"
 
 
@@ -135,12 +142,12 @@ def _settings(values: dict[str, object]) -> list[Setting]:
     return [Setting(key, value) for key, value in values.items()]
 
 
-def _lines(settings: list[Setting], indent: str = "  ") -> str:
+def as_block(settings: list[Setting], indent: str = "  ") -> str:
     """Spells the keys of a block. A value that is a list of settings becomes a block of its own."""
     lines = []
     for key, value, comment in settings:
         if isinstance(value, list) and isinstance(value[0], Setting):
-            lines += [f"{indent}{key}:", _lines(value, indent + "  ")]
+            lines += [f"{indent}{key}:", as_block(value, indent + "  ")]
             continue
         line = f"{indent}{key}: {as_yaml(value)}"
         lines.append(f"{line:<30}  # {comment}" if comment else line)

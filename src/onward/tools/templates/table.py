@@ -162,6 +162,7 @@ def _choose_features(dataset: Dataset, table: Table, target: str) -> list[Settin
         problem = f"{dataset.name} has no column to predict {target!r} from."
         if columns:
             problem += f" Ids and free text can't be features: {listing(map(repr, columns))}."
+            problem += " To classify text, add --template text."
         raise UsageError(f"{problem} Add columns of numbers or categories.", KEY)
 
     settings = []
