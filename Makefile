@@ -38,6 +38,7 @@ soak: $(VENV)/has-test
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed $(if $(DATA),--data-dir $(DATA))
+	$(BIN)/python benchmarks/lora.py $(if $(DATA),--data-dir $(DATA))
 
 docs: $(VENV)/has-docs
 	$(BIN)/python -m docs.scripts.generate
