@@ -39,20 +39,26 @@ nav:
           - docs/guides/config.md
           - docs/guides/checkpoints.md
           - docs/guides/exporting.md
+          - docs/guides/tuning.md
           - docs/guides/custom-loop.md
           - docs/guides/troubleshooting.md
       - Data:
           - docs/guides/data.md
           - docs/guides/files.md
           - docs/guides/tables.md
+          - docs/guides/text.md
       - Models, losses and optimizers:
           - docs/guides/models.md
           - docs/guides/metrics.md
           - docs/guides/losses.md
           - docs/guides/optimizers.md
-          - docs/guides/fine-tuning.md
           - docs/guides/two-models.md
           - docs/guides/sparsity.md
+      - Pretrained models:
+          - docs/guides/fine-tuning.md
+          - docs/guides/pytorch.md
+          - docs/guides/lora.md
+          - docs/guides/language-models.md
       - Monitoring:
           - docs/guides/logging.md
           - docs/guides/comparing.md
@@ -70,6 +76,9 @@ nav:
           - examples/segmentation/README.md
           - examples/self_supervised/README.md
           - examples/pruning/README.md
+          - examples/gan/README.md
+          - examples/text_classification/README.md
+          - examples/chat/README.md
   - Reference:
       - docs/reference/api.md
       - docs/reference/commands.md

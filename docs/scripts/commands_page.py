@@ -53,7 +53,8 @@ def _describe(name: str, command: Any) -> Iterator[str]:
     yield f"## onward {name}"
     yield description.strip()
     yield "\n".join(["```console", *example_lines, "```"])
-    rows = [f"| {_spelling(parameter)} | {_meaning(parameter)} |" for parameter in command.params]
+    shown = [parameter for parameter in command.params if not parameter.hidden]
+    rows = [f"| {_spelling(parameter)} | {_meaning(parameter)} |" for parameter in shown]
     yield "\n".join(["| Argument or option | Meaning |", "| --- | --- |", *rows])
 
 
