@@ -170,6 +170,7 @@ def test_the_site_is_built_with_search_and_refuses_a_broken_link(tmp_path):
 def test_the_migration_tables_name_real_settings():
     keys = re.findall(r"(?m)^\| `([\w.]+)` \|", (ROOT / "docs/reference/settings.md").read_text())
     blocks = {key.partition(".")[0] for key in keys if "." in key}
+    blocks.remove("model")  # Its other keys are the arguments of the user's own model.
     page = (ROOT / "docs/getting-started/migrating.md").read_text()
     ours = " ".join(re.findall(r"(?m)^\|.*\|(.*)\|$", page))
     named = {name for name in re.findall(r"`(\w+\.[\w.]+)", ours) if name.partition(".")[0] in blocks}

@@ -10,7 +10,7 @@ from onward.train.settings import RunSettings
 HARMLESS = (
     "callbacks checkpoint compiler_options cpu_rewrites deterministic eval log nonfinite nonfinite_limit"
 )
-HARMLESS += " predict sharding time_limit updates_per_dispatch"
+HARMLESS += " generate predict sharding time_limit updates_per_dispatch"
 
 
 def test_the_settings_that_a_resume_may_change_are_those_in_the_manual():

@@ -195,7 +195,7 @@ PLAIN = {"loss": generator_loss}
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "loss: required, but not given"),
+        ({}, "but got none. Pass one, or `phases`"),
         ({"loss": generator_loss, "phases": {"a": PLAIN}}, "loss: each of the `phases` has its own loss"),
         (
             {"optimizer": ADAM, "phases": {"a": PLAIN | {"optimizer": ADAM}}},
