@@ -24,4 +24,4 @@ log: {every: 7 steps, examples: true}
 callbacks: [{use: job.py:probe, every: 17 steps}]
 checkpoint: {every: 19 steps, keep: 2, keep_every: 10 epochs, best: val/loss}
 early_stopping: {metric: val/accuracy, patience: 12}
-plateau: {metric: val/loss, factor: 0.7, patience: 1, cooldown: 1, min_gain: 0.05}
+plateau: {metric: val/loss, factor: 0.7, patience: 1, cooldown: 1, min_gain: 0.4}

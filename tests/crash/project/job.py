@@ -23,7 +23,8 @@ class Net(nnx.Module):
 def loss(model, batch, key, ema):
     logits = model(batch["x"] + 0.1 * jax.random.normal(key, batch["x"].shape))
     errors = optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])
-    return errors + 0.1 * ((logits - ema(batch["x"])) ** 2).mean(-1), {
+    total = errors + 0.1 * ((logits - ema(batch["x"])) ** 2).mean(-1)
+    return 8 * total, {  # At this size, the gradient overflows in float16, and the loss scale has to move.
         "accuracy": logits.argmax(-1) == batch["y"],
         "commonest": onward.statistic(
             jax.nn.one_hot(logits.argmax(-1), 3).sum(0), lambda n: n.max() / n.sum()
