@@ -54,7 +54,8 @@ class Tuning:
             # This is the default less convolutions, to which YNNPACK gives one core, and Eigen all.
             options.setdefault(_YNNPACK, "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE")
         if recomputes:
-            # This pass drops barriers before the CPU's schedule is made, and the memory saved with them.
-            earlier = options.get(_DISABLED_PASSES, "")
-            options[_DISABLED_PASSES] = f"{earlier},cse_barrier_expander".removeprefix(",")
+            # The first pass drops barriers before the CPU's schedule is made, and the memory saved with them.
+            # The second hands tiny loops to a code generator that fails on a barrier.
+            passes = [options.get(_DISABLED_PASSES), "cse_barrier_expander", "small-while-loop-hoisting"]
+            options[_DISABLED_PASSES] = ",".join(filter(None, passes))
         return options
