@@ -45,6 +45,7 @@ def test_two_classes_with_ties_and_very_sure_predictions(form):
     results = evaluate(
         Classification, {"x": logit if form == "one logit" else logits, "y": labels}, metrics=RANKING
     )
+    logit = logit.astype(np.float64)  # From version 1.10 on, scikit-learn computes in the scores' dtype.
     assert results["auc"] == pytest.approx(sk.roc_auc_score(labels, logit), rel=1e-12)
     assert results["average_precision"] == pytest.approx(sk.average_precision_score(labels, logit), rel=1e-12)
 
