@@ -207,9 +207,8 @@ def _generate(run: TrainedRun, data: Source, out: Path) -> int:
 
 def _with_classes(columns: dict[str, np.ndarray], classified: Classified) -> dict[str, np.ndarray]:
     added = classified.columns()
-    if (
-        classified.classes.dtype.kind == "U"
-    ):  # A class that has a name stands under the target's name already.
+    # A class that has a name stands under the target's name already.
+    if classified.classes.dtype.kind == "U":
         del added[CLASS]
     return with_columns(columns, added)
 

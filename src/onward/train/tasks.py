@@ -234,10 +234,10 @@ class GenerateTask(Task):
         def work() -> Logged:
             module = copy_model(context.core, self._evaluation.settings.ema)
             texts = generation.generate(module, prompts, settings, context.core.state.seed, before_batch)
-            samples = (
-                {"samples": generation.show(texts, prompts, settings.samples)} if settings.samples else {}
-            )
-            return {**generation.score(settings, texts, prompts), **samples}
+            logged: dict[str, float | str] = dict(generation.score(settings, texts, prompts))
+            if settings.samples:
+                logged["samples"] = generation.show(texts, prompts, settings.samples)
+            return logged
 
         if not prompts.tokens:
             return {}

@@ -43,9 +43,8 @@ def export(subject: Subject, what: str, platforms: Sequence[str], out: Path, ove
         with subject.predicting() as predicting, writing(out), appearing(out) as scratch:
             return notes + write_predictor(*predicting, platforms, scratch)
     with subject.training() as preview, _replacing_folder(out) as scratch:
-        return notes + write_train_step(
-            preview, [*platforms, jax.export.default_export_platform()][0], scratch
-        )
+        platform = platforms[0] if platforms else jax.export.default_export_platform()
+        return notes + write_train_step(preview, platform, scratch)
 
 
 @contextlib.contextmanager
