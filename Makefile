@@ -6,13 +6,14 @@ BIN := $(VENV)/bin
 # uv compiles no bytecode by itself, and where Python may not write any, every import would be slow.
 BYTECODE ?= --compile-bytecode
 INSTALL = $(BIN)/uv pip install --quiet $(BYTECODE)
+TORCH := $(shell grep -om1 'torch==[0-9.]*' pyproject.toml)
 
 # The tests whose outcome depends on JAX's version.
 JAX_TESTS := $(addprefix tests/, adapters cpu crash engine losses optim test_metrics.py test_trainer.py \
 	cli/test_export.py cluster/test_joining.py runs/test_formats.py train/test_chunking.py train/test_profiling.py \
 	train/test_batch_checks.py)
 
-.PHONY: demo test test-jax test-all lint soak bench docs docs-serve docs-images site
+.PHONY: demo test test-jax test-all lint soak bench gpu-check gpu-wheels docs docs-serve docs-images site
 
 demo: $(VENV)/has-demo
 	$(BIN)/onward train examples/digits/config.yaml --out runs/digits --fresh
@@ -35,10 +36,38 @@ lint: $(VENV)/has-lint
 
 soak: $(VENV)/has-test
 	$(BIN)/python -m tests.crash.soak --kills 200
+	$(BIN)/python -m tests.cluster.soak --kills 30
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed $(if $(DATA),--data-dir $(DATA))
 	$(BIN)/python benchmarks/lora.py $(if $(DATA),--data-dir $(DATA))
+
+# JAX and PyTorch pin different versions of CUDA's libraries, so each gets an environment of its own.
+# With WHEELS=folder, everything is installed from there. `make gpu-wheels` fills such a folder.
+CUDA ?= cuda
+FROM_WHEELS = $(if $(WHEELS),--no-index --find-links "$(WHEELS)")
+
+ifneq ($(WHEELS)$(shell nvidia-smi -L 2>/dev/null | grep GPU),)
+gpu-check: .venv-gpu/jax/has-onward .venv-gpu/torch/has-torch
+	PYTHONPATH=src .venv-gpu/jax/bin/python -m benchmarks.gpu_check --torch-python .venv-gpu/torch/bin/python
+else
+gpu-check: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.gpu_check
+endif
+
+gpu-wheels:
+	$(PYTHON) -m pip wheel --quiet --wheel-dir "$(or $(WHEELS),wheels)" ".[$(CUDA)]" hatchling
+	$(PYTHON) -m pip wheel --quiet --wheel-dir "$(or $(WHEELS),wheels)" "$(TORCH)" numpy
+
+.venv-gpu/jax/has-onward: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(FROM_WHEELS) ".[$(CUDA)]"
+	@touch $@
+
+.venv-gpu/torch/has-torch: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(FROM_WHEELS) "$(TORCH)" numpy
+	@touch $@
 
 docs: $(VENV)/has-docs
 	$(BIN)/python -m docs.scripts.generate
@@ -70,7 +99,7 @@ $(BIN)/uv:
 
 # pip installs PyTorch, since uv ignores pip's settings, which may lead to a build without gigabytes of CUDA.
 $(VENV)/torch-by-pip: pyproject.toml | $(BIN)/uv
-	$(BIN)/pip install --quiet --no-deps --no-compile "$$(grep -om1 'torch==[0-9.]*' pyproject.toml)"
+	$(BIN)/pip install --quiet --no-deps --no-compile "$(TORCH)"
 	@touch $@
 
 $(VENV)/has-interop $(VENV)/has-bench: $(VENV)/torch-by-pip

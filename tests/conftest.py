@@ -75,6 +75,7 @@ def _compile_cache(request):
     if uncached:
         jax.config.update("jax_enable_compilation_cache", True)
         compilation_cache.reset_cache()
+    jax.config.update("jax_default_device", jax.devices()[0])  # `--devices 2,` sets it for its process.
     # Profiles and exports turn this on for their whole process, and later tests would miss the cache.
     jax.config.update("jax_compilation_cache_include_metadata_in_key", False)
 

@@ -1,10 +1,12 @@
-"""Models, data and readers that many tests share. The readers use nothing of Onward's."""
+"""Models, data and readers that many tests share. The readers of logs use nothing of Onward's."""
 
+import dataclasses
 import hashlib
 import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from flax import nnx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import onward
+from onward.checkpoint.format import list_arrays, verify_checkpoint
+from onward.checkpoint.snapshots import WholeSnapshot
 
 ROOT = Path(__file__).parent.parent
 ONWARD = [sys.executable, "-m", "onward"]
@@ -91,6 +95,14 @@ def lowered_update(trainer, batch):
     return trainer._core.compiled.update.lower(*trainer._core.inputs(batch))
 
 
+def pretend_platform(trainer, platform):
+    """Makes a trainer take the ways of a GPU or a TPU, on the CPU."""
+    core = trainer._core
+    core.placement = core.placement.for_platform(platform)
+    core.train_step = dataclasses.replace(core.train_step, placement=core.placement)
+    return trainer
+
+
 def near(expected, rel=1e-5, abs=1e-7):
     """`pytest.approx` for JAX's arrays too."""
     return pytest.approx(
@@ -149,6 +161,17 @@ def contents(folder):
         path.relative_to(folder): path.is_file() and hashlib.sha256(path.read_bytes()).digest()
         for path in Path(folder).rglob("*")
     }
+
+
+def write_checkpoint(folder, arrays):
+    """Saves any arrays as a checkpoint, such as those that an earlier version would have saved."""
+    with WholeSnapshot("the checkpoint", folder, arrays, {}).finishing(threading.Event()) as (draft, written):
+        draft.commit(written, progress=None, data=None, frozen_name=None)
+
+
+def read_checkpoint(folder):
+    verify_checkpoint(folder)
+    return {name: array.read() for name, array in list_arrays(folder).items()}
 
 
 def flip_a_byte(checkpoint):

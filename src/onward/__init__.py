@@ -1,10 +1,17 @@
 """Onward: a trainer for JAX whose runs can be killed at any moment and resumed bit for bit."""
 
+import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from onward.errors import CheckpointError, NonFiniteError, OnwardError, UsageError
 from onward.version import __version__
+
+if _sys.platform == "win32":
+    raise ImportError(
+        "Onward needs the file locks and signals of Linux or macOS. On Windows, install it inside WSL, "
+        "which is also the only way for JAX to use a GPU there."
+    )
 
 if TYPE_CHECKING:
     from onward import losses

@@ -24,10 +24,11 @@ from onward.data.streams import Stream
 from onward.engine.initialization import split_state
 from onward.engine.model import split_model
 from onward.engine.settings import TrainerSettings
-from onward.engine.state import MODEL_GROUPS
+from onward.engine.state import MODEL, MODEL_GROUPS
 from onward.errors import UsageError, brief, listing
 from onward.logs.display import Display, make_display
 from onward.metrics import Statistic
+from onward.optim.lora import SCALE
 from onward.optim.optimizers import Optimizer
 from onward.optim.schedules import check_rate
 from onward.optim.settings import Pruning
@@ -46,6 +47,7 @@ from onward.train.core import TrainerCore
 from onward.train.description import describe_run, describe_settings, format_2_checksums
 from onward.train.inference import Inference, copy_model, example_table, place_context
 from onward.train.microbatches import fewest_that_fit
+from onward.train.out_of_memory import explaining_memory
 from onward.train.plan import Plan
 from onward.train.settings import FitSettings, RunSettings
 from onward.train.signals import make_signals
@@ -105,7 +107,8 @@ class Trainer(Inference):
         recompute: Gradient checkpointing: name patterns for the submodules whose activations are recomputed
             in the backward pass, to save memory.
         precision: Mixed precision: the dtype to compute in, which is `"float32"`, `"bfloat16"` or
-            `"float16"`. With `{"frozen": "bfloat16"}`, the frozen weights are held in 16 bits.
+            `"float16"`. With `{"frozen": "bfloat16"}`, the frozen weights are held in 16 bits. With
+            `{"matmul": "highest"}`, a GPU or TPU computes float32 matrix products without rounding.
         targeted_dropout: Turns on targeted dropout, which prepares a model for pruning. Pass `True`, or
             settings such as `{"gamma": 0.75, "alpha": 0.66, "exclude": "head"}`.
         sharding: How the weights and the optimizer's state are placed on the devices. `"data"` copies them to
@@ -114,6 +117,7 @@ class Trainer(Inference):
             [None, "model"]}}`.
         devices: How many devices to use, or a list of devices. By default, all are used.
         deterministic: Whether to use only deterministic GPU kernels, so that results repeat bit for bit.
+            With `False`, XLA chooses the fastest kernels.
         compiler_options: XLA compiler options. They apply only to this trainer's programs.
         cpu_rewrites: Whether to use Onward's faster CPU versions of some operations. With `False`, JAX's own
             operations are used.
@@ -151,7 +155,7 @@ class Trainer(Inference):
         targeted_dropout: bool | Mapping[str, Any] | None = None,
         sharding: str | Mapping[str, Any] = "data",
         devices: int | Sequence[Any] | None = None,
-        deterministic: bool = False,
+        deterministic: bool = True,
         compiler_options: Mapping[str, Any] | None = None,
         cpu_rewrites: bool = True,
         state: PyTree = None,
@@ -160,7 +164,8 @@ class Trainer(Inference):
     ) -> None:
         arguments = locals() | {"compiler_options": dict(compiler_options or {})}
         settings = TrainerSettings.parse({name: arguments[name] for name in TrainerSettings.model_fields})
-        core = TrainerCore(model, loss, optimizer, phases, settings, state, context, devices, preprocess)
+        with explaining_memory(core=None):
+            core = TrainerCore(model, loss, optimizer, phases, settings, state, context, devices, preprocess)
         super().__init__(core)
         self._group = self._core.placement.group
         self._project: Project | None = None  # The config that it was built from, which its run then keeps.
@@ -347,7 +352,8 @@ class Trainer(Inference):
         run = self._open_run(plan, out, fresh, accept_changes, display)
         self._is_fitting = True
         try:
-            return loop.fit(core, plan, run, signals, display)
+            with explaining_memory(core, batch_size):
+                return loop.fit(core, plan, run, signals, display)
         finally:
             self._is_fitting = False
 
@@ -408,7 +414,8 @@ class Trainer(Inference):
             core.use_microbatches(fewest_that_fit(core, batch, count_rows(batch), placed_context))
         checked = Batch(batch, {}, (0, 0), ranges=integer_ranges(batch))
         core.checks.check(core.loss_call(in_chunks=False, context=placed_context), checked, skips=True)
-        report = core.update(batch, controls, placed_context)
+        with explaining_memory(core):
+            report = core.update(batch, controls, placed_context)
         if per_example:
             return example_table(ids, report["examples"])
         for name, tally in report["tallies"].items():
@@ -479,9 +486,9 @@ class Trainer(Inference):
         core = self._changeable()
         settings = WarmStart.parse({name: arguments[name] for name in WarmStart.model_fields}, "warm_start")
         model = core.train_step.objective.model
-        held = core.state.weights()
-        own_arrays = {name: held[name] for name in model.own_names(held)}
-        weights, report, warnings = match_weights(settings, own_arrays, model.aliases)
+        forms = jax.eval_shape(core.state.weights)  # The arrays themselves could then not be freed.
+        own_forms = {name: forms[name] for name in model.own_names(forms)}
+        weights, report, warnings = match_weights(settings, own_forms, model.aliases)
         core.replace_weights(weights)
         core.schema = core.schema or Schema.from_json(reading_of(settings))
         display = make_display(verbose, self._group.is_leader)
@@ -590,12 +597,13 @@ class Trainer(Inference):
             folder = self._group.from_leader(
                 lambda: str(stack.enter_context(checkpoint_at(path, checkpoint)))
             )
-            state, schema, _ = core.make_checkpointer().restore(Path(folder), core.state, repair, skip)
-        lora = core.train_step.objective.model.lora
-        if lora:
-            lora.check_alpha(state, repair)
-        core.state = state
-        core.schema = schema
+            saved = core.make_checkpointer().open(Path(folder), core.state, repair, skip)
+            lora = core.train_step.objective.model.lora
+            if lora:
+                lora.check_scale(float(saved.read(MODEL + SCALE)), repair)
+            core.state = saved.load()
+            core.schema = saved.schema
+            self._group.gather(None)  # A download is deleted next, which the others may still be reading.
 
     def _open_training_data(self, data: object) -> Source:
         """A stream that was trained on before goes on where it is."""

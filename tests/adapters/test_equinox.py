@@ -5,9 +5,8 @@ import optax
 import pytest
 
 import onward
-from onward.checkpoint.format import write_checkpoint
 from onward.utils.trees import named_leaves
-from tests.support import assert_close, blobs, near, state_of, weights_of
+from tests.support import assert_close, blobs, near, state_of, weights_of, write_checkpoint
 
 BATCH = blobs(16)
 

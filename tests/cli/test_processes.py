@@ -49,8 +49,8 @@ def loss(net, batch):
     return model.loss(net, batch)
 
 def block_saves(run):
-    from onward.checkpoint import format as checkpoint
-    checkpoint.write_arrays = lambda *arguments: pause("saving")
+    from onward.checkpoint import snapshots
+    snapshots.start_writing = lambda *arguments: pause("saving")
 """
 HOOKED = (*TRAIN, "loss=project/hooks.py:loss", "data.eval.val=project/hooks.py:Slow")
 

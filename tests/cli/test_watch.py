@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from orbax.checkpoint import v1
 
+from onward.checkpoint.orbax_store import ArrayReader
 from onward.config import trained
 from onward.tools import watch
 from tests.support import ONWARD, contents, finish, flip_a_byte, logged, start
@@ -60,12 +60,13 @@ def test_it_passes_over_what_is_deleted_or_damaged_and_repeats_nothing(
         shutil.rmtree(run / "checkpoints/5", ignore_errors=True)
         return metrics(evaluator)
 
-    def load(path, *arguments, load=v1.load):
-        if path.parent.name == "10":  # It goes in the middle of being read.
-            shutil.rmtree(path.parent)
-        return load(path, *arguments)
+    def read(reader, key, index, read=ArrayReader.read):
+        if reader._folder.parent.name == "10" and key == "6":  # It goes in the middle of being read.
+            shutil.rmtree(reader._folder.parent)
+            reader = ArrayReader(reader._folder)
+        return read(reader, key, index)
 
-    monkeypatch.setattr(v1, "load", load)
+    monkeypatch.setattr(ArrayReader, "read", read)
     monkeypatch.setattr(trained.Evaluator, "metrics", with_retention)
     flip_a_byte(run / "checkpoints/15")
     result = onward_cli("eval", run, "--watch", "--json")

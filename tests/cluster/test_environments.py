@@ -137,6 +137,15 @@ MANAGED = {"platform": "tpu", "mirror_dir": "s3://bucket/runs"}
             {"launcher": {"name": "skypilot", "cluster": "mine", "spot": False}},
             "no effect on an existing cluster",
         ),
+        ({"launcher": {"name": "skypilot", "cluster": "mine"}, "platform": "gpu"}, "no GPU is requested"),
+        (
+            {
+                "launcher": {"name": "skypilot", "file_mounts": {"/runs": "s3://bucket"}},
+                "platform": "cpu",
+                "mirror_dir": "/runs/all",
+            },
+            "which is only copied to the job's machine",
+        ),
         ({"launcher": {"name": "skypilot", "cluster": "--down"}}, "lab.launcher.cluster"),
     ],
     ids=str,
@@ -211,3 +220,39 @@ def test_skypilot_gets_a_managed_spot_job_a_dedicated_one_or_a_job_on_a_cluster(
     assert (spot["resources"]["use_spot"], dedicated["resources"]["use_spot"]) == (True, False)
     assert "'jax[tpu]==" in spot["setup"] and "s3fs==" in spot["setup"]
     assert mine.keys() == {"name", "workdir", "envs", "run"}
+
+
+@pytest.mark.parametrize("code", [0, 75, 143])
+def test_a_task_with_a_cached_mount_lets_skypilot_flush_it(code, project, onward_cli, tmp_path, monkeypatch):
+    mounts = {"/runs": {"source": "s3://bucket", "mode": "MOUNT_CACHED"}}
+    launcher = {"name": "skypilot", "file_mounts": mounts}
+    write_envs(project, lab={"launcher": launcher, "platform": "cpu", "mirror_dir": "/runs/all"})
+    task = parse_yaml(onward_cli("train", project, "--env", "lab", "--dry-run").out, "").values
+    fake_program(tmp_path, "python", monkeypatch, code)
+    # SkyPilot appends its own lines in this way.
+    done = subprocess.run(
+        ["bash", "-c", task["run"] + '\necho "flushing after $?"'], cwd=project, capture_output=True
+    )
+    assert done.stdout == f"flushing after {code}\n".encode()
+
+
+def test_a_managed_job_installs_its_trackers_and_jax_for_its_platform(project, onward_cli):
+    launcher = {"name": "skypilot", "resources": {"accelerators": "A100"}}
+    write_envs(project, lab={"launcher": launcher, "platform": "gpu", "mirror_dir": "s3://bucket"})
+
+    def packages(*overrides):
+        task = parse_yaml(
+            onward_cli("train", project, *overrides, "--env", "lab", "--dry-run").out, ""
+        ).values
+        return set(re.findall(r"[\w\[\]-]+", task["setup"]))
+
+    assert "jax[cuda]" in packages() and not {"wandb", "mlflow-skinny"} & packages()
+    assert {"wandb", "mlflow-skinny", "sqlalchemy"} <= packages("log.wandb=true", "log.mlflow=true")
+
+
+def test_a_slurm_job_passes_its_cores_on_to_srun(project, onward_cli, tmp_path):
+    write_envs(project, lab={"launcher": {"name": "slurm", "cpus_per_task": 6}})
+    script = onward_cli("train", project, "--env", "lab", "--dry-run").out
+    srun = 'srun() { bash -c "echo \\$SRUN_CPUS_PER_TASK"; }\n'
+    variables = os.environ | {"SLURM_CPUS_PER_TASK": "6"}
+    assert subprocess.run(["bash", "-c", srun + script], env=variables, capture_output=True).stdout == b"6\n"

@@ -34,9 +34,10 @@ def test_a_group_agrees_with_one_process_reads_its_own_rows_and_writes_once(left
             assert (own["index"], own["id"]) == (groups["index"], groups["id"])
             assert own["loss"] == pytest.approx(groups["loss"], rel=1e-2, abs=1e-4)
     batches = [row["id"] for row in outcome(folder / "run")[3]["train.jsonl"]]
-    for process in (0, 1):  # Before these, each has measured the lengths and looked at the first batch.
+    # Before these, each has looked at the first batch, and one of them has measured the lengths.
+    for process, measured in enumerate([100, 0]):
         own = [name for batch in batches for name in batch[4 * process : 4 * process + 4]]
-        assert lines(group / f"reads-{process}")[100 + 2 * 8 :] == own
+        assert lines(group / f"reads-{process}")[measured + 2 * 8 :] == own
 
 
 def test_sigterm_to_any_one_saves_one_step_and_only_loopback_is_used(left_alone, folder):

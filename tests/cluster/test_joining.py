@@ -11,7 +11,7 @@ from onward.cluster import join
 from onward.cluster.join import GroupSpec, find_group, own_gpus
 from onward.cluster.layout import ProcessLayout
 from onward.errors import UsageError
-from onward.utils.distributed import is_lost_peer
+from onward.utils.distributed import describe_lost_peer, is_lost_peer
 
 SLURM = {
     "SLURM_JOB_ID": "7",
@@ -50,6 +50,27 @@ def test_a_task_of_a_slurm_step_finds_its_group_and_each_start_its_own_port():
 )
 def test_a_batch_script_a_shell_and_a_single_node_stay_alone(layout, environ):
     assert find_group(layout, environ) is None
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_pod"),
+    [
+        ({"TPU_PROCESS_ADDRESSES": "local", "TPU_SKIP_MDS_QUERY": "1"}, False),  # Kaggle sets these.
+        ({"TPU_WORKER_HOSTNAMES": "localhost"}, False),
+        ({"TPU_SKIP_MDS_QUERY": "1"}, False),
+        ({"TPU_WORKER_HOSTNAMES": "first,second", "TPU_SKIP_MDS_QUERY": "1"}, True),
+        ({"TPU_WORKER_HOSTNAMES": "first", "MEGASCALE_NUM_SLICES": "2"}, True),
+    ],
+)
+def test_a_tpu_with_one_host_waits_for_no_others(variables, is_pod, monkeypatch):
+    monkeypatch.setattr(join.glob, "glob", lambda pattern: ["/dev/accel0"])
+    monkeypatch.setattr(join.importlib.util, "find_spec", lambda name: name == "libtpu")
+    assert find_group(ProcessLayout(), variables) == (GroupSpec() if is_pod else None)
+
+
+def test_the_text_of_an_nccl_error_is_kept():
+    error = RuntimeError("INTERNAL: NCCL operation failed:\n unhandled system error (no socket interface)")
+    assert is_lost_peer(error) and "unhandled system error (no socket interface)" in describe_lost_peer(error)
 
 
 def test_skypilots_nodes_meet_at_the_first_and_a_tpu_is_left_to_jax(monkeypatch):

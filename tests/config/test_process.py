@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from onward.config import compile_cache
+from onward.config import compile_cache, runtime
 from tests.support import ONWARD, fingerprint_of, finish, start
 
 
@@ -42,6 +42,37 @@ def test_the_entries_used_longest_ago_make_room(tmp_path, monkeypatch):
     monkeypatch.setattr(compile_cache, "_MOST_BYTES", 250_000)
     compile_cache._drop_oldest(tmp_path)
     assert {path.name for path in tmp_path.glob("*/*")} == {"read", "new"}
+
+
+def test_a_folder_among_the_entries_makes_room_too(tmp_path, monkeypatch):
+    """XLA keeps its autotuning results in one."""
+    (tmp_path / "cpu/autotuning").mkdir(parents=True)
+    (tmp_path / "cpu/autotuning/result").touch()
+    os.utime(tmp_path / "cpu/autotuning", (0, 0))
+    (tmp_path / "cpu/new").write_bytes(bytes(100_000))
+    monkeypatch.setattr(compile_cache, "_MOST_BYTES", 100_000)
+    compile_cache._drop_oldest(tmp_path)
+    assert [path.name for path in tmp_path.glob("*/*")] == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("given", "share", "expected"),
+    [
+        ({}, None, "0.95"),
+        ({}, 0.5, "0.5"),
+        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, None, None),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.3"}, None, None),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.3"}, 0.5, "0.5"),
+    ],
+)
+def test_jax_may_use_nearly_all_of_a_gpu_unless_the_user_says_otherwise(given, share, expected, monkeypatch):
+    from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
+
+    monkeypatch.setattr(os, "environ", dict(given))
+    runtime._allow_gpu_memory(share)
+    assert os.environ.get("XLA_CLIENT_MEM_FRACTION") == expected
+    fraction = expected or given.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    assert generate_pjrt_gpu_plugin_options().get("memory_fraction") == (fraction and float(fraction))
 
 
 HELD = """

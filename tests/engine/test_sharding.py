@@ -15,7 +15,17 @@ import onward
 from onward.engine.mesh import Splits
 from onward.engine.settings import Sharding
 from tests.adapters.models import BUILDERS
-from tests.support import Examples, Net, blobs, classify, line_trainer, near, weights_of, without_perf
+from tests.support import (
+    Examples,
+    Net,
+    blobs,
+    classify,
+    line_trainer,
+    near,
+    pretend_platform,
+    weights_of,
+    without_perf,
+)
 
 TENSOR = {"mesh": {"model": 2}, "rules": {"hidden/kernel": [None, "model"], "head/kernel": ["model"]}}
 
@@ -249,10 +259,8 @@ def test_divergence_is_explained_on_several_devices():
 def test_compiler_options_and_deterministic_reach_the_compiler(tmp_path):
     options = {"xla_dump_to": str(tmp_path)}
     # A constant of its own, or the executable might come from the cache.
-    trainer = line_trainer(
-        lambda model, batch: model["w"] * 0.31415, deterministic=True, compiler_options=options
-    )
-    trainer.step(blobs(8))
+    trainer = line_trainer(lambda model, batch: model["w"] * 0.31415, compiler_options=options)
+    pretend_platform(trainer, "gpu").step(blobs(8))
     (dump,) = tmp_path.glob("*jit__update*debug_options")
     assert "xla_gpu_deterministic_ops: true" in dump.read_text()
 

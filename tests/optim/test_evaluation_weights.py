@@ -6,8 +6,16 @@ import optax
 import pytest
 
 import onward
-from onward.checkpoint.format import read_checkpoint, write_checkpoint
-from tests.support import assert_close, blobs, line_trainer, near, regress, same_bits
+from tests.support import (
+    assert_close,
+    blobs,
+    line_trainer,
+    near,
+    read_checkpoint,
+    regress,
+    same_bits,
+    write_checkpoint,
+)
 
 DATA = blobs(8)
 

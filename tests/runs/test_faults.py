@@ -16,8 +16,18 @@ import psutil
 import pytest
 
 import onward
-from onward.checkpoint.format import read_checkpoint, write_checkpoint
-from tests.support import blobs, fingerprint_of, finish, line_trainer, logged, record_of, saved_steps, start
+from tests.support import (
+    blobs,
+    fingerprint_of,
+    finish,
+    line_trainer,
+    logged,
+    read_checkpoint,
+    record_of,
+    saved_steps,
+    start,
+    write_checkpoint,
+)
 
 EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.fsync"}
 _watchers = []

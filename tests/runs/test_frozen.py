@@ -160,7 +160,7 @@ def test_on_several_devices(sharding, tmp_path):
     assert weights_of(trainer)["body/second"].tobytes() == make_model()["body"]["second"].tobytes()
 
 
-@pytest.mark.parametrize("stride", [41, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [17, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_kill_during_the_first_save_leaves_a_run_that_recovers(stride, home, tmp_path):
     run = tmp_path / "run"
 
@@ -191,10 +191,9 @@ def test_a_store_that_no_checkpoint_came_to_use_is_deleted(run):
 
 def test_a_full_disk_is_reported_and_harms_nothing(run, home, tmp_path):
     def fail(number, event, path):
-        if event == "os.rename" and path.endswith(f"{name}.partial"):
+        if event == "os.rename" and path.endswith("frozen/.unnamed.partial"):
             raise OSError(errno.ENOSPC, "No space left on device", path)
 
-    name = stores(run)[0].name
     shutil.rmtree(run / "frozen")
     for folder, kind in [(tmp_path / "new", onward.CheckpointError), (run, onward.UsageError)]:
         with at_each_operation(folder, fail), pytest.raises(kind, match=r"frozen weights .* No space left"):

@@ -51,7 +51,7 @@ def fit(out, url, duration=12, wait="60 seconds", seed=0, **options):
 
 def outcome(run):
     examples = (run / "examples/train.jsonl").read_text()
-    return fingerprint_of(run), saved_steps(run), logged(run), tensorboard_scalars(run), examples
+    return fingerprint_of(run), status_at(run)["checkpoints"], logged(run), tensorboard_scalars(run), examples
 
 
 def around_writes(monkeypatch, action):
@@ -121,7 +121,7 @@ def test_wherever_an_upload_is_cut_short_the_mirror_holds_a_run_that_ends_with_t
     for moment in moments[:: len(moments) // 8]:
         fit(disk := tmp_path / f"disk-{moment.name}", str(moment), 15)
         assert outcome(disk) == outcome(tmp_path / "alone")
-        assert len(list((moment / "checkpoints").iterdir())) == len(saved_steps(disk))
+        assert len(list((moment / "checkpoints").iterdir())) == len(status_at(disk)["checkpoints"])
 
 
 def test_a_slow_upload_holds_no_step_up_and_survives_retention(tmp_path, url, monkeypatch):
@@ -236,6 +236,7 @@ def test_the_mirror_mends_the_disk_and_keeps_what_the_disk_has_damaged(tmp_path,
         manifest.unlink()
     shutil.rmtree(tmp_path / "mirror/tensorboard")
     assert fit(run, url, 12).steps_done == 12 and outcome(run) == expected
+    assert saved_steps(run) == [12] and onward.load_weights(run, 9)  # This downloads it.
     (run / "checkpoints/9/manifest.json").unlink()
     fit(run, url, 12)
     assert onward.load_weights(url, 9)

@@ -5,25 +5,25 @@ import sys
 
 import pytest
 
-from onward.checkpoint.format import os_error_code
+from onward.checkpoint.draft import os_error_code
 from tests.support import finish, start
 
 # The limit on a file's size would hit pytest's own files too, so it is set in another process.
 WRITE_TOO_MUCH = """
 import pathlib, resource, sys
 import numpy as np
-from onward.checkpoint.orbax_store import write_arrays
+from onward.checkpoint.orbax_store import start_writing
 
 resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 try:
-    write_arrays(pathlib.Path(sys.argv[1]), {"0": np.random.default_rng(0).normal(size=100_000)})
+    start_writing(pathlib.Path(sys.argv[1]), {"0": np.random.default_rng(0).normal(size=100_000)})()
 except Exception as error:
     print(error)
 """
 
 
 def test_orbax_names_the_code_of_a_write_that_the_kernel_refuses(tmp_path):
-    message, _ = finish(start(sys.executable, "-c", WRITE_TOO_MUCH, tmp_path / "arrays"))
+    message, _ = finish(start(sys.executable, "-c", WRITE_TOO_MUCH, tmp_path))
     assert os_error_code(ValueError(message)) == errno.EFBIG, message
 
 
@@ -35,10 +35,10 @@ def test_pythons_own_errors_give_their_code_and_others_give_none():
 LOG_AFTER_A_FAILURE = """
 import logging, pathlib, sys
 import numpy as np
-from onward.checkpoint.orbax_store import write_arrays
+from onward.checkpoint.orbax_store import start_writing
 
 try:
-    write_arrays(pathlib.Path(sys.argv[1]), {"0": np.ones(2)})  # The folder exists, which Orbax refuses.
+    start_writing(pathlib.Path(sys.argv[1]), {"0": np.ones(0)})()  # Orbax refuses an empty array.
 except ValueError as error:
     logging.getLogger("asyncio").error("An echo", exc_info=error)
     logging.getLogger("asyncio").error("The user's own", exc_info=ValueError())

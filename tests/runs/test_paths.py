@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from orbax.checkpoint import v1
 
 import onward
 from onward.checkpoint import orbax_store
@@ -34,12 +35,11 @@ def test_arrays_that_an_earlier_release_saved_under_brackets_are_recovered(tmp_p
     folder = tmp_path / "[v2]" / "arrays"
     folder.parent.mkdir()
     arrays = {"0": np.arange(5000.0), "1": np.ones(2, np.int32)}
-    orbax_store._in_own_thread(orbax_store._write, folder, arrays)  # It gave Orbax the path as it was.
-    moved = folder.rename(tmp_path / "moved")
-    read = orbax_store.read_arrays(moved, {name: np.empty_like(array) for name, array in arrays.items()})
-    assert {name: array.tolist() for name, array in read.items()} == {
-        name: array.tolist() for name, array in arrays.items()
-    }
+    orbax_store._in_own_thread(v1.save, folder, arrays)  # It gave Orbax the path as it was.
+    assert not (folder / "state/manifest.ocdbt").exists()
+    reader = orbax_store.ArrayReader(folder.rename(tmp_path / "moved"))
+    for name, array in arrays.items():
+        assert reader.read(name, ()).tolist() == array.tolist()
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import onward
-from onward.checkpoint.format import write_checkpoint
+from onward.checkpoint.draft import Draft
 from onward.runs.folder import RunFolder
 from tests.support import blobs, line_trainer, record_of, same_bits, saved_steps
 
@@ -46,14 +46,14 @@ def test_a_stated_direction_wins_and_the_best_score_survives_a_restart(tmp_path)
 
 
 def test_a_best_whose_save_failed_is_saved_on_resume_and_costs_no_older_one(tmp_path, monkeypatch):
-    def fail_at_step_four(folder, *arguments):
-        if folder.name == "4":
+    def fail_at_step_four(draft, written, *arguments, commit=Draft.commit):
+        if written.step == 4:
             raise onward.CheckpointError("The disk hiccuped.")
-        write_checkpoint(folder, *arguments)
+        commit(draft, written, *arguments)
 
     scores, checkpoint = [2, 5, 5, 1, 5, 5, 5], {"every": 3, "keep": 1, "best": "loss"}
     with monkeypatch.context() as patch, pytest.raises(onward.CheckpointError, match="hiccuped"):
-        patch.setattr("onward.checkpoint.checkpointer.write_checkpoint", fail_at_step_four)
+        patch.setattr(Draft, "commit", fail_at_step_four)
         fit(tmp_path, scores, checkpoint=checkpoint)
     assert (RunFolder(tmp_path).status()["best"], record_of(tmp_path)["state"]) == (1, "failed")
     fit(tmp_path, scores, checkpoint=checkpoint)

@@ -12,7 +12,7 @@ import urllib.request
 import pytest
 
 from tests.cluster.groups import copy_project, free_port, outcome, train
-from tests.support import ONWARD, finish, record_of, start, wait_for
+from tests.support import ONWARD, ROOT, finish, record_of, start, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -135,3 +135,19 @@ print([store.files("checkpoints") for store in stores])
 """
     out, _ = finish(start(sys.executable, "-c", script, env=s3[1]))
     assert out.strip() == "[[], [], ['1/file']]"
+
+
+def test_the_pieces_of_a_killed_upload_are_deleted_and_no_one_else_s(s3, tmp_path):
+    script = """
+import s3fs
+from tests.support import blobs, line_trainer
+
+system = s3fs.S3FileSystem()
+for key in ("runs/first/large.bin", "runs/first-too/large.bin"):
+    system.call_s3("create_multipart_upload", Bucket="bucket", Key=key)
+checkpoint = {"mirror": "s3://bucket/runs/first"}
+line_trainer().fit(blobs(), batch_size=8, duration=1, out="run", checkpoint=checkpoint, verbose=0)
+print([upload["Key"] for upload in system.list_multipart_uploads("bucket")])
+"""
+    out, _ = finish(start(sys.executable, "-c", script, env=s3[1] | {"PYTHONPATH": str(ROOT)}, cwd=tmp_path))
+    assert out.strip() == "['runs/first-too/large.bin']"

@@ -136,15 +136,15 @@ def test_fit_works_outside_the_main_thread(tmp_path):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
-    from onward.checkpoint import format as checkpoint
+    from onward.checkpoint import snapshots
 
-    released, write = threading.Event(), checkpoint.write_arrays
+    released, write = threading.Event(), snapshots.start_writing
 
     def held_up(*arguments):
         assert released.wait(60)
-        write(*arguments)
+        return write(*arguments)
 
-    monkeypatch.setattr(checkpoint, "write_arrays", held_up)
+    monkeypatch.setattr(snapshots, "start_writing", held_up)
     release = onward.Callback(lambda run: (time.sleep(0.05), released.set())[1], every=9)
     line_trainer().fit(
         blobs(), duration=10, checkpoint={"every": 5}, callbacks=[release], out=tmp_path, **QUIET

@@ -3,38 +3,22 @@
 import contextlib
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from onward.checkpoint import frozen
-from onward.checkpoint.format import (
-    MODEL,
-    OPTIMIZER,
-    check_structure,
-    frozen_name,
-    read_checkpoint,
-    read_trained,
-    write_checkpoint,
-    write_frozen,
-)
-from onward.checkpoint.manifest import Manifest
+from onward.checkpoint.format import MODEL
 from onward.checkpoint.progress import Progress
+from onward.checkpoint.restoring import OpenCheckpoint
+from onward.checkpoint.snapshots import Snapshot, take_snapshot
 from onward.data.schema import Schema
-from onward.engine.precision import SCALE_COUNTERS
 from onward.engine.sharding import Placement
 from onward.engine.state import TrainState
-from onward.errors import UsageError
-from onward.optim.ema import EMA_WEIGHT
-from onward.utils.distributed import whole
-from onward.utils.files import reporting_disk_errors
+from onward.errors import OnwardError
+from onward.utils.files import check_storable, reporting_disk_errors
 from onward.utils.trees import Arrays, as_raw
-
-_COPYING_THREADS = 4
-_EMA_WEIGHT = f"counters/{EMA_WEIGHT}"
 
 
 class Checkpoint(NamedTuple):
@@ -45,8 +29,17 @@ class Checkpoint(NamedTuple):
     progress: Progress | None = None  # `Trainer.save` keeps none.
 
 
+class _Save(NamedTuple):
+    """The two stages of a save. Every process does the first, and the leader then does the second."""
+
+    write_own: Callable[[], None]
+    commit: Callable[[], None]
+
+
 class Checkpointer:
-    """Saves and restores checkpoints. In a group, every process calls it, and the leader alone has the disk.
+    """Saves and restores checkpoints.
+
+    In a group, every process makes the same calls, except for `check`, `abandon` and `close`.
 
     Args:
         placement: Where the state's arrays are.
@@ -61,46 +54,67 @@ class Checkpointer:
         # The store that has the state's frozen arrays, once the leader knows. They never change in a `fit`.
         self._frozen_name: str | None = None
         self._failure: Exception | None = None
-        # This is an event, because `Thread.join` takes a thread for ended if Ctrl-C interrupts it.
+        # These are events, because `Thread.join` takes a thread for ended if Ctrl-C interrupts it.
+        self._has_written_own = threading.Event()
+        self._has_written_own.set()
         self._idle = threading.Event()
         self._idle.set()
+        self._given_up = threading.Event()
 
     def save(self, folder: Path, checkpoint: Checkpoint) -> None:
         """Writes a checkpoint that stands alone. It replaces any that is in `folder` in one step."""
-        self._group.from_leader(self._snapshot(folder, checkpoint, shared={}))
+        save = self._begin(folder, checkpoint, shared={})
+        self._group.in_each(save.write_own)
+        self._group.from_leader(save.commit)
 
     def save_async(
         self, folder: Path, checkpoint: Checkpoint, around: contextlib.AbstractContextManager[None]
     ) -> None:
-        """Copies the state to the host, and writes it on another thread, inside the context `around`.
+        """Copies the state to the host, and writes it on another thread. The leader commits it in `around`.
 
         This is for a run's checkpoints, which share one copy of the frozen arrays. See `frozen.py`.
-
-        The save before must end first. If that one failed, this raises its error: a later save would delete
-        the checkpoints that the failed one was to replace.
+        Call `wait` before each.
         """
-        self._group.from_leader(self.wait)
-        write = self._snapshot(folder, checkpoint, _shared_arrays(checkpoint.state))
+        assert self._idle.is_set()
+        save = self._begin(folder, checkpoint, _shared_arrays(checkpoint.state))
 
         def run() -> None:
             try:
-                with around:
-                    write()
+                save.write_own()
+                self._has_written_own.set()
+                if self._group.is_leader:
+                    with around:
+                        save.commit()
             except Exception as failure:
                 self._failure = failure
             finally:
+                self._has_written_own.set()
                 self._idle.set()
 
-        if self._group.is_leader:
-            self._idle.clear()
-            # It is a daemon, so that a second Ctrl-C needn't wait. Being cut short does a save no harm.
-            threading.Thread(target=run, name="onward-save", daemon=True).start()
+        self._has_written_own.clear()
+        self._idle.clear()
+        # It is a daemon, so that a second Ctrl-C needn't wait. Being cut short does a save no harm.
+        threading.Thread(target=run, name="onward-save", daemon=True).start()
 
-    def wait(self, check: bool = True) -> None:
-        """Waits for the save that is being written, and with `check` raises the error of one that failed."""
-        self._idle.wait()
-        if check:
+    def wait(self) -> None:
+        """Waits for the save that is being written, and raises the error of one that failed."""
+
+        def finish_stage(stage: threading.Event) -> None:
+            stage.wait()
             self.check()
+
+        try:
+            # The processes meet here, so the leader never waits for the part of one that has died.
+            self._group.in_each(lambda: finish_stage(self._has_written_own))
+        except OnwardError:
+            self.abandon()
+            raise
+        self._group.in_each(lambda: finish_stage(self._idle))
+
+    def abandon(self) -> None:
+        """Waits for the save that is being written, unless that needs a part from another process."""
+        self._given_up.set()
+        self._idle.wait()
 
     def check(self) -> None:
         """Raises the error of a save that has failed, without waiting."""
@@ -111,7 +125,7 @@ class Checkpointer:
         """Frees its memory and calls `then`, once no save is being written. It doesn't wait for that."""
 
         def release() -> None:
-            self._idle.wait()
+            self.abandon()
             self._copies = {}
             then()
 
@@ -120,123 +134,70 @@ class Checkpointer:
         else:
             threading.Thread(target=release, daemon=True).start()
 
-    def restore(self, folder: Path, like: TrainState, repair: str, skip: tuple[str, ...] = ()) -> Checkpoint:
-        """Reads a checkpoint onto the devices.
-
-        Args:
-            folder: The checkpoint.
-            like: A state with the arrays that are expected. It is left as it is.
-            repair: What to advise if the checkpoint has other arrays.
-            skip: Arrays whose names begin with one of these aren't read. Without the optimizer's, the weights
-                are those for evaluation.
-
-        Raises:
-            CheckpointError: The checkpoint is damaged.
-            UsageError: The disk refuses to read it, or its arrays differ from those of `like`.
-        """
-        saved: dict[str, np.ndarray] = {}
-        read_arrays = read_trained if OPTIMIZER in skip else read_checkpoint
-
-        def read() -> dict[str, Any]:
-            try:
-                saved.update(read_arrays(folder, lambda name: not name.startswith(skip)))
-                manifest = Manifest.read(folder)
-                # After an accepted change, other arrays may be frozen than those that the store has.
-                is_same_split = saved.keys() - manifest.arrays.keys() == _shared_arrays(like).keys()
-                self._frozen_name = manifest.frozen if is_same_split else None
-            except OSError as error:  # It may well be whole, so it must not be set aside as damaged.
-                problem = f"Could not read {error.filename or folder}: {error.strerror or error}."
-                raise UsageError(f"{problem} Check the disk and the permissions, and try again.") from error
-            return {"schema": manifest.data, "progress": manifest.progress}
-
-        host = self._group.from_leader(read)
-        arrays = self._group.leaders_arrays(saved)
-        like = _with_ema_weight(like, is_saved=_EMA_WEIGHT in arrays)
-        expected = like.flatten()
-        arrays = self._migrate(arrays, expected)
-        check_structure(folder, arrays, expected, repair)
-        state = self._placement.own(like.unflatten(arrays))
-        progress = Progress.from_json(host["progress"]) if host["progress"] else None
-        return Checkpoint(state, Schema.from_json(host["schema"]), progress)
+    def open(self, folder: Path, like: TrainState, repair: str, skip: tuple[str, ...] = ()) -> OpenCheckpoint:
+        """Checks a checkpoint, and changes nothing yet. See `OpenCheckpoint` for the arguments and errors."""
+        opened = OpenCheckpoint(folder, like, self._placement, self._renamed, repair, skip)
+        # After an accepted change, other arrays may be frozen than those that the store has.
+        is_same_split = opened.frozen_arrays == _shared_arrays(like).keys()
+        self._frozen_name = opened.frozen_name if is_same_split else None
+        return opened
 
     def rewrite_frozen(self, store: Path, state: TrainState) -> bool:
         """Writes a frozen store again if `state` has the very same arrays, and tells whether it has."""
-        arrays = self._to_host(_shared_arrays(state), buffers={})
+        arrays = _shared_arrays(state)
+        if not arrays:
+            return False
+        snapshot = self._snapshot_frozen(store.parent, arrays)
 
-        def write() -> bool:
-            if frozen_name(arrays) != store.name:
-                return False
-            write_frozen(store, arrays)
-            return True
+        def commit() -> bool:
+            with snapshot.finishing(self._given_up) as (draft, written):
+                return draft.commit_frozen(written, only_as=store.name) == store.name
 
-        return bool(self._group.from_leader(write))
+        self._group.in_each(snapshot.write_own)
+        return bool(self._group.from_leader(commit))
 
-    def _migrate(self, saved: Mapping[str, np.ndarray], expected: Arrays) -> dict[str, np.ndarray]:
-        """A checkpoint's arrays, rid of the differences from today's state that are none of substance."""
-        arrays = {}
-        for name, array in saved.items():
-            if name not in expected:
-                name = self._renamed.get(name, name)
-            elif name.startswith("ema/"):  # Onward 0.1 averaged in the weights' own type.
-                array = array.astype(expected[name].dtype, copy=False)
-            arrays[name] = array
-        if _EMA_WEIGHT not in expected:  # The EMA itself wasn't read, or is refused by its own arrays.
-            arrays.pop(_EMA_WEIGHT, None)
-        for counter, initial in SCALE_COUNTERS.items():  # They come and go with float16.
-            name = f"counters/{counter}"
-            if name in expected:
-                arrays.setdefault(name, np.asarray(initial))
-            else:
-                arrays.pop(name, None)
-        return arrays
-
-    def _snapshot(self, folder: Path, checkpoint: Checkpoint, shared: Arrays) -> Callable[[], None]:
-        """Makes a checkpoint safe from later updates, and returns the function that writes it.
+    def _begin(self, folder: Path, checkpoint: Checkpoint, shared: Arrays) -> _Save:
+        """Makes a checkpoint safe from later updates.
 
         The `shared` arrays go into a frozen store. They are left on the devices if that is written already.
         """
-        own = {name: array for name, array in checkpoint.state.flatten().items() if name not in shared}
-        arrays = self._to_host(own, self._copies)
-        unsaved = {}
-        if shared and not self._group.from_leader(lambda: self._has_store(folder)):
-            unsaved = self._to_host(shared, buffers={})
+        check_storable(folder)
+        stores = frozen.stores_folder(folder)
+        new_store = None
+        if shared and not self._group.from_leader(lambda: self._has_store(stores)):
+            new_store = self._snapshot_frozen(stores, shared)
+        arrays = {name: array for name, array in checkpoint.state.flatten().items() if name not in shared}
+        snapshot = take_snapshot(f"the checkpoint {folder}", folder, arrays, self._placement, self._copies)
         progress = checkpoint.progress.to_json() if checkpoint.progress else None
         schema = checkpoint.schema.to_json() if checkpoint.schema else None
+        has_store = bool(shared)
 
-        def write() -> None:
-            if unsaved:
-                self._frozen_name = frozen_name(unsaved)
-                write_frozen(frozen.store_path(folder, self._frozen_name), unsaved)
-            write_checkpoint(folder, arrays, progress, schema, self._frozen_name if shared else None)
+        def write_own() -> None:
+            if new_store:
+                new_store.write_own()
+            snapshot.write_own()
 
-        return write
+        def commit() -> None:
+            if new_store:
+                with new_store.finishing(self._given_up) as (draft, written):
+                    self._frozen_name = draft.commit_frozen(written)
+            with snapshot.finishing(self._given_up) as (draft, written):
+                draft.commit(written, progress, schema, self._frozen_name if has_store else None)
 
-    def _has_store(self, folder: Path) -> bool:
+        return _Save(write_own, commit)
+
+    def _snapshot_frozen(self, stores: Path, arrays: Arrays) -> Snapshot:
+        # A store's name is known only once every process has hashed its shards.
+        return take_snapshot(
+            f"the frozen weights in {stores}", stores / "unnamed", arrays, self._placement, {}
+        )
+
+    def _has_store(self, stores: Path) -> bool:
         """Looks at each save, since a store that someone has deleted would spoil all checkpoints to come."""
         if self._frozen_name is None:
             return False
-        store = frozen.store_path(folder, self._frozen_name)
-        with reporting_disk_errors(store):
-            return frozen.damage_to(store, contents=False) is None
-
-    def _to_host(self, arrays: Arrays, buffers: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """On one CPU device the copies are made in `buffers`, which are allocated there if it is empty."""
-        if self._group.size > 1:
-            gathered = {}
-            for name, array in arrays.items():  # One at a time, since each is whole on every device.
-                with self._group.in_step():
-                    array = whole(array).block_until_ready()
-                if self._group.is_leader:
-                    gathered[name] = np.array(array)
-            return gathered
-        if self._placement.platform != "cpu" or self._placement.mesh.size > 1:
-            return jax.device_get(arrays)  # type: ignore[no-any-return]
-        # Views would cost more: XLA would then copy their buffers itself, on one thread and into new pages.
-        if not buffers:
-            buffers.update({name: np.empty(array.shape, array.dtype) for name, array in arrays.items()})
-        with ThreadPoolExecutor(_COPYING_THREADS) as pool:
-            list(pool.map(lambda name: np.copyto(buffers[name], np.asarray(arrays[name])), arrays))
-        return buffers
+        with reporting_disk_errors(stores):
+            return frozen.damage_to(stores / self._frozen_name, contents=False) is None
 
 
 def _shared_arrays(state: TrainState) -> Arrays:
@@ -244,11 +205,3 @@ def _shared_arrays(state: TrainState) -> Arrays:
     arrays = {MODEL + name: as_raw(array) for name, array in state.frozen.items()}
     size = sum(array.nbytes for array in arrays.values())
     return arrays if size >= frozen.MIN_BYTES else {}
-
-
-def _with_ema_weight(state: TrainState, is_saved: bool) -> TrainState:
-    """Gives the state the counter that debiases its EMA only if the checkpoint has it. Format 2 doesn't."""
-    counters: dict[str, Any] = {name: each for name, each in state.counters.items() if name != EMA_WEIGHT}
-    if is_saved and state.ema:
-        counters[EMA_WEIGHT] = np.zeros((), np.float32)
-    return state.replace(counters=counters)

@@ -29,9 +29,14 @@ def store_name(checkpoint: Path) -> str | None:
         return None
 
 
+def stores_folder(checkpoint: Path) -> Path:
+    """Returns the folder of the stores, for a checkpoint in a run folder."""
+    return checkpoint.absolute().parent.parent / FOLDER_NAME
+
+
 def store_path(checkpoint: Path, name: str) -> Path:
     """Returns where the store `name` is for a checkpoint in a run folder."""
-    return checkpoint.absolute().parent.parent / FOLDER_NAME / name
+    return stores_folder(checkpoint) / name
 
 
 def find_store(checkpoint: Path, name: str) -> Path:
@@ -48,8 +53,10 @@ def find_store(checkpoint: Path, name: str) -> Path:
     )
 
 
-def check_store(store: Path, contents: bool = True) -> Manifest:
-    """Returns a store's manifest, after checking each file's size, and with `contents` its checksum too.
+def check_store(store: Path, contents: bool = True, process: int = 0, processes: int = 1) -> None:
+    """Checks the size of each of a store's files, and with `contents` its checksum too.
+
+    Of several `processes`, each checks only its own share of the files.
 
     Raises:
         CheckpointError: The store is missing or damaged.
@@ -57,10 +64,9 @@ def check_store(store: Path, contents: bool = True) -> Manifest:
     if not store.is_dir():
         raise _damaged(store, "that folder is missing")
     manifest = Manifest.parse(store, _damaged)
-    manifest.verify(store, contents, _damaged)
+    manifest.share(process, processes).verify(store, contents, _damaged)
     if manifest.fingerprint[:NAME_LENGTH] != store.name:
         raise _damaged(store, "the folder holds other weights than its name says")
-    return manifest
 
 
 def damage_to(store: Path, contents: bool = True) -> str | None:

@@ -7,10 +7,11 @@ checkpoint, and what says that it is still whole.
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from onward.checkpoint.orbax_store import writer_of
 from onward.errors import CheckpointError, UsageError
 from onward.utils.files import write_atomically
 from onward.version import __version__
@@ -85,6 +86,11 @@ class Manifest:
         """Replaces the folder's manifest in one step, together with a checksum of its own."""
         sealed = {"sha256": _seal(vars(self)), "checkpoint": vars(self)}
         write_atomically(folder / MANIFEST_NAME, json.dumps(sealed).encode())
+
+    def share(self, process: int, processes: int) -> "Manifest":
+        """Returns the manifest with only one process's files. As far as can be, it wrote them itself."""
+        own = {name: file for name, file in self.files.items() if writer_of(name) % processes == process}
+        return replace(self, files=own)
 
     def verify(self, folder: Path, contents: bool = True, make_error: MakeError = damaged) -> None:
         """Raises a `CheckpointError` unless each file has its size, and with `contents` its checksum too."""

@@ -1,8 +1,15 @@
-"""Named arrays to and from a folder, through Orbax."""
+"""Named arrays to and from a folder, in Orbax's layout.
 
+Each process writes its own shards into a database of its own, and one index then joins these. The processes
+never wait for each other here. Orbax's checkpointers do, so only its handler is used.
+"""
+
+import asyncio
 import contextlib
+import functools
 import glob
 import logging
+import re
 import sys
 import tempfile
 import time
@@ -14,23 +21,111 @@ from typing import Any
 
 import numpy as np
 
+Index = tuple[slice, ...]
+
+# Files this small are uploaded side by side, each in one request, and a reader fetches little that it
+# doesn't need.
+_FILE_BYTES = 2**25
 _SECONDS_TO_DIE_DOWN = 0.3
-_UNMERGED = "ocdbt.process_0"
-_MERGED = "manifest.ocdbt"
+_OWN_DATABASE = "ocdbt.process_"
+_INDEX = "manifest.ocdbt"
 
 
-def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Writes arrays into a new folder, without waiting for any other process."""
-    with _without_wildcards(folder.absolute()) as path:
-        _in_own_thread(_write, path, dict(arrays))
+def start_writing(folder: Path, arrays: Mapping[str, Any]) -> Callable[[], None]:
+    """Starts to write this process's part of some arrays into a folder that exists.
+
+    Of a JAX array, each shard is written by one process that holds it. The shards have been copied to the
+    host when this returns. NumPy's arrays are for process 0, and must not change until they are written.
+
+    Returns:
+        A function that waits until the part is written.
+    """
+    import jax
+
+    if jax.process_index() != 0 and any(isinstance(array, np.ndarray) for array in arrays.values()):
+        repair = "Train on the devices of all processes, or start this process without jax.distributed."
+        raise RuntimeError(f"in a jax.distributed run, only process 0 can save. {repair}")
+    with contextlib.ExitStack() as stack:
+        ocp = stack.enter_context(_orbax())
+        arguments = ocp.args.PyTreeSave(dict(arrays), ocdbt_target_data_file_size=_FILE_BYTES)
+        saving = _handler(ocp).async_save(_as_orbax_path(folder), args=arguments)
+        futures = _in_own_thread(asyncio.run, saving)
+        quiet = stack.pop_all()
+
+    def wait() -> None:
+        with quiet:
+            for future in futures:
+                future.result()
+
+    return wait
 
 
-def read_arrays(folder: Path, templates: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Reads the arrays that `templates` names, each with the shape and type of its template."""
-    if not templates:
-        return {}
-    with _as_merged(folder.absolute()) as merged, _without_wildcards(merged) as path:
-        return dict(_in_own_thread(_read, path, dict(templates)))
+def join_parts(folder: Path) -> None:
+    """Makes the index of what all processes have written."""
+    with _orbax() as ocp, _without_wildcards(folder.absolute()) as path:
+        _in_own_thread(_handler(ocp).finalize, _as_orbax_path(path))
+
+
+def own_folder(folder: Path, process: int) -> Path:
+    """Returns where a process writes its shards. It isn't made by one that has none."""
+    return folder / f"{_OWN_DATABASE}{process}"
+
+
+def writer_of(file: str) -> int:
+    """Returns the process that wrote a file, given its path in the checkpoint."""
+    found = re.search(rf"/{re.escape(_OWN_DATABASE)}(\d+)/", file)
+    return int(found[1]) if found else 0
+
+
+class ArrayReader:
+    """Reads any part of the arrays in a folder, however they were sharded when they were written.
+
+    It calls TensorStore itself, because Orbax would start JAX's backend, and so take a GPU's memory.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def read(self, key: str, index: Index) -> np.ndarray:
+        import tensorstore
+
+        spec = {"driver": "zarr3", "fill_missing_data_reads": False}
+        array = tensorstore.open(spec, kvstore=self._database / f"{key}/", read=True).result()
+        return np.asarray(array[index].read().result())
+
+    @functools.cached_property
+    def _database(self) -> Any:
+        import tensorstore
+
+        # Up to run format 3, the arrays were one folder further down.
+        first = next(self._folder.glob(f"**/{_OWN_DATABASE}*"), own_folder(self._folder, 0))
+        # Run format 2 wrote no index under a path with brackets, but also had only one database.
+        folder = first.parent if (first.parent / _INDEX).exists() else first
+        files = {"driver": "file", "path": f"{folder.resolve()}/"}
+        # The cache is for the index, which each array would otherwise read again.
+        cache = {"total_bytes_limit": _FILE_BYTES}
+        return tensorstore.KvStore.open({"driver": "ocdbt", "base": files, "cache_pool": cache}).result()
+
+
+def _handler(ocp: Any) -> Any:
+    import jax
+
+    # An array that every process holds in full is small beside the rest, so one process writes all of it.
+    shards = ocp.type_handlers.ArrayHandler(use_replica_parallel=False, enable_write_sharding_file=False)
+    host_arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+    handlers = ocp.type_handlers.create_type_handler_registry((jax.Array, shards), (np.ndarray, host_arrays))
+    return ocp.PyTreeCheckpointHandler(
+        use_zarr3=True,
+        use_compression=False,  # Trained weights hardly shrink.
+        type_handler_registry=handlers,
+        enable_pinned_host_transfer=False,  # JAX keeps its ordinary copy, which the fingerprint needs too.
+    )
+
+
+def _as_orbax_path(folder: Path) -> Any:
+    from etils import epath
+
+    return epath.Path(folder.absolute())
 
 
 @contextlib.contextmanager
@@ -43,73 +138,6 @@ def _without_wildcards(folder: Path) -> Iterator[Path]:
         link = Path(temporary, "checkpoint")
         link.symlink_to(folder.parent)
         yield link / folder.name
-
-
-@contextlib.contextmanager
-def _as_merged(folder: Path) -> Iterator[Path]:
-    """Yields a view of a store that lacks its index, as run format 2 wrote them under a path with brackets.
-
-    Orbax builds the index by merging those of its processes. There is only one, so that one can stand in.
-    """
-    own_indices = folder.glob(f"**/{_UNMERGED}/{_MERGED}")
-    if all((index.parent.parent / _MERGED).exists() for index in own_indices):
-        yield folder
-        return
-    with tempfile.TemporaryDirectory(prefix="onward-") as temporary:
-        view = Path(temporary, folder.name)
-        for file in filter(Path.is_file, folder.rglob("*")):
-            link = view.joinpath(*(part for part in file.relative_to(folder).parts if part != _UNMERGED))
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(file)
-        yield view
-
-
-def _write(folder: Path, arrays: dict[str, np.ndarray]) -> None:
-    with _orbax() as ocp:
-        process = _place_in_group()
-        if process is not None:
-            _write_alone(folder, arrays, process)
-            return
-        context = ocp.Context()
-        context.memory.deepcopy_host_arrays = False  # A snapshot never changes.
-        context.array.saving.use_compression = False  # Trained weights hardly shrink.
-        with context:
-            ocp.save(folder, arrays)
-
-
-def _write_alone(folder: Path, arrays: dict[str, np.ndarray], process: int) -> None:
-    """Saves from one process of a group through Orbax's older interface, whose files v1's `load` reads.
-
-    The v1 `save` waits for every process, whichever are named as active.
-    """
-    import orbax.checkpoint as ocp
-
-    if process != 0:  # Orbax would leave the arrays out, and report success.
-        repair = "Train on the devices of all processes, or start this process without jax.distributed."
-        raise RuntimeError(f"in a jax.distributed run, only process 0 can save. {repair}")
-    alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
-    handler = ocp.PyTreeCheckpointHandler(
-        multiprocessing_options=alone, use_compression=False, use_zarr3=True
-    )
-    ocp.Checkpointer(handler, multiprocessing_options=alone).save(folder, arrays)
-
-
-def _place_in_group() -> int | None:
-    import jax
-
-    return jax.process_index() if jax.distributed.is_initialized() else None
-
-
-def _read(folder: Path, templates: dict[str, np.ndarray]) -> Any:
-    with _orbax() as ocp:
-        context = ocp.Context()
-        context.pytree.loading.partial_load = True
-        process = _place_in_group()
-        if process is not None:
-            context.multiprocessing.primary_host = process
-            context.multiprocessing.active_processes = {process}
-        with context:
-            return ocp.load(folder, templates)
 
 
 def _in_own_thread(function: Callable[..., Any], *arguments: object) -> Any:
@@ -138,9 +166,9 @@ def _orbax() -> Iterator[Any]:
     logging.root.addHandler(placeholder)
     sys.unraisablehook = without_echoes
     try:
-        from orbax.checkpoint import v1
+        import orbax.checkpoint
 
-        yield v1
+        yield orbax.checkpoint
     except Exception:
         # The other failed writes are logged whenever they are collected, which may be much later.
         logging.getLogger("asyncio").addFilter(_is_not_from_orbax)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from onward.cli import checkpoints, configs, failures, find_lr, init, runs, sweep, train
+from onward.cli import checkpoints, configs, doctor, failures, find_lr, init, runs, sweep, train
 from onward.utils.processes import exit_on_signals
 from onward.version import __version__
 
@@ -31,6 +31,7 @@ app.command("export")(checkpoints.export)
 app.command("report")(runs.report)
 app.command("sweep")(sweep.sweep)
 app.command("find-lr")(find_lr.find_lr)
+app.command("doctor")(doctor.doctor)
 
 
 def _print_version(asked: bool) -> None:

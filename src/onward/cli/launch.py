@@ -16,6 +16,7 @@ from onward.cluster.pool import SWEEP_VARIABLE
 from onward.cluster.skypilot import SkyPilot
 from onward.cluster.slurm import Slurm
 from onward.cluster.supervisor import DIVERGED, LAUNCH_VARIABLE, LOST_A_PEER, SUPERVISOR_VARIABLE, Supervisor
+from onward.config.compile_cache import use_cache_only_if_shared
 from onward.config.environments import Chosen
 from onward.config.jobs import Job
 from onward.config.runtime import prepare
@@ -81,6 +82,9 @@ def make_request(
 ) -> JobRequest:
     """Describes one training to a scheduler. The arguments are those of `submit`, for one config."""
     job, destination = training
+    extras = [tracker.name for tracker in job.config.log.trackers]
+    if job.config.model.pretrained:
+        extras.append("transformers")
     return JobRequest(
         config=as_argument(config),
         arguments=arguments,
@@ -89,6 +93,7 @@ def make_request(
         platform=environment.settings.platform,
         checkpoint=job.config.checkpoint,
         launch_id=uuid.uuid4().hex,
+        extras=tuple(extras),
         is_trial=is_trial,
     )
 
@@ -151,7 +156,9 @@ def run(
     if spec is None:
         return train_in(ALONE)
     join(spec, layout, config.stall_timeout.seconds or 0)
-    return _run_as_member(train_in, open_group(config.stall_timeout), is_supervised)
+    group = open_group(config.stall_timeout)
+    use_cache_only_if_shared(group)
+    return _run_as_member(train_in, group, is_supervised)
 
 
 def _train_each(
@@ -196,7 +203,7 @@ def _train_each(
 def _run_as_member(work: Callable[["ProcessGroup"], int], group: "ProcessGroup", is_supervised: bool) -> int:
     """Does `work`, and leaves the group afterwards however that ends. Returns the exit code."""
     from onward.cluster.membership import exit_now, leave_group, write_error
-    from onward.utils.distributed import LOST_PEER, is_lost_peer
+    from onward.utils.distributed import describe_lost_peer, is_lost_peer
 
     try:
         code = work(group)
@@ -204,8 +211,7 @@ def _run_as_member(work: Callable[["ProcessGroup"], int], group: "ProcessGroup",
         code = interruption.exit_code
     except BaseException as error:
         if is_lost_peer(error):
-            if group.is_leader or not is_supervised:
-                write_error(f"Error: Process {group.index} is stopping because {LOST_PEER}.")
+            write_error(f"Error: Process {group.index} is stopping because {describe_lost_peer(error)}.")
             exit_now(LOST_A_PEER if is_supervised else 1)
         text, code = describe_failure(error)
         if group.is_leader:

@@ -45,6 +45,7 @@ def _format_status(status: dict[str, Any]) -> str:
         "state": status["state"],
         "step": f"{status['step']} of {status['total_steps']} (epoch {status['epoch']:.2f})",
         "checkpoints": listing(status["checkpoints"], 20) or "none yet",
+        "only in the mirror": listing(status["in_mirror"], 20),
         "damaged": listing(status["damaged"]),
     }
     if status["reason"]:

@@ -15,10 +15,10 @@ from typing import Any
 from onward.cluster.layout import ProcessLayout
 from onward.errors import OnwardError, UsageError
 from onward.logs.display import Display
+from onward.utils.accelerators import EXTRAS, has_tpu_chips
 
 LOOPBACK = "127.0.0.1"
 SECONDS_TO_NOTICE_DEATH = 30
-JAX_REQUIREMENTS = {"gpu": "jax[cuda12]", "tpu": "jax[tpu]"}
 
 _SECONDS_BEFORE_NOTICE = 20
 _PORTS = range(20000, 30000)  # These lie below the ports that the kernel hands out.
@@ -78,7 +78,7 @@ def _detect_group(environ: Mapping[str, str]) -> GroupSpec | None:
     # Count the step's tasks, not the job's: a batch script is one process, and so is an `srun --pty` shell.
     if int(environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in environ:
         return _slurm_group(environ)
-    if _has_tpu(environ):
+    if _may_be_tpu_pod(environ):
         return GroupSpec()
     hosts = environ.get("SKYPILOT_NODE_IPS", "").split()
     if len(hosts) > 1:
@@ -107,12 +107,16 @@ def _port_for(name: str) -> int:
     return _PORTS[zlib.crc32(name.encode()) % len(_PORTS)]
 
 
-def _has_tpu(environ: Mapping[str, str]) -> bool:
-    """Looks at this machine alone, because JAX's own detection asks a metadata service."""
+def _may_be_tpu_pod(environ: Mapping[str, str]) -> bool:
     if "tpu" not in (environ.get("JAX_PLATFORMS") or "tpu"):
         return False
-    chips = glob.glob("/dev/accel[0-9]*") + glob.glob("/dev/vfio/[0-9]*")
-    return bool(chips) and bool(importlib.util.find_spec("libtpu"))
+    if not has_tpu_chips() or not importlib.util.find_spec("libtpu"):
+        return False
+    hosts = environ.get("TPU_PROCESS_ADDRESSES") or environ.get("TPU_WORKER_HOSTNAMES")
+    if hosts is None:  # JAX then asks Google Cloud, unless that is forbidden.
+        return "TPU_SKIP_MDS_QUERY" not in environ
+    # Kaggle and Colab name one host, such as `local`, which JAX would wait for in vain.
+    return "," in hosts or int(environ.get("MEGASCALE_NUM_SLICES") or 1) > 1
 
 
 def own_gpus(spec: GroupSpec, layout: ProcessLayout, environ: Mapping[str, str]) -> list[int] | None:
@@ -217,6 +221,6 @@ def check_platform(wanted: str) -> None:
         f"the environment requires a {wanted.upper()}, but JAX is using the {found.upper()} on this machine."
     )
     repair = "Set JAX_PLATFORMS=cpu."
-    if wanted in JAX_REQUIREMENTS:
-        repair = f"Train on a machine that has one, with {JAX_REQUIREMENTS[wanted]} installed."
+    if wanted in EXTRAS:
+        repair = f"Train on a machine that has one, and install Onward with its `{EXTRAS[wanted]}` extra."
     raise UsageError(f"{problem} {repair}", "platform")

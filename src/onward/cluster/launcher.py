@@ -32,6 +32,7 @@ class JobRequest:
         platform: `cpu`, `gpu` or `tpu`, if the environment names one.
         checkpoint: The config's checkpoint settings.
         launch_id: Is the same at every start of this job, and differs from any other job's.
+        extras: Those of Onward's extras that the config's trackers and model need.
         is_trial: Whether it belongs to a sweep, which finds the job again by its name.
     """
 
@@ -42,6 +43,7 @@ class JobRequest:
     platform: str | None
     checkpoint: CheckpointSettings
     launch_id: str
+    extras: tuple[str, ...] = ()
     is_trial: bool = False
 
     @property

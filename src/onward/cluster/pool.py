@@ -1,6 +1,5 @@
 """Runs a sweep's trials side by side, each in a process of its own."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -13,7 +12,7 @@ from onward.cluster.layout import ProcessLayout
 from onward.cluster.supervisor import INTERRUPTED, MISUSED, TERMINATED, TIME_LIMIT
 from onward.errors import Interrupted, UsageError
 from onward.logs.formatting import printable
-from onward.utils.processes import STOP_SIGNALS
+from onward.utils.processes import STOP_SIGNALS, kill_session
 
 SWEEP_VARIABLE = "ONWARD_SWEEP"  # It holds the sweep's process ID, so that a trial doesn't outlive it.
 
@@ -38,8 +37,7 @@ class _Trial:
 
     def close(self) -> None:
         """Ends whatever the trial has left running, and prints its output."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        kill_session(self.process.pid)
         code = self.process.wait()
         with self._output as file:
             file.seek(0)

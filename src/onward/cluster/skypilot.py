@@ -8,24 +8,34 @@ import re
 import shlex
 import sys
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import Field
 
-from onward.cluster.join import JAX_REQUIREMENTS
 from onward.cluster.launcher import JobRequest, Launcher, ask_scheduler, check_installed, run_scheduler
 from onward.cluster.supervisor import LAUNCH_VARIABLE, TERMINATED, TIME_LIMIT
 from onward.config.document import dump_yaml
 from onward.errors import OnwardError, UsageError
 from onward.logs.display import Display
 from onward.settings import describe
+from onward.utils.accelerators import EXTRAS
 
 _HOME = "~/.onward"
 _NO_CONTROLLER = "No in-progress managed jobs"  # It is an error until the first managed job is launched.
 _ACCELERATOR_KEYS = {"accelerators", "instance_type", "any_of", "ordered"}
 _FILE_SYSTEMS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _IF_INSTALLED = ("equinox", "keras", "fsspec", "google-crc32c", "huggingface-hub", "pillow", "pyarrow")
+
+# The shell passes SIGTERM on, and waits until the run has saved. The last line sets the script's exit code.
+_WITHOUT_EXEC = """\
+{command} &
+training=$!
+trap 'kill -TERM $training' TERM
+while kill -0 $training 2>/dev/null; do wait $training; done
+wait $training
+"""
 
 
 class SkyPilot(Launcher):
@@ -56,7 +66,8 @@ class SkyPilot(Launcher):
                         "this setting has no effect on an existing cluster (launcher.cluster). Remove it."
                     )
                     raise UsageError(problem, f"launcher.{key}")
-            task["run"] = _lines("set -e", self.setup, _run_script(request, []))
+            _check_existing(request, resources)
+            task["run"] = _lines("set -e", self.setup, _run_script(request, [], may_exec=True))
         else:
             _check_managed(request, resources)
             _check_mirror_lasts(request, mounts)
@@ -68,7 +79,9 @@ class SkyPilot(Launcher):
             # What isn't uploaded when the job ends is lost with its machine.
             overrides = [] if request.checkpoint.mirror_wait else ["checkpoint.mirror_wait=1 hour"]
             exports = f"export PATH={_HOME}/env/bin:$PATH PYTHONPATH={_HOME}/src"
-            task["run"] = _lines(exports, _run_script(request, overrides))
+            # SkyPilot uploads what a cached mount holds in commands that it appends to the script.
+            may_exec = "MOUNT_CACHED" not in map(_mount_mode, mounts.values())
+            task["run"] = _lines(exports, _run_script(request, overrides, may_exec))
         # SkyPilot reads YAML 1.1, in which `no` and `1:30` are text only in quotes.
         return f"# {' '.join(self._command())} task.yaml\n{dump_yaml(task, version=(1, 1))}"
 
@@ -130,7 +143,22 @@ def _check_managed(request: JobRequest, resources: dict[str, Any]) -> None:
             "a managed job needs this setting to install the right build of JAX. Set it to cpu, gpu or tpu.",
             "platform",
         )
-    if request.platform != "cpu" and _ACCELERATOR_KEYS.isdisjoint(resources):
+    _check_accelerator(request, resources)
+
+
+def _check_existing(request: JobRequest, resources: dict[str, Any]) -> None:
+    """On a cluster that exists, SkyPilot hides the GPUs from a job that asks for none."""
+    if request.platform == "gpu":
+        _check_accelerator(request, resources)
+    elif request.platform is None and _ACCELERATOR_KEYS.isdisjoint(resources):
+        Display(verbose=0).warn(
+            "The job asks for no GPU, so SkyPilot gives it none. To use the cluster's GPUs, set "
+            "launcher.resources.accelerators, for example to A100:8. Otherwise, set platform to cpu or tpu."
+        )
+
+
+def _check_accelerator(request: JobRequest, resources: dict[str, Any]) -> None:
+    if request.platform in EXTRAS and _ACCELERATOR_KEYS.isdisjoint(resources):
         example = {"gpu": "A100:8", "tpu": "tpu-v6e-8"}[request.platform]
         problem = f"no {request.platform.upper()} is requested. Add one, for example accelerators: {example}."
         raise UsageError(problem, "launcher.resources")
@@ -139,15 +167,30 @@ def _check_managed(request: JobRequest, resources: dict[str, Any]) -> None:
 def _check_mirror_lasts(request: JobRequest, mounts: dict[str, Any]) -> None:
     url = request.checkpoint.mirror or ""
     place = url.removeprefix("file://")
-    if "://" in place or any(Path(place).is_relative_to(mount) for mount in mounts):
+    if "://" in place:
         return
+    around = [mount for mount in mounts if Path(place).is_relative_to(mount)]
+    if around:
+        mount = max(around, key=len)
+        if _mount_mode(mounts[mount]) != "COPY":
+            return
+        raise UsageError(
+            f"the mirror {url} is in {mount}, which is only copied to the job's machine, so the run would be "
+            "lost with it. Mount a bucket there, as in {source: s3://bucket, mode: MOUNT}, or give a URL.",
+            "launcher.file_mounts",
+        )
     problem = f"the mirror {url} is on the job's own machine, and would be lost with it"
     if Path(place).absolute().is_relative_to(request.root):
         raise UsageError(f"{problem}. Give a URL, such as s3://bucket/runs.", "launcher")
     Display(verbose=0).warn(f"Unless the job mounts that folder, {problem}.")
 
 
-def _run_script(request: JobRequest, overrides: list[str]) -> str:
+def _mount_mode(mount: object) -> str:
+    """A plain path or URL is copied. A block is a bucket or a volume, which by default is mounted."""
+    return str(mount.get("mode", "MOUNT")).upper() if isinstance(mount, dict) else "COPY"
+
+
+def _run_script(request: JobRequest, overrides: list[str], may_exec: bool) -> str:
     """Trains from the same folder within the project as here, so that relative paths mean the same."""
     root = request.root
     here = Path.cwd() if Path.cwd().is_relative_to(root) else root
@@ -158,7 +201,7 @@ def _run_script(request: JobRequest, overrides: list[str]) -> str:
         )
     command = ["python", "-P", "-m", "onward", "train", f"./{os.path.relpath(config, here)}"]
     command += [*overrides, *request.arguments, f"--out={_remote_folder(request, here)}"]
-    script = f"exec {shlex.join(command)}"
+    script = f"exec {shlex.join(command)}" if may_exec else _WITHOUT_EXEC.format(command=shlex.join(command))
     if here == root:
         return script
     subfolder = shlex.quote(f"./{here.relative_to(root)}")
@@ -180,17 +223,16 @@ def _remote_folder(request: JobRequest, here: Path) -> str:
 
 def _install_script(request: JobRequest) -> str:
     """Pins the versions installed beside this Onward, so that a replaced machine computes the same bits."""
-    requirements = importlib.metadata.requires("onward") or []
-    names = [re.split(r"[^\w.-]", line)[0] for line in requirements if ";" not in line]
-    names.append("fsspec")
+    names = [*_required_by(request.extras), "fsspec"]
     scheme = (request.checkpoint.mirror or "").partition("://")[0]
     if scheme in _FILE_SYSTEMS:
         names.append(_FILE_SYSTEMS[scheme])
     packages = {name: name for name in names}
     for name in [*names, *_IF_INSTALLED, *_FILE_SYSTEMS.values()]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            package = JAX_REQUIREMENTS.get(request.platform or "", name) if name == "jax" else name
-            packages[name] = f"{package}=={importlib.metadata.version(name)}"
+            version = importlib.metadata.version(name).partition("+")[0]  # PyPI has no build such as `+cpu`.
+            extra = f"[{EXTRAS[request.platform]}]" if name == "jax" and request.platform in EXTRAS else ""
+            packages[name] = f"{name}{extra}=={version}"
     arguments = list(packages.values())
     if (request.root / "requirements.txt").is_file():
         arguments += ["-r", "requirements.txt"]
@@ -202,6 +244,16 @@ def _install_script(request: JobRequest) -> str:
         f"python3 -m uv pip install --quiet --python {_HOME}/env {shlex.join(arguments)}",
         f"source {_HOME}/env/bin/activate",
     )
+
+
+def _required_by(extras: Collection[str]) -> list[str]:
+    """Returns the names of the packages that Onward needs, with these of its extras."""
+    names = []
+    for line in importlib.metadata.requires("onward") or []:
+        extra = re.search(r"extra == .([\w-]+)", line)
+        if not extra or extra[1] in extras:
+            names.append(re.split(r"[^\w.-]", line)[0])
+    return names
 
 
 def _lines(*parts: str) -> str:

@@ -25,6 +25,8 @@ _SCRIPT = """\
 
 cd {folder} || exit 2
 {setup}export {launch}
+# Some versions of Slurm don't pass this option on to srun, which then gives each task one core.
+[ -z "${{SLURM_CPUS_PER_TASK:-}}" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 # Slurm signals this shell too when it ends the job, and the tasks need their time to save.
 trap : TERM
 srun --kill-on-bad-exit {command}

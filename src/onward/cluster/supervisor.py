@@ -1,6 +1,5 @@
 """Starts the processes of one machine, ends them together, and starts them again after a failure."""
 
-import contextlib
 import dataclasses
 import os
 import signal
@@ -13,7 +12,7 @@ from collections.abc import Sequence
 from onward.cluster.join import LOOPBACK, SECONDS_TO_NOTICE_DEATH, find_group
 from onward.cluster.layout import ProcessLayout
 from onward.logs.display import Display
-from onward.utils.processes import STOP_SIGNALS
+from onward.utils.processes import STOP_SIGNALS, kill_session
 
 SUPERVISOR_VARIABLE = "ONWARD_SUPERVISOR"
 LAUNCH_VARIABLE = "ONWARD_LAUNCH"
@@ -95,8 +94,7 @@ class Supervisor:
             codes = self._wait()
         finally:
             for member in self._members:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(member.pid, signal.SIGKILL)  # This also ends what the user's code started.
+                kill_session(member.pid)
                 member.wait()
         # Popen gives death by signal N as -N, where a shell gives 128 + N.
         shell_codes = [128 - code if code < 0 else code for code in codes.values()]

@@ -5,10 +5,14 @@ import hashlib
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from onward.errors import CheckpointError
 from onward.runs.environment import describe_processor
-from onward.utils.files import cache_folder
+from onward.utils.files import cache_folder, discard
+
+if TYPE_CHECKING:
+    from onward.utils.distributed import ProcessGroup
 
 _MOST_BYTES = 2**30
 _LEAST_ENTRY_BYTES = 2**16  # Smaller entries count as this much, which also bounds their number.
@@ -32,7 +36,36 @@ def use_compile_cache() -> None:
         folder.mkdir(exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # With XLA's own cache, the kernels that a GPU runs would depend on what had been compiled before.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
         _mend_quietly(folder)
+
+
+def use_cache_only_if_shared(group: "ProcessGroup") -> None:
+    """Turns the cache off for a group of GPUs, unless all of its processes have the same one.
+
+    JAX writes entries from process 0 alone. With a cache of its own, that process would skip a compilation
+    in which the others wait for its part of the autotuning.
+    """
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    from onward.utils.mailbox import Mailbox
+
+    if jax.default_backend() != "gpu":
+        return
+    folders = group.gather(jax.config.values["jax_compilation_cache_dir"])
+    if all(folders) and all("://" in folder for folder in folders):
+        return
+    mailbox = None
+    if all(folders):
+        with contextlib.suppress(CheckpointError):
+            mailbox = Mailbox.open(Path(folders[group.index]), group)
+    if mailbox is None:
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+    elif group.is_leader:
+        mailbox.close()
 
 
 def keep_own_names() -> None:
@@ -46,14 +79,17 @@ def keep_own_names() -> None:
 
 
 def _drop_oldest(root: Path) -> None:
+    stats = {}
+    for path in root.glob("*/*"):
+        with contextlib.suppress(FileNotFoundError):  # Another process is doing the same.
+            stats[path] = path.stat()
+    last_use = {path: max(stat.st_atime, stat.st_mtime) for path, stat in stats.items()}
     total = 0
-    with contextlib.suppress(FileNotFoundError):  # Another process is doing the same.
-        stats = {path: path.stat() for path in root.glob("*/*")}
-        last_use = {path: max(stat.st_atime, stat.st_mtime) for path, stat in stats.items()}
-        for path in sorted(stats, key=lambda path: last_use[path], reverse=True):
-            total += max(stats[path].st_size, _LEAST_ENTRY_BYTES)
-            if total > _MOST_BYTES:
-                path.unlink()
+    for path in sorted(stats, key=lambda path: last_use[path], reverse=True):
+        total += max(stats[path].st_size, _LEAST_ENTRY_BYTES)
+        if total > _MOST_BYTES:
+            with contextlib.suppress(OSError):  # One entry that stays is no reason to do without the cache.
+                discard(path)
 
 
 def _mend_quietly(folder: Path) -> None:

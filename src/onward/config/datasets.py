@@ -6,24 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from onward.config.data_schema import Data
+from onward.config.imports import resolve
 from onward.config.jobs import Job
-from onward.config.objects import Code, build_function, call
+from onward.config.objects import Code, bind, build_function, call, offer
 from onward.config.values import texts
 from onward.data import readers
+from onward.data.dividing import dividing_among
 from onward.data.load import open_source
 from onward.data.mix import Mix
 from onward.data.sources import Source
 from onward.data.split import split_source
-from onward.data.streams import Stream
+from onward.data.streams import WHOLE, Stream, takes_shard
 from onward.logs.display import make_display
+from onward.utils.distributed import ALONE, ProcessGroup
 from onward.utils.seeding import seed_globals
 
 
 class Datasets:
     """A config's data. Each part is built when it is first needed, inside `job.active()`."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, group: ProcessGroup = ALONE) -> None:
         self.job = job
+        self._group = group
         self.config = job.config
 
     def check_paths(self) -> None:
@@ -74,10 +78,15 @@ class Datasets:
             parts = {name: self._source(part, f"{key}.mix.{name}") for name, part in data.parts.items()}
             return Mix(parts, data.arguments["weights"], key)
         if data.use is None:
-            return readers.read(data.path, data.options, key)
+            with dividing_among(self._group):
+                return readers.read(data.path, data.options, key)
         seed_globals(self.config.seed)  # Each set is then the same, whichever others are loaded.
         make = functools.partial(call, data.use, data.arguments, key, (), **self.offered)
         label = f"the data from {data.use.rpartition('/')[2]}"
+        if takes_shard(resolve(data.use, key)) and data.arguments.keys().isdisjoint(WHOLE):
+            return Stream(
+                offer(bind(data.use, data.arguments, key), data.arguments, self.offered), key, label
+            )
         made = make()
         return Stream(make, key, label, made) if isinstance(made, Iterator) else open_source(made, key, label)
 

@@ -13,6 +13,7 @@ from onward.config.pretrained import Loaded, Pretrained, load_pretrained, with_n
 from onward.config.projects import make_project, saved_spec
 from onward.config.revisions import recorded_addresses, with_revisions
 from onward.config.schema import OptimizerBlock
+from onward.data.dividing import dividing_among
 from onward.data.loader import Loader, TrainingData
 from onward.data.schema import Spec, spec_from_json
 from onward.data.settings import Loading
@@ -35,7 +36,7 @@ from onward.train.monitor import say_notes
 from onward.train.plan import EvalSet, Plan
 from onward.train.settings import FitSettings, GenerateSettings
 from onward.trainer import Trainer
-from onward.utils.distributed import ProcessGroup
+from onward.utils.distributed import ALONE, ProcessGroup
 from onward.utils.extras import require
 from onward.utils.seeding import seed_globals
 from onward.utils.signatures import signature_of
@@ -57,12 +58,12 @@ class Experiment:
     """The objects that a config describes. Each is built when it is first needed, inside `job.active()`."""
 
     def __init__(self, job: Job) -> None:
-        self._describe(job)
+        self._describe(job, ALONE)
 
-    def _describe(self, job: Job) -> None:
+    def _describe(self, job: Job, group: ProcessGroup) -> None:
         self.job = job
         self.config = job.config
-        self.datasets = Datasets(job)
+        self.datasets = Datasets(job, group)
 
     def check(self) -> None:
         """Finds what is wrong with the config's names, arguments and data, without building its model."""
@@ -83,7 +84,7 @@ class Experiment:
     ) -> None:
         run = destination.fork.run if destination.fork else destination.path
         addresses = [] if fresh else group.from_leader(lambda: recorded_addresses(run))
-        self._describe(with_revisions(self.job, addresses))
+        self._describe(with_revisions(self.job, addresses), group)
         config = self.config
         optimizer = self.optimizer()
         source = self.datasets.splits["train"]
@@ -94,7 +95,7 @@ class Experiment:
         if (source.runs_user_code or self._sizes_a_head) and not fresh:
             spec = spec_from_json(group.from_leader(lambda: saved_spec(run)))
         if not spec:
-            with contextlib.closing(make_display(verbose, group.is_leader)) as display:
+            with contextlib.closing(make_display(verbose, group.is_leader)) as display, dividing_among(group):
                 spec = self._spec_of(Loader(data, working=display.working))
         trainer = self.trainer(spec, optimizer)
         # A resumed run has its weights already, and doesn't need the source to be there any more.

@@ -16,6 +16,10 @@ Devices = int | list[int] | None
 
 MAX_DEVICES = 1024  # In one process.
 
+_SHARE = "XLA_CLIENT_MEM_FRACTION"
+_OLD_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_USUAL_SHARE = 0.95  # CUDA and NCCL allocate their own memory from the rest.
+
 
 def read_devices(text: str | None) -> Devices:
     """`4`, or a list such as `0,2`. One device by its place is `2,`."""
@@ -45,12 +49,25 @@ def prepare(devices: Devices, config: "Config", platform: str | None = None) -> 
         give_back_after_compiling()
     if platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes 75% of each GPU at once.
-    if config.gpu_memory is not None:
-        os.environ.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # JAX refuses the older name beside the newer.
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(config.gpu_memory)
+    _allow_gpu_memory(config.gpu_memory)
     if devices is not None:
         # Too late once the devices are in use. The trainer then says if there are too few.
         count = devices if isinstance(devices, int) else max(devices) + 1
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
+    if isinstance(devices, list) and devices[0] < jax.local_device_count():
+        # Otherwise whatever isn't part of the training state would go to device 0.
+        jax.config.update("jax_default_device", jax.local_devices()[devices[0]])
+
+
+def _allow_gpu_memory(share: float | None) -> None:
+    """By itself, JAX takes 75% of each GPU at once, and never takes more."""
+    preallocates = os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false").lower() not in (
+        "false",
+        "0",
+    )
+    if share is not None:
+        os.environ.pop(_OLD_SHARE, None)  # JAX refuses the older name beside the newer.
+        os.environ[_SHARE] = str(share)
+    elif not preallocates and _OLD_SHARE not in os.environ:
+        os.environ.setdefault(_SHARE, str(_USUAL_SHARE))

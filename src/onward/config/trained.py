@@ -35,7 +35,7 @@ from onward.engine.settings import DATA
 from onward.errors import UsageError, listing
 from onward.logs.display import Display
 from onward.runs.folder import RunFolder
-from onward.runs.locate import run_at
+from onward.runs.locate import find_checkpoint, run_at
 from onward.runs.sources import version_for
 from onward.train import generation, inference
 from onward.train.classes import CLASS, Classified, find_classifier
@@ -59,7 +59,7 @@ class TrainedRun:
     @property
     def checkpoint(self) -> Path:
         """A live run may have retired its latest while the data and the model were being made."""
-        return self._found if self._found.exists() else self._run.find(self._which)
+        return self._found if self._found.exists() else find_checkpoint(self._run.path, self._which)
 
     def has_code_for(self, step: int) -> bool:
         """Tells whether the checkpoint of `step` was made by the same code and settings as this one."""

@@ -27,7 +27,6 @@ class Tuning:
 
     @property
     def uses_chunks(self) -> bool:
-        # An accelerator works through its queue while the host goes on, and a GPU's loop waits for the host.
         return self.is_on and self.devices == 1
 
     def rewrite(self, function: Callable[..., T]) -> Callable[..., T]:

@@ -19,11 +19,16 @@ class Devices(Protocol):
 
     group: ProcessGroup
 
-    def batch(self, batch: PyTree, at_once: bool = False) -> PyTree: ...
-
     def own_rows(self, rows: int) -> np.ndarray | None: ...
 
     def from_own_rows(self, batch: PyTree, rows: int) -> PyTree: ...
+
+
+def rows_to_read(devices: Devices, pipeline: Pipeline, rows: int) -> np.ndarray | None:
+    """The rows of a batch that this process reads, or None for all. A function of a batch may mix rows."""
+    if pipeline.source.is_batched or any(stage.takes_batch for stage in pipeline.stages):
+        return None
+    return devices.own_rows(rows)
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,9 @@ class Share:
     with_ids: bool
 
     def narrowed(self, request: Request) -> Request:
-        """The request for this process's rows. A function of a batch may mix rows, and so gets all."""
-        own = self.devices.own_rows(len(request.indices))
-        if (
-            own is None
-            or self.pipeline.source.is_batched
-            or any(stage.takes_batch for stage in self.pipeline.stages)
-        ):
+        """The request for this process's rows."""
+        own = rows_to_read(self.devices, self.pipeline, len(request.indices))
+        if own is None:
             return request
         examples = request.examples and [request.examples[row] for row in own]
         return request._replace(

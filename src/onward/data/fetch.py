@@ -1,6 +1,5 @@
 """A published data file: found in the user's folder, or else downloaded once and checked."""
 
-import fcntl
 import hashlib
 import http.client
 import os
@@ -13,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from onward.data.readers import remote
 from onward.errors import UsageError, brief
-from onward.utils.files import appearing, cache_folder
+from onward.utils.files import appearing, cache_folder, one_at_a_time
 
 _TIMEOUT = 60  # A download is given up after this many seconds of silence from the server.
 _DATA_DIR = "`data_dir` (--data-dir on the command line)"
@@ -83,8 +82,8 @@ def _download(name: str, url: str, sha256: str) -> Path:
         return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.parent.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Runs that start together would share one scratch file.
+        # Runs that start together would share one scratch file.
+        with one_at_a_time(path.parent.with_suffix(".lock")):
             if path.is_file() and _checksum(path) == sha256:  # Another may have fetched it meanwhile.
                 return path
             print(f"Downloading {shown}", file=sys.stderr)

@@ -1,12 +1,14 @@
 """Finds which fields are ragged, and how long each example is."""
 
-from collections.abc import Collection, Iterable, Iterator
+import json
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onward.data.buckets import Padding
 from onward.data.collate import lengths_in
+from onward.data.dividing import Columns, all_agree, divided
 from onward.data.fields import Ragged, by_field
 from onward.data.packing import token_fields
 from onward.data.pipeline import Pipeline, Request
@@ -15,6 +17,7 @@ from onward.data.streams import Working
 from onward.errors import UsageError, suggest
 
 _EXAMPLES_AT_ONCE = 256
+_BLANKS = "(blanks)"
 
 
 class RaggedFields(NamedTuple):
@@ -56,29 +59,40 @@ def measure_all(pipeline: Pipeline, named: Collection[str], working: Working) ->
     """Reads every example once, as the first epoch would see it. The source remembers the result."""
     source = pipeline.source
 
-    def requests() -> Iterator[Request]:
-        for number, start in enumerate(range(0, len(source), _EXAMPLES_AT_ONCE)):
-            working(f"Measuring example lengths in {source.label}", start, len(source))
-            yield Request(np.arange(start, min(start + _EXAMPLES_AT_ONCE, len(source))), number, epoch=0)
+    def measure_from(start: int) -> Columns:
+        working(f"Measuring example lengths in {source.label}", start, len(source))
+        indices = np.arange(start, min(start + _EXAMPLES_AT_ONCE, len(source)))
+        return _measure_part(pipeline, Request(indices, start // _EXAMPLES_AT_ONCE, epoch=0))
 
     key = (pipeline.seed, *(id(stage.function) for stage in pipeline.stages), *sorted(named))
-    if key not in source.measured:
-        source.measured[key] = measure(pipeline, requests(), named)
+    if not all_agree(key in source.measured):
+        parts = divided(measure_from, range(0, len(source), _EXAMPLES_AT_ONCE))
+        source.measured[key] = _find_ragged(parts, named)
     return RaggedFields(*source.measured[key])
 
 
 def measure(pipeline: Pipeline, requests: Iterable[Request], named: Collection[str]) -> RaggedFields:
     """The fields whose lengths differ among these examples, and the `named` ones in any case."""
-    parts = []
+    return _find_ragged([_measure_part(pipeline, request) for request in requests], named)
+
+
+def _measure_part(pipeline: Pipeline, request: Request) -> Columns:
+    """Returns each field's lengths, and under `_BLANKS` the types and inner shapes that it has seen."""
+    with pipeline.seeded(request):
+        fields = pipeline.unpadded(request)
+    lengths = lengths_in(fields)
     blanks = {}
-    for request in requests:
-        with pipeline.seeded(request):
-            fields = pipeline.unpadded(request)
-        parts.append(lengths_in(fields))
-        for name, rows in by_field(fields).items():
-            if name in parts[-1] and parts[-1][name].any():
-                inner = rows.values.shape[1:] if isinstance(rows, Ragged) else rows.shape[2:]
-                blanks[name] = [str(rows.dtype), list(inner)]
+    for name, rows in by_field(fields).items():
+        if name in lengths and lengths[name].any():
+            inner = rows.values.shape[1:] if isinstance(rows, Ragged) else rows.shape[2:]
+            blanks[name] = [str(rows.dtype), list(inner)]
+    return lengths | {_BLANKS: np.array(json.dumps(blanks))}
+
+
+def _find_ragged(parts: list[Columns], named: Collection[str]) -> RaggedFields:
+    blanks: dict[str, Any] = {}
+    for part in parts:
+        blanks |= json.loads(part.pop(_BLANKS).item())
     common = [name for name in parts[0] if all(name in part for part in parts)]
     for name in named:
         if name not in common:

@@ -11,7 +11,7 @@ import numpy as np
 
 from onward.data.batch_fields import checksum_batch
 from onward.data.batches import BatchCursor, BatchStream, with_batch_size
-from onward.data.distributed import Devices, Share
+from onward.data.distributed import Devices, Share, rows_to_read
 from onward.data.lengths import RaggedFields, find_known, measure, measure_all, measure_tokens, quietly
 from onward.data.load import open_source
 from onward.data.packing import PACK, Packing
@@ -19,12 +19,14 @@ from onward.data.pipeline import Batch, Pipeline, Request
 from onward.data.sampler import BucketedOrder, ShuffledOrder
 from onward.data.schema import Schema, Spec, spec_of
 from onward.data.settings import PREPROCESS, Loading
+from onward.data.shards import ShardCursor, saved_shard_count
 from onward.data.sources import Encoding, Source, with_targets
 from onward.data.stages import Stage, for_training
 from onward.data.streams import Cursor, Position, Stream, Working
 from onward.data.text.encoding import is_of_text
 from onward.data.workers import Prefetcher, differing_field
 from onward.errors import UsageError
+from onward.utils.trees import PyTree
 
 _STREAM_SAMPLE = 1024  # A ragged stream's widths are chosen from so many examples.
 
@@ -115,7 +117,7 @@ class Delivery:
     devices: Devices
     end: int  # Workers read no further than this step.
     with_ids: bool  # Whether the processes of a group tell each other their examples' ids.
-    on_host: bool  # Whether workers leave a batch on the host, and don't copy it to the devices.
+    place: Callable[[PyTree], PyTree]  # It starts to copy a batch's fields to the devices, where that helps.
 
 
 class Loader:
@@ -157,7 +159,7 @@ class Loader:
         self.pipeline = Pipeline(source.encoded(encoding), data.seed, stages, padding, packing)
         mixture = packing.mixture if packing else source.mixture
         self._order = ShuffledOrder(data.rows or batch_size, batch_size, data.seed, mixture)
-        self._cursor: Cursor | None = None
+        self._cursor: Cursor | ShardCursor | None = None
         if isinstance(source, BatchStream):
             self._cursor = source.batch_cursor(data.seed)
         elif isinstance(source, Stream):
@@ -165,8 +167,11 @@ class Loader:
         self._share: Share | None = None
         self.workers: Prefetcher | None = None
         self._ahead: tuple[int, Batch] | None = None
+        self._delivery = delivery
+        shards = self._shard_cursor(position)
         if self._cursor:
-            self._cursor.seek(step, position, working)
+            # Every process learns the schema from the start of the whole stream, and so learns the same.
+            self._cursor.seek(step, None if shards else position, working)
         if isinstance(self._cursor, BatchCursor) and self._cursor.replay_differed:
             self._report_inexact_resume(self._cursor, step)
         # It is kept, because the dry run looks at this batch before training uses it.
@@ -175,6 +180,9 @@ class Loader:
         padding = data.token_lengths.padding(buckets=None) if packing else self.pipeline.padding
         self.schema = Schema(encoding, padding, data.settings.buckets, data.settings.pack)
         self.spec = self.schema.describe(spec_of(self._first.fields))
+        if shards:
+            shards.seek(step, position, working)
+            self._cursor = shards
         if delivery:
             self._deliver(delivery)
 
@@ -191,13 +199,15 @@ class Loader:
         elif self.workers:
             batch = self.workers.get(step)
         else:
-            batch = self.pipeline(self._request(step))
+            batch = self._placed(self.pipeline(self._request(step)))
         return self._share.joined(batch) if self._share else batch
 
     def look_ahead(self, step: int, most: int) -> None:
         """Prepares what `batch` will be asked for next, where that is quick and runs no user code."""
         if most > 1 and self._can_gather:
             self._ahead = step, self._gather(step, most)
+        elif most == 1 and self._can_gather:
+            self._ahead = step, self._placed(self._gather(step, 1))
 
     def consumed(self, step: int) -> Position | None:
         """Lets a stream forget the batches before `step`, and returns its position there."""
@@ -218,6 +228,24 @@ class Loader:
         self.workers = None
         if isinstance(self._cursor, BatchCursor):
             self._cursor.close()
+
+    def _shard_cursor(self, position: Position | None) -> ShardCursor | None:
+        """Returns a cursor if the stream is read in shards. A new run has one for each process's rows."""
+        stream = self.data.source
+        if not self._delivery or not isinstance(stream, Stream) or isinstance(stream, BatchStream):
+            return None
+        rows = rows_to_read(self._delivery.devices, self.pipeline, self._batch_size)
+        if position:
+            count = saved_shard_count(position)
+        else:
+            wanted = 1 if rows is None else self._batch_size // len(rows)
+            count = self._delivery.devices.group.from_leader(lambda: stream.shard_count(wanted))
+        return ShardCursor(stream, count, self._batch_size, rows, self.data.seed) if count > 1 else None
+
+    def _placed(self, batch: Batch) -> Batch:
+        if self._share or not self._delivery:
+            return batch
+        return batch._replace(fields=self._delivery.place(batch.fields))
 
     def _report_inexact_resume(self, cursor: BatchCursor, step: int) -> None:
         source = self.data.source
@@ -296,25 +324,20 @@ class Loader:
         devices = delivery.devices
         if devices.group.size > 1:
             self._share = Share(devices, self.pipeline, delivery.with_ids)
+        if self._share or isinstance(self._cursor, ShardCursor):
             request = self._request(self._first_step)
             if self.data.source.is_batched:
                 devices.group.check_same(
                     {"the checksum of the first batch": checksum_batch(request.examples, 0)},
                     "Give every process the same whole batches, without a DistributedSampler.",
                 )
-            if request.whole is not None:
+            if request.whole is not None or isinstance(self._cursor, ShardCursor):
                 self._first = self.pipeline(request)
         workers = self.data.settings.workers
         if not workers.count:
             return
-
-        def place(batch: Batch) -> Batch:
-            if self._share or delivery.on_host:
-                return batch
-            return batch._replace(fields=devices.batch(batch.fields, at_once=True))
-
-        self._first = place(self._first)
-        self.workers = Prefetcher(self.pipeline, workers, self._request, place, delivery.end)
+        self._first = self._placed(self._first)
+        self.workers = Prefetcher(self.pipeline, workers, self._request, self._placed, delivery.end)
         try:
             if workers.kind == "process":
                 _check_agreement(self._first, self.workers.get(self._first_step))

@@ -105,12 +105,16 @@ class Pipeline:
 
     def batch_if_even(self, request: Request) -> Batch | None:
         """The batch, or None if the examples of one of its fields differ in their length."""
-        with self.seeded(request):
+        with self.seeded(request), _on_cpu():
             fields = self.unpadded(request)
             return None if has_ragged(fields) else self._finish(request, fields)
 
     def unseeded(self, request: Request) -> Batch:
         """The batch, with the global generators left alone. This is for threads, which share them."""
+        with _on_cpu():
+            return self._make(request)
+
+    def _make(self, request: Request) -> Batch:
         if not self.packing:
             return self._finish(request, self.unpadded(request))
         indices = self.packing.examples_in(request.indices)
@@ -191,6 +195,12 @@ class Pipeline:
     def _origin(self, indices: Indices) -> Indices:
         """A packed row goes by its first example."""
         return self.source.origin(self.packing.first_examples(indices) if self.packing else indices)
+
+
+def _on_cpu() -> contextlib.AbstractContextManager[object]:
+    """A worker process has only the CPU, and a transform in JAX must round alike without workers."""
+    has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
+    return jax.default_device("cpu") if has_cpu else contextlib.nullcontext()
 
 
 def _is_row(node: Any) -> bool:

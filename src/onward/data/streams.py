@@ -1,6 +1,7 @@
 """Data without a length, read in order and resumed by its own state or by replay."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from onward.data.sources import Source
 from onward.data.stream_states import State
 from onward.errors import UsageError
 from onward.utils.seeding import borrowed_globals
+from onward.utils.signatures import named_parameters
 
 Position = dict[str, Any]  # After a batch: the `examples` and `passes` so far, and any `state`.
 Working = Callable[[str, int, int], None]  # Shows what is being done, and how much of it is.
@@ -17,6 +19,17 @@ Working = Callable[[str, int, int], None]  # Shows what is being done, and how m
 def makes_batches(data: object) -> bool:
     """Whether it is a `DataLoader` or Keras's `PyDataset`. Names spare importing the optional libraries."""
     return any(kind.__name__ in ("DataLoader", "PyDataset") for kind in type(data).__mro__)
+
+
+# A function that names these parameters returns one of so many disjoint parts of its stream.
+WHOLE = {"shard_index": 0, "shard_count": 1}
+
+
+def takes_shard(function: object) -> bool:
+    """Whether a function can return one shard of its stream."""
+    if not callable(function) or isinstance(function, Iterable):
+        return False
+    return WHOLE.keys() <= named_parameters(function).keys()
 
 
 class Stream(Source):
@@ -39,6 +52,8 @@ class Stream(Source):
         self.is_one_shot = isinstance(data, Iterator)
         self._start = stream_states.read(data)
         self._cursor: Cursor | None = None
+        self._shards: dict[tuple[int, int], Stream] = {}
+        self.shard_index = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {"key": self.key, "label": self.label, "size": None}  # Workers are handed its examples.
@@ -62,7 +77,7 @@ class Stream(Source):
         """
         data = self.take_first()
         if data is None:
-            data = self.data if isinstance(self.data, Iterable) else self.data()
+            data = self.data if isinstance(self.data, Iterable) else self._call()
         if not isinstance(data, Iterable) or hasattr(data, "keys"):
             raise self.error(
                 f"is a function that returns a {type(data).__name__}, not a stream of examples. "
@@ -82,6 +97,37 @@ class Stream(Source):
             return iterator, data
         stream_states.write(iterator, state)
         return iterator, iterator
+
+    def _call(self) -> Any:
+        return self.data(**WHOLE) if takes_shard(self.data) else self.data()
+
+    def shard_count(self, wanted: int) -> int:
+        """Returns into how many shards it can be divided evenly, as nearly `wanted` as can be."""
+        if takes_shard(self.data):
+            return wanted
+        if type(self.data).__module__.startswith("datasets."):
+            return math.gcd(self.data.num_shards, wanted)
+        return 1
+
+    def shard(self, index: int, count: int) -> "Stream":
+        """Returns one of its shards. The same arguments give the same one, which remembers where it is."""
+        if (index, count) not in self._shards:
+            label = f"shard {index} of {self.label}"
+            shard = self._shards[index, count] = Stream(self._part(index, count), self.key, label)
+            shard.shard_index = index
+        return self._shards[index, count]
+
+    def _part(self, index: int, count: int) -> Any:
+        if takes_shard(self.data):
+            return lambda: self.data(shard_index=index, shard_count=count)
+        if not type(self.data).__module__.startswith("datasets."):
+            raise self.error(
+                f"was read in {count} shards when the run began, but can no longer be divided. Pass the "
+                "same kind of stream as then, or start a new run."
+            )
+        from datasets.distributed import split_dataset_by_node
+
+        return split_dataset_by_node(self.data, index, count)
 
     def in_order(self, batch_size: int, seed: int) -> Iterator[list[Any]]:
         """Yields one pass as lists of examples, for evaluation and prediction. The last may be short."""
@@ -195,7 +241,9 @@ class Cursor:
 
     def _take(self, count: int) -> list[Any]:
         examples: list[Any] = []
-        with borrowed_globals(self.seed, "stream", self._examples_read):
+        shard = self._stream.shard_index
+        purpose = f"stream shard {shard}" if shard else "stream"  # Otherwise all shards would draw alike.
+        with borrowed_globals(self.seed, purpose, self._examples_read):
             try:
                 examples.extend(itertools.islice(self._iterator, count))
                 while len(examples) < count:

@@ -4,7 +4,6 @@ A worker process is a new interpreter: forking a process in which JAX runs can d
 would run the user's script again. What it is sent is pickled on its way there, and never stored.
 """
 
-import contextlib
 import io
 import mmap
 import os
@@ -27,6 +26,7 @@ import numpy as np
 from onward.data.pipeline import Batch, Pipeline, Request
 from onward.data.settings import Workers
 from onward.errors import OnwardError, UsageError, listing
+from onward.utils.processes import kill_session
 from onward.utils.seeding import globals_position
 from onward.utils.trees import named_leaves
 
@@ -220,8 +220,7 @@ class WorkerProcess:
 
     def close(self) -> None:
         if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # With whatever the user's code has started.
+            kill_session(self._process.pid)
         self._process.wait()
         with self._busy:
             self._connection.close()

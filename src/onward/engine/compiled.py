@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from onward.cpu.chunks import Chunk, run_chunk
 from onward.engine.histograms import distribution
@@ -11,7 +12,7 @@ from onward.engine.loss import Context
 from onward.engine.state import Controls, Report, TrainState
 from onward.engine.step import TrainStep
 from onward.errors import UsageError
-from onward.utils.trees import Arrays, PyTree, named_leaves
+from onward.utils.trees import Arrays, PyTree, is_key, named_leaves
 
 
 class CompiledStep:
@@ -33,10 +34,10 @@ class CompiledStep:
         self._placement = train_step.placement
         whole = self._placement.whole
         self.update = jit(train_step, self._update, donate_argnums=0, out_shardings=(None, whole))
-        self.one_update = jax.jit(self._placement.within(self._one_update))
+        self.one_update = jax.jit(train_step.within(self._one_update))
         self.gradients = jit(train_step, self._gradients)
         self.finite_flags = jit(train_step, self._finite_flags, out_shardings=whole)
-        self.init_optimizer = jit(train_step, self._init_optimizer)
+        self.init_optimizer = jit(train_step, self._init_optimizer, keep_unused=True)
         self.histogram = jit(train_step, distribution, out_shardings=whole)
 
     def _update(
@@ -65,13 +66,19 @@ class CompiledStep:
         return self.train_step.tuned_propose(*inputs).finite
 
     def _init_optimizer(self, params: Arrays) -> Arrays:
-        return self._placement.pin(named_leaves(self.train_step.init_optimizer(params)))
+        moments = named_leaves(self.train_step.init_optimizer(params))
+        return self._placement.pin({name: _detached(array) for name, array in moments.items()})
+
+
+def _detached(array: Any) -> jax.Array:
+    """A strongly typed copy. An optimizer may start from the weights themselves, which JAX would pass on."""
+    array = jnp.copy(array)
+    return array if is_key(array) else jax.lax.convert_element_type(array, array.dtype)
 
 
 def jit(train_step: TrainStep, function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit`, with the step's mesh and compiler options."""
-    within_mesh = train_step.placement.within(function)
-    return jax.jit(within_mesh, compiler_options=compiler_options(train_step), **options)
+    """`jax.jit`, with the step's mesh, precision and compiler options."""
+    return jax.jit(train_step.within(function), compiler_options=compiler_options(train_step), **options)
 
 
 def memory_needed(compiled: jax.stages.Compiled) -> int:
@@ -86,7 +93,9 @@ def memory_needed(compiled: jax.stages.Compiled) -> int:
 def compiler_options(train_step: TrainStep) -> dict[str, Any]:
     """What XLA is told about each of the step's programs."""
     settings = train_step.objective.settings
-    options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if settings.deterministic else {}
+    options: dict[str, Any] = {}
+    if settings.deterministic and train_step.placement.platform == "gpu":
+        options["xla_gpu_deterministic_ops"] = True  # It also turns autotuning off, which goes by timings.
     # Each of these saves memory by means of barriers, which the compiler has to keep.
     has_barriers = bool(settings.recompute or settings.lora or settings.precision.frozen)
     return train_step.tuning.compiler_options(options | settings.compiler_options, has_barriers)

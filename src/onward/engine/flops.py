@@ -12,11 +12,14 @@ from jax.extend import core
 from onward.engine.dataflow import without_dead_code
 from onward.engine.gradients import WEIGHING
 
+_RECOMPUTING = "rematted_computation"  # JAX puts this in the names of what `jax.checkpoint` repeats.
 
-def count_flops(jaxpr: core.Jaxpr) -> int:
+
+def count_flops(jaxpr: core.Jaxpr, with_recomputation: bool = True) -> int:
     """Counts two for each multiply-add that the results depend on. A `while_loop` counts as one round."""
     live_jaxpr, _ = without_dead_code(jaxpr)
-    return _count(live_jaxpr)
+    # The compiler usually drops the model from the weighing.
+    return _count(live_jaxpr, (WEIGHING,) if with_recomputation else (WEIGHING, _RECOMPUTING))
 
 
 def live_inputs(jaxpr: core.Jaxpr) -> list[bool]:
@@ -25,13 +28,14 @@ def live_inputs(jaxpr: core.Jaxpr) -> list[bool]:
     return is_live
 
 
-def _count(jaxpr: core.Jaxpr) -> int:
-    return sum(_count_equation(equation) for equation in jaxpr.eqns)
+def _count(jaxpr: core.Jaxpr, left_out: tuple[str, ...]) -> int:
+    return sum(_count_equation(equation, left_out) for equation in jaxpr.eqns)
 
 
-def _count_equation(equation: Any) -> int:
+def _count_equation(equation: Any, left_out: tuple[str, ...]) -> int:
     params = equation.params
-    if WEIGHING in str(equation.source_info.name_stack):  # The compiler usually drops the model from it.
+    names = str(equation.source_info.name_stack)
+    if any(name in names for name in left_out):
         return 0
     if equation.primitive is jax.lax.dot_general_p:
         (summed_axes, _), _ = params["dimension_numbers"]
@@ -43,7 +47,7 @@ def _count_equation(equation: Any) -> int:
         per_output = kernel.size // max(1, output_channels)
         # A stride's gradient spreads its input out with zeros, which cost nothing.
         return int(2 * equation.outvars[0].aval.size * per_output // math.prod(params["lhs_dilation"]))
-    inner_counts = [_count(inner) for inner in core.jaxprs_in_params(params)]
+    inner_counts = [_count(inner, left_out) for inner in core.jaxprs_in_params(params)]
     if equation.primitive is jax.lax.cond_p:
         return max(inner_counts)
     if equation.primitive is jax.lax.scan_p:

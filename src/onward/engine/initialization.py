@@ -72,14 +72,15 @@ def initialize(
             raise
         except Exception as error:  # A real mistake is raised again below, without the trace around it.
             failure = f"{type(error).__name__}: {error}".splitlines()[0]
-    static, arrays, placement = make()
+    with jax.default_device(placement.mesh.local_devices[0]):  # The user may have left device 0 to others.
+        static, arrays, placement = make()
     _check_same_in_all_processes(arrays, placement, role)
     if failure:
         warn(
             f"The {role} can't be built under jit, so it was built in full on one device and then sharded. "
             f"The cause was {failure}"
         )
-    return static, placement.own(arrays), placement
+    return static, placement.take_over(arrays), placement
 
 
 def _make_under_jit(make: Make[T], placement: Placement, role: str) -> tuple[T, PyTree, Placement]:
@@ -100,7 +101,8 @@ def _make_under_jit(make: Make[T], placement: Placement, role: str) -> tuple[T, 
     _check_same_in_all_processes(loaded, fitted, role)
     computed = lowered.compile()()
     arrays = jax.tree.map(lambda a, b: b if a is None else a, computed, loaded, is_leaf=lambda x: x is None)
-    return static, fitted.own(arrays), fitted
+    del computed
+    return static, fitted.take_over(arrays), fitted
 
 
 def _is_traced(value: object) -> bool:

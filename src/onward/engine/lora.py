@@ -15,7 +15,7 @@ from onward.adapters.base import Anatomy
 from onward.engine.settings import ALL_LINEAR, LoraSettings
 from onward.engine.state import TrainState
 from onward.errors import UsageError, listing
-from onward.optim.lora import SCALE, A, B, describe, in_layout_of, is_lora, unit_axes
+from onward.optim.lora import A, B, describe, in_layout_of, is_lora, unit_axes
 from onward.utils.patterns import Aliases, leaf_name, matching, no_match, parent_of
 from onward.utils.trees import Arrays, Kernel
 
@@ -95,9 +95,8 @@ class Lora:
         factors = [name + B for name in self.kernels if name in names]
         return {name: np.zeros(arrays[name].shape, arrays[name].dtype) for name in factors}
 
-    def check_alpha(self, state: TrainState, repair: str) -> None:
-        """Raises a `UsageError` if a restored state's factors were trained for another scale."""
-        saved = float(state.buffers[SCALE])
+    def check_scale(self, saved: float, repair: str) -> None:
+        """Raises a `UsageError` if a checkpoint's factors were trained for another scale."""
         if saved != float(np.float32(self.scale)):
             raise UsageError(
                 f"the checkpoint was trained with an alpha of {saved * self.settings.rank:g}, but this "

@@ -105,6 +105,12 @@ class Precision(Settings):
         description="Set it to `bfloat16` to hold the frozen weights in 16 bits, in memory and in "
         "checkpoints. The model still computes in `precision.compute`.",
     )
+    matmul: Literal["default", "high", "highest"] | None = Field(
+        None,
+        description="How exactly float32 matrix products and convolutions are computed. `default` rounds "
+        "their inputs to TF32 on a recent GPU, and to bfloat16 on a TPU. `highest` is true float32, and is "
+        "slower. Defaults to JAX's `jax_default_matmul_precision`.",
+    )
 
     @classmethod
     def expand(cls, value: object) -> object:
@@ -248,9 +254,9 @@ class TrainerSettings(Settings):
     targeted_dropout: TargetedDropout | None = None
     sharding: Annotated[Sharding, Trait.HARMLESS] = Sharding()
     deterministic: Annotated[bool, Trait.HARMLESS] = Field(
-        False,
-        description="If true, a GPU uses only deterministic kernels, so that runs are bit-for-bit "
-        "reproducible. Some of these kernels are slower.",
+        True,
+        description="If true, a GPU uses only deterministic kernels, so that a resumed run is bit-for-bit "
+        "identical to an uninterrupted one. Set it to `false` to let XLA choose the fastest kernels instead.",
     )
     compiler_options: Annotated[dict[str, bool | int | float | str], Trait.HARMLESS] = Field(
         {},

@@ -107,6 +107,25 @@ class Placement:
 
         return self._map(owned, tree)
 
+    def take_over(self, tree: T) -> T:
+        """Like `own`, but it puts the copies into `tree`'s own dicts, one by one.
+
+        An original that nobody else holds is then freed before the next is copied.
+        """
+        for group in jax.tree.leaves(tree, is_leaf=_is_group):
+            for name in group:
+                group.update(jax.block_until_ready(self.own({name: group[name]})))
+        return tree
+
+    def adopt(self, results: T) -> T:
+        """Like `own`, without a copy. It is for a program's results that share no memory with its inputs."""
+
+        def adopted(array: Any, sharding: jax.sharding.Sharding) -> Any:
+            is_in_place = getattr(array, "committed", False) and array.sharding == sharding
+            return array if is_in_place else self._put(array, sharding)
+
+        return self._map(adopted, results)
+
     def place(self, tree: T) -> T:
         """Puts arrays that are only read on the devices. Unlike `own`, it may share their memory."""
         return tree if self._is_plain else self._map(self._put, tree)
@@ -124,10 +143,10 @@ class Placement:
             lambda leaf: jax.lax.with_sharding_constraint(leaf, sharding) if leaf.ndim > 1 else leaf, parts
         )
 
-    def batch(self, batch: T, at_once: bool = False) -> T:
+    def batch(self, batch: T) -> T:
         """Divides the rows among the devices. If they don't divide, every device works on all of them."""
-        if self._is_plain:  # A call takes its arguments to one device more quickly by itself.
-            return jax.device_put(batch, self.whole) if at_once else batch
+        if self._is_plain:  # A call takes its arguments to one CPU device more quickly by itself.
+            return batch if self.platform == "cpu" else jax.device_put(batch, self.whole)
         if isinstance(batch, Chunk):
             return self._chunk(batch)  # type: ignore[return-value]
         rows = count_rows(batch)
@@ -182,7 +201,15 @@ class Placement:
         return jax.make_array_from_callback(array.shape, sharding, lambda place: array[place])
 
 
+def _is_group(node: object) -> bool:
+    """Whether it is a flat dict of arrays."""
+    return isinstance(node, dict) and not any(isinstance(value, dict) for value in node.values())
+
+
+def bytes_per_device(arrays: Mapping[str, jax.Array]) -> int:
+    return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays.values())
+
+
 def share_per_device(arrays: Mapping[str, jax.Array]) -> float:
     """How much of their bytes one device holds."""
-    held = sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays.values())
-    return held / max(1, sum(array.nbytes for array in arrays.values()))
+    return bytes_per_device(arrays) / max(1, sum(array.nbytes for array in arrays.values()))

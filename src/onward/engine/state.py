@@ -13,7 +13,7 @@ from onward.errors import UsageError
 from onward.metrics import Tallies
 from onward.optim.schedule_free import evaluation_weights, find_iterates
 from onward.utils.images import Images
-from onward.utils.trees import Arrays, as_raw, from_raw
+from onward.utils.trees import Arrays, as_raw, from_raw, is_key
 
 MAX_STEPS = 2**31 - 1
 MODEL = "model/"
@@ -100,6 +100,12 @@ class TrainState:
             optimizer[z_name] = (params[name] + (z - old[name])).astype(z.dtype)
             trained[name] = params[name] + (self.params[name] - old[name])
         return self.replace(params=trained, optimizer=optimizer)
+
+    def free(self) -> None:
+        """Gives back the devices' memory. The counters, and the shapes of all arrays, can still be read."""
+        for array in jax.tree.leaves(self.replace(counters={})):
+            if not is_key(array):
+                array.delete()
 
     def flatten(self) -> Arrays:
         """Every array under the name that it has in a checkpoint, with random keys as their raw data."""

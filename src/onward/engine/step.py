@@ -278,6 +278,25 @@ class TrainStep:
         return self.objective.model.after_thawing(self.thawed)
 
     @property
+    def matmul_precision(self) -> str:
+        chosen = self.objective.settings.precision.matmul or jax.config.values["jax_default_matmul_precision"]
+        return str(chosen or "default")
+
+    def within(self, function: Callable[..., T]) -> Callable[..., T]:
+        """The function, to be traced with the step's mesh and its precision of matrix products."""
+        within_mesh = self.placement.within(function)
+        precision = self.objective.settings.precision.matmul
+        if precision is None:
+            return within_mesh
+
+        @functools.wraps(function)
+        def precise(*arguments: object) -> T:
+            with jax.default_matmul_precision(precision):
+                return within_mesh(*arguments)
+
+        return precise
+
+    @property
     def tuning(self) -> Tuning:
         is_on = self.placement.platform == "cpu" and self.objective.settings.cpu_rewrites
         return Tuning(is_on, self.placement.mesh.size)

@@ -63,6 +63,12 @@ class LogSettings(Settings):
     profile: StepRange | None = Field(
         None, description="A range of steps to trace with the profiler, such as `100-120`."
     )
+    peak_tflops: float | None = Field(
+        None,
+        gt=0,
+        description="One device's peak speed in TFLOP/s, which `perf/mfu` (model FLOPs utilization) is a "
+        "share of. Onward knows it for the common GPUs and TPUs.",
+    )
     mlflow: MlflowSettings | None = None
     wandb: WandbSettings | None = None
 

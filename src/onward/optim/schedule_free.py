@@ -33,12 +33,14 @@ def find_iterates(optimizer: Collection[str]) -> dict[str, tuple[str, str]]:
 
 def evaluation_weights(weights: Mapping[str, Any], optimizer: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `x` for each weight that is trained schedule-free. It takes NumPy's arrays or JAX's."""
-    found = {}
-    for name, (z_name, b1_name) in find_iterates(optimizer).items():
-        y = weights[name]
-        dtype = y.dtype if y.dtype.itemsize >= 4 else np.float32
-        b1 = optimizer[b1_name].astype(dtype)
-        # In this form, `x` is exactly `y` before the first update.
-        lead = y.astype(dtype) - optimizer[z_name].astype(dtype)
-        found[name] = (y.astype(dtype) + lead * ((1 - b1) / b1)).astype(y.dtype)
-    return found
+    iterates = find_iterates(optimizer).items()
+    return {name: evaluation_weight(weights[name], optimizer[z], optimizer[b1]) for name, (z, b1) in iterates}
+
+
+def evaluation_weight(y: Any, z: Any, b1: Any) -> Any:
+    """Returns `x` for one weight."""
+    dtype = y.dtype if y.dtype.itemsize >= 4 else np.float32
+    b1 = b1.astype(dtype)
+    # In this form, `x` is exactly `y` before the first update.
+    lead = y.astype(dtype) - z.astype(dtype)
+    return (y.astype(dtype) + lead * ((1 - b1) / b1)).astype(y.dtype)

@@ -1,5 +1,6 @@
 """Takes hold of a run folder, decides how its run starts, and then makes the folder ready for that."""
 
+import contextlib
 import functools
 import shutil
 import uuid
@@ -7,13 +8,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from onward.checkpoint.progress import Progress
-from onward.checkpoint.retention import CheckpointSettings
 from onward.errors import UsageError, listing
-from onward.logs.display import Display
 from onward.runs import sources
 from onward.runs.changes import CHECKSUM, Change, compare, evaluation_bases, with_current_checksums
 from onward.runs.environment import edited_code, environment_notices
 from onward.runs.folder import RunFolder
+from onward.runs.locate import download_if_left, find_checkpoint
 from onward.runs.lock import LOCK_NAME, Lock, in_use
 from onward.runs.mirror.sync import MirrorSync
 from onward.runs.project import Destination, Fork, Project
@@ -69,7 +69,6 @@ class Claim:
         self.folder = RunFolder(destination.path.absolute())
         self.source = RunFolder(destination.path)  # Whose checkpoints to go on from: a new fork's parent's.
         self.is_new_fork = False
-        self.mirror: MirrorSync | None = None
         self._declared = declared
         self._accept_changes = accept_changes
         self._format_2_checksums = functools.cache(format_2_checksums)
@@ -79,7 +78,7 @@ class Claim:
         self._old: Record | None = None
         self._changes: list[Change] = []
 
-    def find_checkpoints(self, settings: CheckpointSettings, display: Display) -> list[int] | None:
+    def find_checkpoints(self, mirror: MirrorSync | None) -> list[int] | None:
         """Locks the folder if it holds a run, and returns the steps to go on from, the best choice first.
 
         Returns:
@@ -97,10 +96,8 @@ class Claim:
             self._check_deletable()
             self._must_empty = True
             old = None
-        if settings.mirror:
-            self.mirror = MirrorSync(settings.mirror, settings.mirror_wait, self.folder, display)
-            if self.mirror.look(old, self.record, self._is_retired):
-                old = self._fetch(self.mirror)
+        if mirror and mirror.look(old, self.record, self._is_retired):
+            old = self._fetch(mirror)
 
         fork = self.destination.fork
         if old is None:
@@ -110,11 +107,13 @@ class Claim:
             raise UsageError(f"{self.source.path} already holds another run. Fork into a new folder.")
         self.record.starts = old.starts
         self.record.id = old.id or self.record.id
-        steps = self.source.steps()
+        self.record.in_mirror = list(old.in_mirror)
+        self.record.fetched_from = old.fetched_from
+        steps = self.source.kept_steps()
         if not steps and old.latest_checkpoint is None:
             return None
         self._old = old
-        self._changes = self._compare(old, str(self.source.path), is_mirrored=bool(settings.mirror))
+        self._changes = self._compare(old, str(self.source.path), is_mirrored=mirror is not None)
         return steps[::-1]
 
     def inherit(self, progress: Progress) -> list[str]:
@@ -175,7 +174,9 @@ class Claim:
         for step in damaged:
             folder.damaged.mkdir(exist_ok=True)
             earlier = len(list(folder.damaged.glob(f"{step}-*")))
-            folder.checkpoint(step).rename(folder.damaged / f"{step}-{earlier + 1}")
+            with contextlib.suppress(FileNotFoundError):  # It was left in a mirror, which has lost it.
+                folder.checkpoint(step).rename(folder.damaged / f"{step}-{earlier + 1}")
+        self.record.in_mirror = [step for step in self.record.in_mirror if step not in damaged]
         entries = [*folder.path.iterdir(), *folder.checkpoints.glob("*"), *folder.frozen.glob("*")]
         for litter in filter(is_scratch, entries):
             discard(litter)
@@ -201,8 +202,6 @@ class Claim:
             sources.set_aside(self.folder, step, self.folder)
 
     def release(self) -> None:
-        if self.mirror:
-            self.mirror.close()
         if self._lock:
             self._lock.release()
 
@@ -249,6 +248,10 @@ class Claim:
     def _changes_since(self, old: Record) -> list[Change]:
         if old.format < 3:
             old.settings = with_current_checksums(old, self.record, self._format_2_checksums())
+        if old.format < 4:  # Its default was the opposite, and a default isn't recorded.
+            was_deterministic = old.settings.pop("deterministic", False)
+            if not was_deterministic and "deterministic" in self.record.settings:
+                old.settings["deterministic"] = False
         return compare(old, self.record, self._declared)
 
     def _fetch(self, mirror: MirrorSync) -> Record:
@@ -265,7 +268,7 @@ class Claim:
         self.is_new_fork = True
         self.source = RunFolder(fork.run)
         self._old = self.source.record()
-        step = int(self.source.find(fork.checkpoint).name)
+        step = int(find_checkpoint(self.source.path, fork.checkpoint).name)
         if step > self.record.total_steps:
             problem = (
                 f"the fork starts at step {step}, which is after the end of this duration. The duration is "
@@ -293,6 +296,8 @@ class Claim:
         assert self.destination.fork is not None
         parent = self.source
         steps = {progress.step, (progress.best or progress).step}
+        for step in steps:
+            download_if_left(parent, step)
         for store in filter(Path.exists, parent.stores_of(steps)):
             shutil.copytree(store, fork.frozen / store.name)
         for step in steps:

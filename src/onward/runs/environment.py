@@ -12,19 +12,27 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import listing
+from onward.utils.accelerators import library_versions
 from onward.version import __version__
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _WHERE_USED = ("equinox", "keras")
 
 
-def describe_environment(devices: str, code: Mapping[str, bytes], project: Path) -> dict[str, Any]:
+def describe_versions(device: Any) -> dict[str, str]:
+    """Returns the versions of Python, of the libraries in use, and of those that compute on the device."""
     versions = {"onward": __version__, "python": platform.python_version()}
     for library in (*_LIBRARIES, *(name for name in _WHERE_USED if name in sys.modules)):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)
+    return versions | (library_versions(device) if device else {})
+
+
+def describe_environment(
+    devices: str, device: Any, code: Mapping[str, bytes], project: Path
+) -> dict[str, Any]:
     return {
-        "versions": versions,
+        "versions": describe_versions(device),
         "hardware": {
             "devices": devices,
             **describe_processor(),

@@ -71,6 +71,10 @@ class RunFolder:
         """Lists the steps that have a checkpoint, whole or not, oldest first."""
         return sorted(int(path.name) for path in self.checkpoints.glob("[0-9]*") if path.name.isdecimal())
 
+    def kept_steps(self) -> list[int]:
+        """Like `steps`, with those whose checkpoints were left in the run's mirror."""
+        return sorted({*self.steps(), *self.record().in_mirror})
+
     def lost_step(self) -> int | None:
         """Returns the step of the latest save, if its checkpoint has vanished."""
         latest = self.record().latest_checkpoint
@@ -82,13 +86,15 @@ class RunFolder:
         return self.checkpoints / str(step)
 
     def find(self, which: str | int) -> Path:
-        """Returns the checkpoint that `latest`, `best` or a step names.
+        """Returns the place of the checkpoint that `latest`, `best` or a step names.
+
+        It may have been left in the run's mirror. `locate.find_checkpoint` downloads it then.
 
         Raises:
             UsageError: The run has no such checkpoint.
             CheckpointError: The latest one is asked for, and has vanished.
         """
-        steps = self.steps()
+        steps = self.kept_steps()
         step = choose_step(self.path, which, steps, lambda: self.status()["best"])
         lost = self.lost_step() if str(which).lower() == "latest" else None
         if lost is not None:
@@ -128,6 +134,8 @@ class RunFolder:
         lost = self.lost_step()
         if lost is not None:
             damaged.append(lost)
+        in_mirror = [step for step in record.in_mirror if step not in steps]
+        intact = sorted([*manifests, *in_mirror])
         latest = manifests[max(manifests)] if manifests else None
         step = latest.step if latest else 0
         progress = latest.progress if latest and latest.progress else {}
@@ -139,15 +147,16 @@ class RunFolder:
             "step": step,
             "total_steps": record.total_steps,
             "epoch": step / record.steps_per_epoch,
-            "checkpoints": list(manifests),
+            "checkpoints": intact,
             "damaged": damaged,
-            "best": best["step"] if best.get("step") in manifests else None,
+            "best": best["step"] if best.get("step") in intact else None,
             "best_metric": best.get("metric"),
             "best_value": best.get("value"),
             "fingerprint": latest.fingerprint if latest else None,
             "metrics": progress.get("latest", {}),
             "starts": len(record.starts),
             "id": record.id,
+            "in_mirror": in_mirror,
         }
 
 
@@ -180,17 +189,3 @@ def choose_step(run: object, which: str | int, steps: list[int], best: Callable[
 def is_checkpoint(path: Path) -> bool:
     """Tells whether a folder was written as a checkpoint. It may since have been damaged."""
     return any(path.glob("arrays-[ab]"))
-
-
-def find_checkpoint(path: str | os.PathLike[str], which: str | int = "latest") -> Path:
-    """Returns `path` if it is a checkpoint itself, or else the checkpoint `which` of the run at `path`."""
-    run = RunFolder(path)
-    if is_checkpoint(run.path):
-        if which != "latest":
-            raise UsageError(
-                f"{run.path} is a single checkpoint, so {which!r} can't be chosen from it. Give the run "
-                "folder instead."
-            )
-        return run.path
-    run.record()  # It refuses a folder that isn't a run.
-    return run.find(which)

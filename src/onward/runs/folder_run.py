@@ -1,7 +1,10 @@
-"""A run in a folder. In a group, the leader alone reads and writes it, and tells the other processes."""
+"""A run in a folder. In a group, the leader keeps it, and the other processes touch only their own shards."""
 
 import contextlib
+import functools
+import math
 import shlex
+import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +12,10 @@ from typing import Any
 
 from onward.checkpoint.checkpointer import Checkpoint, Checkpointer
 from onward.checkpoint.progress import Progress
+from onward.checkpoint.restoring import OpenCheckpoint
 from onward.checkpoint.retention import CheckpointSettings, expendable
 from onward.engine.state import TrainState
-from onward.errors import CheckpointError, UsageError
+from onward.errors import CheckpointError, OnwardError, UsageError
 from onward.logs.backends.tracker import TrackedRun
 from onward.logs.display import Display
 from onward.logs.formatting import format_facts
@@ -21,11 +25,15 @@ from onward.logs.settings import LogSettings
 from onward.runs.claim import Claim
 from onward.runs.environment import digest
 from onward.runs.folder import RunFolder
+from onward.runs.locate import download_if_left
+from onward.runs.mirror.store import Unreachable
+from onward.runs.mirror.sync import MirrorSync
 from onward.runs.record import RunState, timestamp
 from onward.runs.repair import FrozenWeightsLost, Repairer
 from onward.runs.run import Run
 from onward.utils.distributed import ProcessGroup
 from onward.utils.files import remove_atomically, reporting_disk_errors
+from onward.utils.mailbox import Mailbox
 
 
 class FolderRun(Run):
@@ -47,6 +55,7 @@ class FolderRun(Run):
         self._logging = logging
         self._group = group
         self._display = display
+        self._mirror: MirrorSync | None = None
         self._saved: tuple[int, bool] | None = None  # The step, and whether its tasks were done.
         self._damaged: dict[int, str] = {}
         # Callbacks run in every process. What they write is kept once.
@@ -66,9 +75,10 @@ class FolderRun(Run):
             raise UsageError(f"{problem} Build a new Trainer to start over.", "fresh")
         found = self._group.from_leader(self._find_checkpoints)
         if found is None:
+            self._check_no_other_has_the_run()
             return None
-        state, schema, progress = self._restore_newest_whole(current.state, **found)
-        progress = progress or Progress(state.step)
+        saved = self._open_newest_whole(current.state, **found)
+        progress = saved.progress or Progress(saved.step)
         if own_step > progress.step:
             warning = (
                 f"The trainer was at step {own_step:,}, and is reset to the run's checkpoint at step "
@@ -81,36 +91,57 @@ class FolderRun(Run):
         if progress.best and progress.best.step not in whole:
             progress.best = None  # A score is only worth defending with its weights.
         self._saved = (progress.step, progress.tasks_done)
+        state = saved.load()
         # The seed is a setting, and a change to it has been accepted by now.
         state = state.replace(counters=state.counters | {"seed": current.state.counters["seed"]})
-        return Checkpoint(state, schema, progress)
+        return Checkpoint(state, saved.schema, progress)
 
     def start(self, progress: Progress) -> None:
         self._group.from_leader(lambda: self._start(progress))
+        if not self._group.is_leader:
+            with contextlib.suppress(UsageError):  # The leader then uploads everything.
+                self._open_mirror()
+        all_can_upload = all(self._group.gather(self._mirror is not None))
+        mailbox = Mailbox.open(self._folder.path, self._group) if all_can_upload else None
+        if self._mirror:
+            self._mirror.start(self._group, mailbox)
 
     def save(self, checkpoint: Checkpoint) -> None:
         progress = checkpoint.progress
         assert progress is not None
+        # If the save before has failed, this one would delete the checkpoints that it was to replace.
+        self.checkpointer.wait()
         if self._saved == (progress.step, progress.tasks_done):
-            self._group.from_leader(self.checkpointer.wait)  # That save may yet fail.
             return
+        self._display.detail(f"saving step {progress.step}")
         around = self._committing(progress.step, progress.protected_steps())
         self.checkpointer.save_async(self._folder.checkpoint(progress.step), checkpoint, around)
         self._saved = (progress.step, progress.tasks_done)
 
     def stop(self, state: RunState, reason: str | None, step: int, alone: bool = False) -> None:
-        if not alone:
-            self._group.from_leader(lambda: self._stop(state, reason, step))
-        elif self._group.is_leader:
-            self._stop(state, reason, step)
+        if alone:
+            self.checkpointer.abandon()
+            if self._group.is_leader:
+                self._stop(state, reason, step)
+            return
+        try:
+            self.checkpointer.wait()
+        except OnwardError:
+            if state != "failed":
+                raise
+        self._group.from_leader(lambda: self._stop(state, reason, step))
 
     def wait_for_mirror(self, hurry: bool) -> bool:
-        mirror = self._claim.mirror
-        return bool(self._group.from_leader(lambda: mirror is None or mirror.wait_a_moment(hurry)))
+        mirror = self._mirror
+        seconds_stalled = min(self._group.gather(mirror.sender.seconds_stalled() if mirror else math.inf))
+
+        def wait() -> bool:
+            return mirror is None or mirror.wait_a_moment(hurry, seconds_stalled)
+
+        return bool(self._group.from_leader(wait))
 
     def check_mirror(self) -> None:
-        mirror = self._claim.mirror
-        self._group.from_leader(mirror.check_uploaded if mirror else lambda: None)
+        self._group.from_leader(self._mirror.check_uploaded if self._mirror else lambda: None)
 
     def history(self) -> list[Row]:
         return list(self._group.from_leader(self.logger.history))
@@ -125,30 +156,52 @@ class FolderRun(Run):
     def close(self) -> None:
         def release() -> None:
             self.logger.close()
+            if self._mirror:
+                self._mirror.close()
             self._claim.release()
 
         self.checkpointer.close(then=release)
         if self._scratch:
             self._scratch.cleanup()
 
-    def _restore_newest_whole(
+    def _open_mirror(self) -> None:
+        if self._saving.mirror:
+            self._mirror = MirrorSync(
+                self._saving.mirror, self._saving.mirror_wait, self._folder, self._display
+            )
+
+    def _check_no_other_has_the_run(self) -> None:
+        """Without a shared disk, process 0 may be on another machine after a restart, as on a TPU pod."""
+        if self._group.size == 1 or self._claim.fresh:
+            return
+        machines = self._group.gather(socket.gethostname() if self._folder.steps() else None)
+        for index, machine in enumerate(machines):
+            if index and machine and not machines[0]:
+                raise UsageError(
+                    f"{self.name} has checkpoints on {machine}, the machine of process {index}, but not on "
+                    "that of process 0. Move the folder there, or keep it on a shared disk. With "
+                    "checkpoint.mirror, any machine can resume the run."
+                )
+
+    def _open_newest_whole(
         self, like: TrainState, source: str, steps: list[int], is_new_fork: bool, problems: list[str]
-    ) -> Checkpoint:
+    ) -> OpenCheckpoint:
         repair = self._claim.ways_out()
         if self._claim.destination.fork:
             repair = (
                 "A fork must keep the shapes of the original run's arrays. Train a new run for this change."
             )
-        repairer = Repairer(self.checkpointer, self._claim.mirror, self._group, self._display)
-        restore = self.checkpointer.restore if is_new_fork else repairer.restore  # A parent is only read.
+        repairer = Repairer(self.checkpointer, self._mirror, self._group, self._display)
+        open_checkpoint = self.checkpointer.open if is_new_fork else repairer.open  # A parent is only read.
+        run = RunFolder(source)
         for step in steps:
-            folder = RunFolder(source).checkpoint(step)
+            folder = run.checkpoint(step)
             try:
-                checkpoint = restore(folder, like, repair)
-                held = checkpoint.state.step
-                if held == step:
-                    return checkpoint
-                raise CheckpointError(f"The checkpoint {folder} is misnamed: it holds step {held:,}.")
+                self._group.from_leader(functools.partial(_download_if_left, run, step))
+                saved = open_checkpoint(folder, like, repair)
+                if saved.step == step:
+                    return saved
+                raise CheckpointError(f"The checkpoint {folder} is misnamed: it holds step {saved.step:,}.")
             except CheckpointError as error:
                 if is_new_fork:  # It was asked for by name, so no other will do.
                     raise
@@ -168,8 +221,9 @@ class FolderRun(Run):
 
     def _find_checkpoints(self) -> dict[str, Any] | None:
         claim = self._claim
+        self._open_mirror()
         with reporting_disk_errors(self._folder.path, UsageError):
-            steps = claim.find_checkpoints(self._saving, self._display)
+            steps = claim.find_checkpoints(self._mirror)
             if steps is None:
                 return None
             lost = None if claim.is_new_fork else claim.source.lost_step()
@@ -186,13 +240,12 @@ class FolderRun(Run):
             self._display.warn(f"{said} Resuming from step {progress.step:,} instead.{aside}")
         for notice in self._claim.inherit(progress):
             self._display.warn(notice)
-        whole = [step for step in source.steps() if step not in self._damaged]
+        whole = [step for step in source.kept_steps() if step not in self._damaged]
         return len(self.record.changes), whole, self.record.format_2_bases
 
     def _start(self, progress: Progress) -> None:
-        mirror = self._claim.mirror
-        if mirror:
-            mirror.claim(self.record)
+        if self._mirror:
+            self._mirror.claim(self.record)
         is_resumed = self._saved is not None
         first_step = progress.first_step_to_log if is_resumed else 0
         first_update = progress.step + 1 if is_resumed else 0
@@ -204,13 +257,10 @@ class FolderRun(Run):
             self.logger = FolderLogger(
                 self._folder, self._logging, tracked, self._display, first_step, first_update
             )
-        if mirror:
-            mirror.start()
 
     @contextlib.contextmanager
     def _committing(self, step: int, protected: set[int]) -> Iterator[None]:
-        """Surrounds the writing of a checkpoint, on the checkpointer's thread."""
-        self._display.detail(f"saving step {step}")
+        """Surrounds the commit of a checkpoint, on the checkpointer's thread."""
         with reporting_disk_errors(self._folder.path):
             self.logger.sync()  # A checkpoint must never be ahead of the logs.
             yield
@@ -218,23 +268,34 @@ class FolderRun(Run):
             self.record.write(self._folder.path)
             self._delete_old(protected)
         self._display.detail(f"saved step {step}")
-        if self._claim.mirror:
-            self._claim.mirror.changed()
+        if self._mirror:
+            self._mirror.changed()
 
     def _delete_old(self, protected: set[int]) -> None:
-        for step in expendable(self._folder.steps(), self._saving.keep, protected):
+        steps = sorted({*self._folder.steps(), *self.record.in_mirror})
+        for step in expendable(steps, self._saving.keep, protected):
             self._display.detail(f"deleting step {step}")
-            remove_atomically(self._folder.checkpoint(step))
+            if step in self.record.in_mirror:  # The next upload then deletes it there.
+                self.record.in_mirror.remove(step)
+                self.record.write(self._folder.path)
+            if self._folder.checkpoint(step).exists():
+                remove_atomically(self._folder.checkpoint(step))
         for store in self._folder.unused_stores():
             remove_atomically(store)
 
     def _stop(self, state: RunState, reason: str | None, step: int) -> None:
-        self.checkpointer.wait(check=state != "failed")
         self.record.starts[-1].update(stopped=timestamp(), to_step=step, state=state, reason=reason)
         self.record.state = state
         self.record.reason = reason
         with reporting_disk_errors(self._folder.path):
             self.record.write(self._folder.path)
-        if self._claim.mirror:
-            self._claim.mirror.changed()
+        if self._mirror:
+            self._mirror.changed()
         self.logger.stop(state)
+
+
+def _download_if_left(run: RunFolder, step: int) -> None:
+    try:
+        download_if_left(run, step)
+    except Unreachable as error:  # The checkpoint may well be whole, so it must not count as damaged.
+        raise OnwardError(f"{error} It has the checkpoint to resume from, so try again later.") from None

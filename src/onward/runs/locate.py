@@ -8,10 +8,10 @@ from typing import Any
 
 from onward.errors import CheckpointError, UsageError
 from onward.logs.formatting import natural_order
-from onward.runs.folder import RunFolder, choose_step, find_checkpoint, is_checkpoint
+from onward.runs.folder import RunFolder, choose_step, is_checkpoint
 from onward.runs.mirror.index import INDEX_NAME, Index, Mirror
 from onward.runs.record import RECORD_NAME
-from onward.utils.files import discard
+from onward.utils.files import discard, reporting_disk_errors
 
 Place = str | os.PathLike[str]
 
@@ -38,6 +38,45 @@ def status_at(place: Place) -> dict[str, Any]:
     return status
 
 
+def find_checkpoint(path: Place, which: str | int = "latest") -> Path:
+    """Returns `path` if it is a checkpoint itself, or else the checkpoint `which` of the run at `path`.
+
+    One that was left in the run's mirror is downloaded into the folder.
+    """
+    run = RunFolder(path)
+    if is_checkpoint(run.path):
+        if which != "latest":
+            raise UsageError(
+                f"{run.path} is a single checkpoint, so {which!r} can't be chosen from it. Give the run "
+                "folder instead."
+            )
+        return run.path
+    checkpoint = run.find(which)
+    download_if_left(run, int(checkpoint.name))
+    return checkpoint
+
+
+def download_if_left(run: RunFolder, step: int) -> None:
+    """Downloads the checkpoint of `step`, if it was left in the mirror that the run was fetched from.
+
+    Raises:
+        Unreachable: That mirror can't be reached.
+        CheckpointError: It no longer has the checkpoint.
+    """
+    record = run.record()
+    if run.checkpoint(step).exists() or step not in record.in_mirror:
+        return
+    mirror = Mirror(str(record.fetched_from))
+    index = mirror.index()
+    if index is None or index.run != record.id or str(step) not in index.checkpoints:
+        raise CheckpointError(
+            f"The checkpoint at step {step:,} was left in the mirror {mirror.url}, which no longer has it. "
+            "Restore the mirror, or choose another checkpoint."
+        )
+    with reporting_disk_errors(run.path, UsageError):
+        _fetch_checkpoint(mirror, index, step, run)
+
+
 @contextlib.contextmanager
 def run_at(place: Place, which: str | int) -> Iterator[tuple[RunFolder, Path]]:
     """Yields a run and its checkpoint `which`: `latest`, `best` or a step.
@@ -48,7 +87,7 @@ def run_at(place: Place, which: str | int) -> Iterator[tuple[RunFolder, Path]]:
     if not is_mirror(place):
         run = RunFolder(place)
         run.record()  # It refuses a folder that isn't a run.
-        yield run, run.find(which)
+        yield run, find_checkpoint(run.path, which)
         return
     mirror, index, status = _open_mirror(place)
     step = choose_step(place, which, status["checkpoints"], lambda: status["best"])
@@ -112,11 +151,12 @@ def _open_mirror(place: Place) -> tuple[Mirror, Index, dict[str, Any]]:
         raise NoRun(
             f"{mirror.url} holds no mirrored run. Give the URL that the run has as its checkpoint.mirror."
         )
+    status: dict[str, Any] = index.status | {"in_mirror": []}  # Up to run format 3, a status lacks that key.
     # No lock reaches here, so a run that has long been silent is taken for killed.
-    if index.status and index.status["state"] == "running" and index.is_silent:
+    if status["state"] == "running" and index.is_silent:
         killed = {"state": "interrupted", "reason": "killed, or cut off from its mirror"}
-        return mirror, index, index.status | killed
-    return mirror, index, index.status
+        return mirror, index, status | killed
+    return mirror, index, status
 
 
 def is_run(place: str) -> bool:

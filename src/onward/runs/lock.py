@@ -1,7 +1,6 @@
 """One writer per run folder. The kernel holds the lock, so it ends when its owner does."""
 
 import contextlib
-import errno
 import fcntl
 import os
 import socket
@@ -10,6 +9,7 @@ import warnings
 from pathlib import Path
 
 from onward.errors import UsageError
+from onward.utils.files import NO_LOCKS
 
 LOCK_NAME = ".lock"
 _ATTEMPTS = 10  # `is_locked` holds the lock for an instant, and must not turn a trainer away.
@@ -45,7 +45,7 @@ class Lock:
             except BlockingIOError:
                 time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
             except OSError as error:
-                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+                if error.errno not in NO_LOCKS:
                     raise
                 warnings.warn(f"{folder} can't be locked. Start only one run in it at a time.", stacklevel=1)
                 return

@@ -31,6 +31,9 @@ class Record:
     steps_per_epoch: int = 1
     # Kept apart from the checkpoints, so that losing all of them is never taken for a new run.
     latest_checkpoint: int | None = None
+    # A machine that takes a run over downloads one checkpoint, and leaves these others in that mirror.
+    in_mirror: list[int] = field(default_factory=list)
+    fetched_from: str | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     schedule: dict[str, float] | None = None  # The learning rate at some steps, where it is a function.

@@ -1,9 +1,10 @@
-"""Restores a run's checkpoints, and repairs the frozen weights that they share if those are damaged."""
+"""Opens a run's checkpoints, and repairs the frozen weights that they share if those are damaged."""
 
 from pathlib import Path
 
 from onward.checkpoint import frozen
-from onward.checkpoint.checkpointer import Checkpoint, Checkpointer
+from onward.checkpoint.checkpointer import Checkpointer
+from onward.checkpoint.restoring import OpenCheckpoint
 from onward.engine.state import TrainState
 from onward.errors import CheckpointError, UsageError
 from onward.logs.display import Display
@@ -35,15 +36,15 @@ class Repairer:
         self._display = display
         self.lost: dict[str, str] = {}
 
-    def restore(self, folder: Path, like: TrainState, repair: str) -> Checkpoint:
-        """Like `Checkpointer.restore`, for a checkpoint of a run whose lock is held."""
+    def open(self, folder: Path, like: TrainState, repair: str) -> OpenCheckpoint:
+        """Like `Checkpointer.open`, for a checkpoint of a run whose lock is held."""
         try:
-            return self._checkpointer.restore(folder, like, repair)
+            return self._checkpointer.open(folder, like, repair)
         except CheckpointError:
             name = self._group.from_leader(lambda: frozen.store_name(folder))
             if name is None or not self._repair(frozen.store_path(folder, name), like):
                 raise
-        return self._checkpointer.restore(folder, like, repair)
+        return self._checkpointer.open(folder, like, repair)
 
     def _repair(self, store: Path, like: TrainState) -> bool:
         """Repairs a store, or raises a `CheckpointError`. Returns False if the store was intact."""

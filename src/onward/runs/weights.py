@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from onward.checkpoint.format import MODEL, read_trained
+from onward.checkpoint.format import MODEL, for_evaluation, list_arrays, verify_checkpoint
 from onward.errors import UsageError
 from onward.optim.lora import merged
 from onward.runs.locate import checkpoint_at
@@ -44,7 +44,9 @@ def load_weights(
     """
     groups = (MODEL, _EMA) if ema else (MODEL,)
     with checkpoint_at(run, checkpoint) as folder:
-        arrays = read_trained(folder, lambda name: name.startswith(groups))
+        verify_checkpoint(folder)
+        saved = for_evaluation(list_arrays(folder))
+        arrays = {name: array.read() for name, array in saved.items() if name.startswith(groups)}
     if ema and not any(name.startswith(_EMA) for name in arrays):
         raise UsageError(
             f"{run} keeps no EMA (exponential moving average) of the weights. Train with the ema setting, "

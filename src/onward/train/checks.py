@@ -17,12 +17,12 @@ from onward.engine.state import Controls, Report
 from onward.engine.step import finiteness
 from onward.errors import NonFiniteError, UsageError, listing, suggest
 from onward.logs.display import Display
+from onward.train.chunking import Chunking
 from onward.train.class_weights import settle_class_weights
 from onward.train.core import TrainerCore
 from onward.train.inference import example_table
 from onward.train.microbatches import settle_microbatches
 from onward.train.plan import Plan
-from onward.train.queue import Chunking
 from onward.utils.distributed import whole
 from onward.utils.trees import Arrays, count_rows, is_floating, named_leaves
 
@@ -119,7 +119,7 @@ def dry_run(core: TrainerCore, plan: Plan, chunking: Chunking, loader: Loader, d
                 "batch, pass batch_size=None."
             )
         raise
-    core.checks.check(core.loss_call(chunking.is_on), batch, skips=plan.settings.skips_allowed > 0)
+    core.checks.check(core.loss_call(chunking.is_usual), batch, skips=plan.settings.skips_allowed > 0)
     lowered.compile()
     trial = DryRun(lowered, time.monotonic() - began, chunking.capacity(batch.fields))
     if plan.settings.log.examples:

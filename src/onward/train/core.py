@@ -41,6 +41,7 @@ from onward.logs.display import make_display
 from onward.optim.ema import EMA_WEIGHT
 from onward.optim.optimizers import Optimizer
 from onward.train.batch_checks import BatchChecks, Call
+from onward.utils.accelerators import unused_accelerator_notice
 from onward.utils.trees import Arrays, PyTree, from_raw, named_leaves, widened
 
 
@@ -78,6 +79,7 @@ class TrainerCore:
         first = next(iter(recipe.values()))
         takes_state = all("state" in phase.loss.wants for phase in recipe.values())
         self.warn = warn = make_display(0, placement.group.is_leader).warn
+        _warn_of_unused_accelerator(placement.group.is_leader)
 
         def make_model() -> tuple[ModelDef, dict[str, Arrays], Placement]:
             built = build(model, settings.seed, "model")
@@ -201,29 +203,35 @@ class TrainerCore:
     def reset(self, *, optimizer: bool = False, ema: bool = False) -> None:
         """Starts the optimizer's state, or the moving average, anew from the current weights."""
         params = self.state.for_evaluation().params
+        # The old arrays are let go first, because the devices may have no room for both.
         if ema and self.train_step.objective.settings.ema is not None:
+            self.state = self.state.replace(ema={})
             # In 16 bits, a slow average would round to no change.
-            average = self.placement.own(jax.tree.map(widened, params))
+            average = self.placement.take_over(jax.tree.map(widened, params))
             unweighted: dict[str, Any] = {EMA_WEIGHT: np.float32(0)}
             counters = self.state.counters | self.placement.own(unweighted)
             self.state = self.state.replace(ema=average, counters=counters)
         if optimizer:
-            moments = self.placement.own(self.compiled.init_optimizer(params))
-            self.state = self.state.replace(params=params, optimizer=moments)
+            self.state = self.state.replace(params=params, optimizer={})
+            moments = self.placement.adopt(self.compiled.init_optimizer(params))
+            self.state = self.state.replace(optimizer=moments)
 
     def replace_weights(self, weights: Mapping[str, Any]) -> None:
         """Takes over some of the model's arrays, as saved. The optimizer and the average start anew."""
-        state = self.state.for_evaluation()
-        old = state.model_arrays()
         lora = self.train_step.objective.model.lora
         if lora:
-            weights = {**weights, **lora.cleared(weights, old)}
-        new = self.placement.own({name: from_raw(array, old[name]) for name, array in weights.items()})
-        groups = {}
-        for group in MODEL_GROUPS:
-            groups[group] = {name: new.get(name, array) for name, array in getattr(state, group).items()}
-        self.state = state.replace(**groups)
-        self.reset(optimizer=True, ema=True)
+            weights = {**weights, **lora.cleared(weights, self.state.model_arrays())}
+        self.state = self.state.for_evaluation().replace(optimizer={}, ema={})
+        try:
+            for group in MODEL_GROUPS:
+                # One array is replaced at a time, because the devices may have no room for two models.
+                arrays = dict(self._fields[group])
+                self.state = self.state.replace(**{group: arrays})
+                for name in [name for name in arrays if name in weights]:
+                    placed = self.placement.own({name: from_raw(weights[name], arrays[name])})
+                    arrays.update(jax.block_until_ready(placed))
+        finally:
+            self.reset(optimizer=True, ema=True)
 
     def make_checkpointer(self) -> Checkpointer:
         renamed = {}
@@ -232,6 +240,13 @@ class TrainerCore:
             places = named_leaves(layout.fill({name: name for name in layout.names}), HAND_STATE)
             renamed = {MODEL + place: MODEL + name for place, name in places.items()}
         return Checkpointer(self.placement, renamed)
+
+
+@functools.cache  # Once is enough, however many trainers a process makes.
+def _warn_of_unused_accelerator(is_leader: bool) -> None:
+    notice = unused_accelerator_notice()
+    if notice:
+        make_display(0, is_leader).warn(notice)
 
 
 def _check_trainable(model: object, model_def: ModelDef, settings: TrainerSettings, trains: bool) -> None:

@@ -12,6 +12,7 @@ from onward.data.loader import Loader, TrainingData
 from onward.data.pipeline import Batch
 from onward.logs.display import Display
 from onward.logs.jsonl import Row
+from onward.train.chunking import form_of
 from onward.train.queue import StepQueue
 from onward.utils.trees import named_leaves
 
@@ -69,7 +70,7 @@ class DataMonitor:
         if self._batches > _WARM_UP:
             self._total.waited += self.last_wait
         if not loader.pipeline.only_gathers:
-            shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch.fields))
+            shapes = form_of(batch.fields)
             if shapes not in self._seen:
                 self._seen.add(shapes)
                 self._check_shapes(batch, loader.schema.padding, step)
@@ -105,7 +106,10 @@ class DataMonitor:
 
     def _check_shapes(self, batch: Batch, padding: Padding | None, step: int) -> None:
         widths = {width for each in padding.widths.values() for width in each} if padding else set()
-        fields = {name: (leaf.shape, leaf.dtype) for name, leaf in named_leaves(batch.fields).items()}
+        fields: dict[str, Field] = {
+            name: (leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
+            for name, leaf in named_leaves(batch.fields).items()
+        }
         self._usual = self._usual or fields
         for name in sorted((fields.keys() | self._usual.keys()) - self._reported):
             old = self._usual.get(name)

@@ -64,13 +64,15 @@ def describe_run(
         settings=settings,
         schedule=_sample_schedule(train_step, plan),
     )
+    device = train_step.placement.mesh.local_devices[0]
     if project:
-        record.environment = describe_environment(devices, project.sources, project.folder)
+        record.environment = describe_environment(devices, device, project.sources, project.folder)
         record.project = {"folder": str(project.folder), **project.notes}
     else:
-        record.environment = describe_environment(
-            devices, _code_in_sight(train_step, plan, model_code), Path()
-        )
+        code = _code_in_sight(train_step, plan, model_code)
+        record.environment = describe_environment(devices, device, code, Path())
+    record.environment["deterministic"] = train_step.objective.settings.deterministic
+    record.environment["matmul_precision"] = train_step.matmul_precision
     return record
 
 

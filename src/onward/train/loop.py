@@ -7,7 +7,9 @@ import time
 
 from onward.checkpoint.checkpointer import Checkpoint
 from onward.checkpoint.progress import Progress, as_saved
+from onward.data.dividing import dividing_among
 from onward.data.loader import Delivery, Loader
+from onward.data.shards import whole_position
 from onward.errors import CheckpointError, Interrupted, NonFiniteError
 from onward.logs.details import Detail
 from onward.logs.display import Display, in_notebook
@@ -17,15 +19,17 @@ from onward.runs.record import RunState
 from onward.runs.run import Run
 from onward.train import summaries
 from onward.train.checks import DryRun, WeightCheck, adapt_to_data, dry_run, explain_divergence
+from onward.train.chunking import Chunking
 from onward.train.core import TrainerCore
 from onward.train.inference import example_table
 from onward.train.monitor import Monitor, say_notes
 from onward.train.plan import Plan
 from onward.train.profiler import Profiler
-from onward.train.queue import Chunking, StepQueue
+from onward.train.queue import StepQueue
 from onward.train.signals import CtrlC, Signals
 from onward.train.tasks import CALLBACK, Task, TaskContext
-from onward.utils.distributed import LOST_PEER, is_lost_peer
+from onward.train.throughput import Throughput
+from onward.utils.distributed import describe_lost_peer, is_lost_peer
 from onward.utils.images import Images
 
 
@@ -40,8 +44,11 @@ def fit(core: TrainerCore, plan: Plan, run: Run, signals: Signals, display: Disp
         progress, is_resumed = restore(core, plan, run, display)
         loader = tried = None  # A run that has made all its updates reads no training data.
         if not plan.has_ended(progress):
-            delivery = Delivery(core.placement, plan.total_steps, plan.settings.log.examples, chunking.is_on)
-            loader = Loader(plan.data, core.schema, progress.step, progress.stream, delivery, display.working)
+            delivery = Delivery(core.placement, plan.total_steps, plan.settings.log.examples, chunking.place)
+            with dividing_among(core.placement.group):
+                loader = Loader(
+                    plan.data, core.schema, progress.step, progress.stream, delivery, display.working
+                )
             cleanup.callback(loader.close)
             core.schema = loader.schema
         if loader or not progress.tasks_done:
@@ -50,7 +57,8 @@ def fit(core: TrainerCore, plan: Plan, run: Run, signals: Signals, display: Disp
         if loader:
             say_notes(display, [loader.pipeline.source, *sources])
             progress.findings = adapt_to_data(core, loader, progress.findings, display.working)
-            tried = dry_run(core, plan, chunking, loader, display)
+            with core.placement.group.in_step():  # A compilation can wait for another process.
+                tried = dry_run(core, plan, chunking, loader, display)
 
         loop = Loop(core, plan, run, signals, display, chunking, progress, tried)
         with signals.listening(), core.placement.group.in_step(), contextlib.closing(loop.profiler):
@@ -147,7 +155,7 @@ class Loop:
         self.signals = signals
         self.chunking = chunking
         self.progress = progress
-        self.monitor = Monitor(display, plan, progress)
+        self.monitor = Monitor(display, plan, progress, Throughput(core, plan, chunking))
         traces = run.path if core.placement.group.is_leader else None
         self.profiler = Profiler(core, plan, chunking, traces, tried.compile_seconds if tried else 0, display)
         self._dry_run = tried
@@ -194,7 +202,7 @@ class Loop:
                     progress.details = {}  # They are of an update that wasn't made.
                 elif self._logs_images and self.plan.is_due(self.plan.images_every, stop):
                     progress.details |= summaries.of_images(queue.images, "train/")
-                self.monitor.trained(progress.step - first, time.monotonic() - began, queue.skipped)
+                self.monitor.trained(time.monotonic() - began, queue.skipped)
                 for step, identity, values in queue.examples:
                     self.run.logger.log_examples("train", step, example_table(identity, values))
         if queue.halted:
@@ -219,6 +227,7 @@ class Loop:
                 with self.profiler.phase("evaluation"):
                     progress.details = summaries.of_layers(self.core, batch.fields)
             queue.submit(batch)
+            self.monitor.throughput.saw(batch)
             loader.consumed(progress.step)
             self.signals.enforce_time_limit()
             self.monitor.refresh(progress, queue)
@@ -308,6 +317,7 @@ class Loop:
     def save(self) -> None:
         with self.profiler.phase("saving"):
             self._check_weights()
+            self.progress.stream = whole_position(self.progress.stream, self.core.placement.group)
             self.run.save(Checkpoint(self.core.state, self.core.schema, self.progress))
 
     def finish(self) -> None:
@@ -335,8 +345,10 @@ class Loop:
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         if self.core.placement.group.size > 1 and not isinstance(error, NonFiniteError):
             # Saving takes every process, and only divergence is sure to have stopped them all here.
+            if is_lost_peer(error):
+                reason = describe_lost_peer(error)
             with contextlib.suppress(CheckpointError):
-                self.run.stop("failed", LOST_PEER if is_lost_peer(error) else reason, step, alone=True)
+                self.run.stop("failed", reason, step, alone=True)
             return
         try:
             self._rescue("failed", reason)

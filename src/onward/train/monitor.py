@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from onward.checkpoint.progress import Progress
 from onward.data.sources import Source
 from onward.engine.sharding import share_per_device
+from onward.engine.step import TrainStep
 from onward.errors import listing, suggest
 from onward.logs.details import Details
 from onward.logs.display import Display, Reading
@@ -16,6 +17,7 @@ from onward.train.core import TrainerCore
 from onward.train.data_monitor import DataMonitor
 from onward.train.plan import Plan
 from onward.train.queue import StepQueue
+from onward.train.throughput import Throughput
 
 _SECONDS_BETWEEN_REFRESHES = 0.2
 _ROUTINE = ("train/", "perf/", "lr", "grad_norm", "loss_scale", "skipped_steps", "padding")
@@ -28,6 +30,20 @@ def say_notes(display: Display, sources: Iterable[Source]) -> None:
         display.warn(note)
 
 
+def _describe_numerics(train_step: TrainStep) -> str:
+    """Says whether a resume gives the same bits, and what an accelerator makes of float32."""
+    is_gpu = train_step.placement.platform == "gpu"
+    resume = "deterministic, so a resumed run ends with the same bits"
+    if is_gpu and not train_step.objective.settings.deterministic:
+        resume = "not deterministic, so a resumed run agrees only up to rounding (deterministic: false)"
+    precision = train_step.matmul_precision
+    rounding = {"default": "rounded to bfloat16", "high": "computed in three passes of bfloat16"}
+    if is_gpu:
+        rounding = dict.fromkeys(rounding, "rounded to TF32 if the GPU has it")
+    how = rounding.get(precision, f"computed with the precision {precision}")
+    return f"{resume}\nfloat32 matrix products are {how} (precision.matmul)"
+
+
 def _count_parameters(core: TrainerCore) -> str:
     state = core.state.with_frozen(core.train_step.current_model.frozen)
     trained = sum(array.size for array in state.params.values())
@@ -38,17 +54,15 @@ def _count_parameters(core: TrainerCore) -> str:
 class Monitor:
     """Feeds the display, and measures the `perf/` values of the log. It changes nothing about the run."""
 
-    def __init__(self, display: Display, plan: Plan, progress: Progress) -> None:
+    def __init__(self, display: Display, plan: Plan, progress: Progress, throughput: Throughput) -> None:
         self.display = display
+        self.throughput = throughput
         self.data = DataMonitor(plan.data, display)
         self._plan = plan
         self._first = progress
         self._first_step = progress.step
         self._is_idle = plan.has_ended(progress) and progress.tasks_done
         self._began = self._refreshed = time.monotonic()
-        self._examples_per_second: float | None = None
-        self._steps = 0  # The training since the last log row.
-        self._seconds = 0.0
         self._unchecked = plan.settings.watched
 
     def opening(self, core: TrainerCore, run: Run, is_resumed: bool) -> None:
@@ -66,6 +80,8 @@ class Monitor:
             facts["devices"] += (
                 f", each holding {share_per_device(core.state.flatten()):.0%} of the training state"
             )
+        if core.placement.platform != "cpu":
+            facts["numerics"] = _describe_numerics(core.train_step)
         facts["parameters"] = _count_parameters(core)
         if core.train_step.chosen_microbatches:
             facts["microbatches"] = f"{core.train_step.microbatches}, the fewest that fit in memory"
@@ -116,10 +132,9 @@ class Monitor:
                 metrics["lr"] = progress.lr
         self.display.update(self._reading(progress, metrics, activity))
 
-    def trained(self, steps: int, seconds: float, skipped: list[int]) -> None:
+    def trained(self, seconds: float, skipped: list[int]) -> None:
         self.data.trained(seconds)
-        self._steps += steps
-        self._seconds += seconds
+        self.throughput.trained(seconds)
         if skipped:
             self.display.warn(
                 f"Skipped step {listing(skipped)}, because the loss or gradient was NaN or infinite."
@@ -128,12 +143,7 @@ class Monitor:
     def performance(self, progress: Progress) -> Row:
         """The `perf/` part of a log row, for the training since the last one."""
         row = {"perf/seconds": round(progress.seconds, 3)}
-        if self._steps and self._seconds:
-            self._examples_per_second = round(self._steps * self.data.examples_per_step / self._seconds, 1)
-            row["perf/examples_per_second"] = self._examples_per_second
-        self._steps = 0
-        self._seconds = 0.0
-        return row | self.data.performance()
+        return row | self.throughput.row() | self.data.performance()
 
     def logged(self, progress: Progress, metrics: Row, details: Details) -> None:
         """Shows what a step's tasks have logged."""
@@ -183,7 +193,7 @@ class Monitor:
 
     def _reading(self, progress: Progress, metrics: Mapping[str, float], activity: str = "") -> Reading:
         plan = self._plan
-        speed = self._examples_per_second
+        speed = self.throughput.examples_per_second
         seconds_left = None
         if progress.step > self._first_step:
             seconds_per_step = (time.monotonic() - self._began) / (progress.step - self._first_step)

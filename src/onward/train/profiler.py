@@ -13,9 +13,9 @@ from onward.engine.flops import count_flops
 from onward.logs.display import Display
 from onward.logs.profiles import Profile, costliest_operations, newest_trace
 from onward.runs.folder import RunFolder
+from onward.train.chunking import Chunking
 from onward.train.core import TrainerCore
 from onward.train.plan import Plan
-from onward.train.queue import Chunking
 from onward.utils.trees import PyTree
 
 Interval = tuple[float, float]

@@ -1,9 +1,7 @@
 """Keeps updates queued on the device, and reads their reports after they are done."""
 
-import math
 import time
 from collections import deque
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -13,16 +11,11 @@ from onward.checkpoint.progress import Progress
 from onward.cpu.chunks import Chunk
 from onward.data.pipeline import Batch
 from onward.engine.state import APPLIED, HALTED, SKIPPED, Controls, Report
-from onward.errors import UsageError
 from onward.metrics import Totals
+from onward.train.chunking import Chunking, form_of
 from onward.train.core import TrainerCore
 from onward.utils.images import Images
 from onward.utils.trees import PyTree
-
-_KEY = "updates_per_dispatch"
-_MOST_UPDATES = 64
-_USUAL_BYTES = 2**23  # In a chunk's batches and reports.
-_MOST_BYTES = 2**32
 
 _SECONDS_AHEAD = 0.25  # A chunk holds this much work at most, and so does the queue. A signal waits for both.
 _DISPATCHES_AHEAD = 32
@@ -31,57 +24,9 @@ _SECONDS_TO_GATHER = 0.005  # Where batches come slowly, the device could run dr
 Columns = dict[str, np.ndarray]
 
 
-class Chunking:
-    """How many updates go to the device in one call.
-
-    A chunk's capacity follows from the devices and the shapes alone, and decides which program runs. How
-    full it gets follows the clock, and changes no bit.
-    """
-
-    def __init__(self, core: TrainerCore, setting: int | None) -> None:
-        self._core = core
-        self._setting = setting
-        self.is_on = core.train_step.tuning.uses_chunks if setting is None else setting > 1
-        if self.is_on and core.placement.group.size > 1:
-            raise UsageError(
-                "a multi-process run always dispatches one update at a time. Remove this setting.", _KEY
-            )
-        self.capacities: dict[Hashable, int] = {}  # By the form of a batch.
-        self.latest_form: Hashable = None
-        self.updates_ahead = 1  # So many take about `_SECONDS_AHEAD`.
-
-    def capacity(self, batch: PyTree) -> int:
-        form = _form_of(batch)
-        if form not in self.capacities:
-            self.capacities[form] = self._choose_capacity(batch) if self.is_on else 1
-        return self.capacities[form]
-
-    def trace(self, batch: PyTree) -> jax.stages.Traced:
-        """The update for batches like this one. It runs nothing, and what it compiles to is used later."""
-        capacity = self.capacity(batch)
-        if capacity > 1:
-            batch = Chunk.empty(batch, capacity).plus(batch)
-        return self._core.compiled.update.trace(*self._core.inputs(batch))  # type: ignore[no-any-return]
-
-    def _choose_capacity(self, batch: PyTree) -> int:
-        _, report = self._core.compiled.one_update.eval_shape(*self._core.inputs(batch))
-        arrays = jax.tree.leaves((batch, report | {"images": {}}))
-        each = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
-        if self._setting is None:
-            return max(1, min(_MOST_UPDATES, _USUAL_BYTES // each))
-        if self._setting * each > _MOST_BYTES:
-            problem = f"{self._setting:,} batches would take over {_MOST_BYTES >> 30} GiB at once."
-            raise UsageError(f"{problem} Use {max(1, _MOST_BYTES // each):,} or less.", _KEY)
-        return self._setting
-
-
-def _form_of(batch: PyTree) -> Hashable:
-    fields, structure = jax.tree.flatten(batch)
-    return structure, *((field.shape, field.dtype) for field in fields)
-
-
 class _Dispatch(NamedTuple):
     report: Report
+    images: dict[str, Images]  # They stay on the device, since few are ever logged.
     identities: list[Columns]  # For each update, if examples are logged.
     paddings: list[tuple[int, int]]  # For each update.
 
@@ -147,9 +92,9 @@ class StepQueue:
     def submit(self, batch: Batch) -> None:
         """Queues the batch's update, or those of its several steps."""
         chunking = self._chunking
-        self._core.checks.check(self._core.loss_call(chunking.is_on), batch, self._skips)
+        self._core.checks.check(self._core.loss_call(chunking.is_usual), batch, self._skips)
         first = batch.part(0).fields
-        form = _form_of(first)
+        form = form_of(first)
         if form != chunking.latest_form:
             self.flush()
         # A new form goes alone and at once, so that a failure to compile is raised at its own step.
@@ -180,7 +125,13 @@ class StepQueue:
         self._paddings = []
         self._gathered = None
         report = self._core.update(gathered, self._controls)
-        self._dispatched.append(_Dispatch(report, identities, paddings))
+        images = report["images"]
+        report = report | {"images": {}, "metrics": {}}
+        if not self._keeps_examples:
+            report["examples"] = {}
+        if self._core.placement.platform != "cpu":  # The copies then follow the update without the host.
+            jax.copy_to_host_async(report)
+        self._dispatched.append(_Dispatch(report, images, identities, paddings))
         while self._should_read():
             self._read(self._dispatched.popleft())
         self._gathering_since = time.monotonic()
@@ -204,10 +155,9 @@ class StepQueue:
 
     def _read(self, dispatch: _Dispatch) -> None:
         progress = self._progress
-        report = dispatch.report
+        report = jax.device_get(dispatch.report)  # It is the one time that the host waits for the device.
 
-        def by_update(array: jax.Array) -> np.ndarray:
-            rows = np.asarray(array)
+        def by_update(rows: np.ndarray) -> np.ndarray:
             return rows[: len(dispatch.paddings)] if report["outcome"].ndim else rows[None]
 
         outcomes = by_update(report["outcome"])
@@ -220,7 +170,7 @@ class StepQueue:
         progress.tasks_done = False
         padded, positions = map(sum, zip(progress.padding, *dispatch.paddings[:made], strict=True))
         progress.padding = padded, positions
-        self.images = report["images"]
+        self.images = dispatch.images
         self.skipped += (first + np.flatnonzero(outcomes == SKIPPED)).tolist()
         if self._keeps_examples:
             values = {name: by_update(array) for name, array in report["examples"].items()}

@@ -10,6 +10,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,8 +21,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from onward import errors
 from onward.errors import OnwardError, UsageError, brief
 
-LOST_PEER = "another process of the multi-process run failed or was killed"
-
+_LOST_PEER = "another process of the multi-process run failed, was killed or can't be reached"
 _PIECE = 2**26  # This many bytes are sent at once, which is all the memory that sending takes on a device.
 _SHORTEST_MESSAGE = 1024
 # XLA's errors begin with a status code, which tells them from those of the user's own connections.
@@ -64,44 +64,48 @@ class ProcessGroup:
         """Returns every process's `value`, in order. In a group, the values pass through JSON."""
         if self.size == 1:
             return [value]
-        message = json.dumps(value).encode()
+        return [json.loads(message) for message in self.gather_bytes(json.dumps(value).encode())]
+
+    def gather_bytes(self, message: bytes) -> list[bytes]:
+        """Returns every process's `message`, in order."""
         with self.in_step():
-            lengths = np.asarray(self.post(np.array([len(message)], np.int32)))
+            lengths = np.asarray(self.post(np.array([len(message)], np.int32)))[:, 0]
             padded = message.ljust(_padded_size(lengths.max()))
             rows = np.asarray(self.post(np.frombuffer(padded, np.uint8)))
-        return [json.loads(row.tobytes()) for row in rows]
+        return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+    def in_each(self, work: Callable[[], object]) -> list[Any]:
+        """Calls `work` in every process. Each returns all the results, or raises the first `OnwardError`."""
+        if self.size == 1:
+            return [work()]
+        outcome, failure = _attempt(work)
+        return [_result_of(each, failure) for each in self.gather(outcome)]
 
     def from_leader(self, work: Callable[[], object]) -> Any:
         """Calls `work` in the leader alone. Every process returns its result, or raises its `OnwardError`."""
         if self.size == 1:
             return work()
-        failure = None
         with self.in_step():
-            try:
-                outcome: dict[str, Any] = {"value": work() if self.is_leader else None}
-            except OnwardError as error:
-                failure = error
-                outcome = {"error": type(error).__name__, "text": str(error)}
+            outcome, failure = _attempt(work if self.is_leader else lambda: None)
             message = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
             size = self.gather(len(message))[0]
             outcome = json.loads(self._broadcast(message, size).tobytes())
-        if "error" in outcome:
-            raise failure or getattr(errors, outcome["error"], OnwardError)(outcome["text"])
-        return outcome["value"]
+        return _result_of(outcome, failure)
 
-    def leaders_arrays(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Returns the leader's `arrays` in every process. What the others pass is ignored."""
-        if self.size == 1:
-            return dict(arrays)
-        forms = self.from_leader(
-            lambda: {name: (str(array.dtype), array.shape, array.nbytes) for name, array in arrays.items()}
-        )
-        shared = {}
-        for name, (dtype, shape, size) in forms.items():
-            content = np.ravel(arrays[name]).view(np.uint8) if self.is_leader else np.empty(0, np.uint8)
-            content = self._broadcast(content, size)
-            shared[name] = arrays[name] if self.is_leader else content.view(dtype).reshape(shape)
-        return shared
+    def leaders_array(self, array: np.ndarray) -> np.ndarray:
+        """Returns the leader's `array` in every process. The others pass one of the same shape and dtype."""
+        received = self._broadcast(np.ravel(array).view(np.uint8), array.nbytes)
+        return received.view(array.dtype).reshape(array.shape)
+
+    def shares(self, path: Path) -> bool:
+        """Tells whether `path` is the very same file or folder in every process, as on a shared disk."""
+        # Unlike its content and its time of modification, a file's time of change can't be copied.
+        try:
+            changed = path.stat().st_ctime_ns
+        except OSError:
+            changed = None
+        seen = set(self.gather(changed))
+        return len(seen) == 1 and None not in seen
 
     def check_same(self, values: Mapping[str, object], repair: str) -> None:
         """Raises a `UsageError` that ends with `repair` if any process's `values` differ from the leader's.
@@ -138,6 +142,20 @@ class ProcessGroup:
 ALONE = ProcessGroup()
 
 
+def _attempt(work: Callable[[], object]) -> tuple[dict[str, Any], OnwardError | None]:
+    """Returns what came of `work` as JSON for the other processes, and its error if it raised one."""
+    try:
+        return {"value": work()}, None
+    except OnwardError as error:
+        return {"error": type(error).__name__, "text": str(error)}, error
+
+
+def _result_of(outcome: Mapping[str, Any], own_failure: OnwardError | None) -> Any:
+    if "error" in outcome:
+        raise own_failure or getattr(errors, outcome["error"], OnwardError)(outcome["text"])
+    return outcome["value"]
+
+
 @functools.cache
 def world() -> ProcessGroup:
     """Returns the group of all the processes that `jax.distributed` has joined."""
@@ -149,6 +167,11 @@ def is_lost_peer(error: BaseException) -> bool:
     if isinstance(error, OnwardError) or not isinstance(error, RuntimeError | ValueError):
         return False
     return bool(_LOST_PEER_SIGNS.search(str(error)))
+
+
+def describe_lost_peer(error: BaseException) -> str:
+    """Keeps the error's own text, since NCCL reports a bad network or driver in the same way."""
+    return f"{_LOST_PEER} ({' '.join(str(error).split())})"
 
 
 def whole(array: Any) -> Any:

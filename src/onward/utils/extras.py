@@ -26,5 +26,8 @@ def require(module: str, extra: str, purpose: str, key: str | None = None) -> An
 
 def missing(module: str, extra: str, purpose: str, key: str | None) -> UsageError:
     """Returns the error that says which extra to install. The arguments are those of `require`."""
-    repair = f"Install Onward's `{extra}` extra: run pip install '.[{extra}]' in Onward's source folder."
-    return UsageError(f"{purpose} needs {module.partition('.')[0]}. {repair}", key)
+    return UsageError(f"{purpose} needs {module.partition('.')[0]}. {install_advice(extra)}", key)
+
+
+def install_advice(extra: str) -> str:
+    return f"Install Onward's `{extra}` extra: run pip install '.[{extra}]' in Onward's source folder."

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ import charset_normalizer
 from onward.errors import CheckpointError, OnwardError, UsageError
 
 DISK_REPAIR = "Free some disk space, fix the permissions, or choose another folder."
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)  # So says a file system that has none.
 
 
 def check_storable(path: Path) -> None:
@@ -43,8 +45,10 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's own cache.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts can't sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):  # Some mounts can't sync a folder.
             raise
     finally:
         os.close(descriptor)
@@ -70,6 +74,18 @@ def appearing(path: Path) -> Iterator[Path]:
         with contextlib.suppress(OSError):
             discard(scratch)
         raise
+
+
+@contextlib.contextmanager
+def one_at_a_time(lock: Path) -> Iterator[None]:
+    """Waits until no other process is in a block with the same lock file, where the file system has locks."""
+    with lock.open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+        yield
 
 
 @contextlib.contextmanager

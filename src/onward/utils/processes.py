@@ -26,6 +26,12 @@ def end_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def kill_session(leader: int) -> None:
+    """Kills a process that was started in a session of its own, with whatever it has started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS raises the latter for a zombie.
+        os.killpg(leader, signal.SIGKILL)
+
+
 def exit_on_signals() -> None:
     """Makes SIGINT and SIGTERM end the process at once, unless the training loop is handling them.
 

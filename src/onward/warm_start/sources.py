@@ -11,7 +11,7 @@ import numpy as np
 from onward.checkpoint.manifest import Manifest
 from onward.checkpoint.safetensors_files import read_index, read_safetensors, read_shards
 from onward.errors import UsageError, listing, suggest
-from onward.runs.folder import find_checkpoint
+from onward.runs.locate import find_checkpoint
 from onward.runs.weights import load_weights
 from onward.utils.extras import require
 from onward.utils.trees import PyTree, named_leaves

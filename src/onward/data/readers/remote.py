@@ -1,7 +1,6 @@
 """Files at an fsspec URL, copied into a local cache and fetched again when they have changed."""
 
 import contextlib
-import fcntl
 import glob
 import hashlib
 import json
@@ -13,7 +12,7 @@ from typing import Any
 from onward.data.readers.files import readings_of
 from onward.errors import UsageError
 from onward.utils.extras import require
-from onward.utils.files import appearing, cache_folder, write_atomically
+from onward.utils.files import appearing, cache_folder, one_at_a_time, write_atomically
 
 # These of a file's details change with its content. Each file system has its own names for them.
 _VERSION_DETAILS = re.compile(r"size|mtime|created|etag|last[-_]?modified|generation")
@@ -58,8 +57,7 @@ def cached(url: str, key: str, notes: list[str]) -> Path:
     home = cache_folder() / hashlib.sha256(url.encode()).hexdigest()[:24]
     try:
         home.mkdir(parents=True, exist_ok=True)
-        with (home / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Runs that start together fetch once.
+        with one_at_a_time(home / "lock"):  # Runs that start together fetch once.
             system, path = fsspec.core.url_to_fs(url)
             return home / "files" / _synchronise(system, path, home)
     except Exception as error:  # Each file system has errors of its own.

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from onward.data.checksums import checksum_files, format_2_checksum_of, spread
+from onward.data.dividing import Columns, all_agree, divided
 from onward.data.readers import FileOptions
 from onward.data.readers.files import is_gzipped
 from onward.data.readers.pixels import (
@@ -53,7 +54,8 @@ class Records(FileSource):
         self.key = key
         self._files = files
         self._options = options
-        self._offsets = [self._find_offsets(file) for file in files]
+        found = divided(lambda file: {"offsets": self._find_offsets(file)}, files)
+        self._offsets = [each["offsets"] for each in found]
         self._first_indices = np.cumsum([0, *map(len, self._offsets)])
         super().__init__(int(self._first_indices[-1]), key, path.name)
         self._encoding: Encoding = {}
@@ -173,12 +175,18 @@ class Records(FileSource):
 
     def lengths(self, also: Collection[str]) -> Lengths | None:
         ragged = self._encoding.get("ragged", {})
-        if ragged and not ragged.keys() <= self._counts.keys():
-            rows = []
-            for index in range(len(self)):
+
+        def count_values(shard: int) -> Columns:
+            counts: dict[str, list[int]] = {name: [] for name in ragged}
+            for index in range(self._first_indices[shard], self._first_indices[shard + 1]):
                 features, _ = self._read_features(index)
-                rows.append([len(features.get(name, ())) for name in ragged])
-            self._counts.update(zip(ragged, np.array(rows).T, strict=True))
+                for name in ragged:
+                    counts[name].append(len(features.get(name, ())))
+            return {name: np.array(each, np.int64) for name, each in counts.items()}
+
+        if ragged and not all_agree(ragged.keys() <= self._counts.keys()):
+            shards = divided(count_values, range(len(self._files)))
+            self._counts.update({name: np.concatenate([shard[name] for shard in shards]) for name in ragged})
         new_names = self._encoding.get("rename") or {}
         return {new_names.get(name, name): self._counts[name] for name in ragged}
 

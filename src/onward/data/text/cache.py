@@ -1,7 +1,6 @@
 """Keeps what was computed from a text file in the cache folder, as arrays that are memory-mapped."""
 
 import contextlib
-import fcntl
 import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from onward.data.fields import Ragged
-from onward.utils.files import appearing, cache_folder, discard, sync_tree
+from onward.utils.files import appearing, cache_folder, discard, one_at_a_time, sync_tree
 
 Arrays = dict[str, np.ndarray]  # Each has one axis.
 
@@ -46,8 +45,7 @@ def _map(file: Path, dtype: str, size: int) -> np.ndarray:
 
 def _make(folder: Path, make_chunks: Callable[[], Iterable[Arrays]]) -> Arrays:
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Runs that start together tokenize once.
+    with one_at_a_time(folder.with_suffix(".lock")):  # Runs that start together tokenize once.
         if not _open(folder):
             discard(folder)
             with appearing(folder) as scratch:

@@ -16,12 +16,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onward.checkpoint import frozen
-from onward.checkpoint.manifest import FORMAT, check_format
+from onward.checkpoint.manifest import FORMAT, MANIFEST_NAME, check_format
 from onward.errors import CheckpointError, UsageError, listing
+from onward.runs.environment import digest
 from onward.runs.folder import IGNORABLE, RunFolder
 from onward.runs.mirror.store import Lost, Store
+from onward.runs.mirror.transfers import in_parallel
 from onward.runs.record import RECORD_NAME
-from onward.utils.files import appearing, discard, sync_tree
+from onward.utils.files import appearing, discard, remove_atomically, sync_tree
 from onward.version import __version__
 
 INDEX_NAME = "mirror.json"
@@ -39,6 +41,7 @@ class Index:
         run: The id in the run's `run.json`.
         writer: The start that may write. An earlier one that is still alive finds itself replaced.
         files: The run's files, apart from those of its checkpoints.
+        checksums: The SHA-256 of each of those files, so that a later start doesn't send it again.
         checkpoints: The folder of each step's checkpoint.
         frozen: The folder of each step's frozen store, if it has one. It starts with the store's name.
         status: The run's status at the last upload.
@@ -50,6 +53,7 @@ class Index:
     run: str | None
     writer: str
     files: list[str] = field(default_factory=list)
+    checksums: dict[str, str] = field(default_factory=dict)
     checkpoints: dict[str, str] = field(default_factory=dict)
     frozen: dict[str, str] = field(default_factory=dict)
     status: dict[str, Any] | None = None
@@ -66,6 +70,12 @@ class Index:
     def is_silent(self) -> bool:
         """Whether the writer has missed several of its signs of life."""
         return time.time() - self.written > _SIGNS_MISSED * SECONDS_BETWEEN_SIGNS_OF_LIFE
+
+
+def folder_name(folder: Path) -> str:
+    """Names a checkpoint or a frozen store at the mirror after its own name and its files."""
+    manifest = (folder / MANIFEST_NAME).read_bytes()
+    return f"{folder.name}-{digest(manifest)[:16]}"
 
 
 class Mirror:
@@ -136,8 +146,7 @@ class Mirror:
             yield RunFolder(folder)
 
     def _fetch_files(self, names: list[str], run: RunFolder) -> None:
-        # The record comes first: it makes the folder a run, whose download a later start can take up again.
-        for name in sorted(names, key=lambda name: name != RECORD_NAME):
+        def fetch(name: str) -> None:
             (run.path / name).parent.mkdir(parents=True, exist_ok=True)
             try:
                 with appearing(run.path / name) as scratch:
@@ -145,6 +154,11 @@ class Mirror:
             except Lost:
                 if name in (RECORD_NAME, run.metrics.name):  # A run can go on without any other file.
                     raise
+
+        # The record comes first: it makes the folder a run, whose download a later start can take up again.
+        if RECORD_NAME in names:
+            fetch(RECORD_NAME)
+        in_parallel(fetch, [name for name in names if name != RECORD_NAME], self.store.streams)
 
     def fetch_checkpoint(self, index: Index, step: int, run: RunFolder) -> None:
         """Downloads a checkpoint and its frozen store. A lost or altered file shows when it is read."""
@@ -162,17 +176,31 @@ class Mirror:
         local.parent.mkdir(exist_ok=True)
         with appearing(local) as scratch:
             scratch.mkdir()
-            for name in self.store.files(remote):
-                if ".." not in name.split("/"):
-                    with contextlib.suppress(Lost):
-                        self.store.get(f"{remote}/{name}", scratch / name)
+
+            def fetch(name: str) -> None:
+                with contextlib.suppress(Lost):
+                    self.store.get(f"{remote}/{name}", scratch / name)
+
+            names = [name for name in self.store.files(remote) if ".." not in name.split("/")]
+            in_parallel(fetch, names, self.store.streams)
             sync_tree(scratch)
             discard(local)
 
     def fetch(self, index: Index, run: RunFolder) -> None:
-        """Downloads the whole run. The latest checkpoint comes last, so a folder that has it has all."""
+        """Downloads what a resume needs, and notes in the record which checkpoints stay in the mirror.
+
+        The latest checkpoint comes last, so a folder that has it has all the rest.
+        """
         self._fetch_files(index.files, run)
-        for folder in set(index.frozen.values()):
-            self.fetch_frozen(folder, run)
+        intact = run.manifests()
         for step in sorted(map(int, index.checkpoints)):
-            self._fetch_folder(f"checkpoints/{index.checkpoints[str(step)]}", run.checkpoint(step))
+            folder = run.checkpoint(step)
+            # Another machine may have saved other weights for the same step.
+            is_same = step in intact and folder_name(folder) == index.checkpoints[str(step)]
+            if folder.exists() and not is_same:
+                remove_atomically(folder)
+        record = run.record()
+        record.in_mirror = sorted(set(map(int, index.checkpoints)) - {index.latest, *run.steps()})
+        record.fetched_from = str(self.store.local_path or self.url)
+        record.write(run.path)
+        self.fetch_checkpoint(index, index.latest, run)

@@ -13,6 +13,7 @@ from onward.utils.extras import require
 
 # An object appears whole or not at all, and has no folder. Making one might even create a bucket.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss", "memory"}
+_STREAMS = 8
 
 
 class Unreachable(CheckpointError):
@@ -30,6 +31,7 @@ class Store:
         url: The URL, or a folder's path.
         local_path: The folder that it names, if that is on this machine.
         was_used: Whether the run has been mirrored here, so that `local_path` should exist.
+        streams: How many files may be moved at once.
     """
 
     def __init__(self, url: str, key: str | None = None) -> None:
@@ -49,6 +51,9 @@ class Store:
         if "file" in protocols:
             self.local_path = Path(self._fsspec.core.strip_protocol(url)).resolve()
         self.was_used = False
+        # Other clients, such as those of FTP and SFTP, have one connection, which threads can't share.
+        self.streams = _STREAMS if self.local_path or not self._has_folders else 1
+        self._is_s3 = "s3" in protocols
         self._opened: tuple[Any, str] | None = None
 
     def read(self, name: str) -> bytes | None:
@@ -101,6 +106,21 @@ class Store:
                 return
             for file in system.find(path):  # `rm` would read the path as a pattern.
                 system.rm_file(file)
+
+    def abort_uploads(self) -> None:
+        """Deletes the pieces of large files whose upload was killed. S3 hides them, and charges for them."""
+        if not self._is_s3:
+            return
+        # Not everyone who may write to a bucket may do this.
+        with contextlib.suppress(Unreachable), self._at("") as (system, path):
+            bucket, prefix, _ = system.split_path(f"{path}/")
+            prefix = posixpath.join(prefix, "")
+            for upload in system.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix).get(
+                "Uploads", []
+            ):
+                system.call_s3(
+                    "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                )
 
     def _check_mounted(self) -> None:
         """Writing to a drive that isn't mounted would succeed, on the disk beneath it."""

@@ -8,11 +8,15 @@ from onward.duration import Span
 from onward.errors import CheckpointError, UsageError
 from onward.logs.display import Display
 from onward.runs.folder import RunFolder
+from onward.runs.mirror.helpers import Helpers
 from onward.runs.mirror.index import Index, Mirror
 from onward.runs.mirror.mounts import looks_unmounted
 from onward.runs.mirror.store import Unreachable
+from onward.runs.mirror.transfers import Sender
 from onward.runs.mirror.uploader import Uploader
 from onward.runs.record import RECORD_NAME, Record
+from onward.utils.distributed import ProcessGroup
+from onward.utils.mailbox import Mailbox
 
 _KEY = "checkpoint.mirror"
 _USUAL_WAIT = Span(25, "second")  # A spot machine usually has 30.
@@ -45,11 +49,12 @@ class MirrorSync:
 
     A run calls `look`, then `fetch` if the mirror is ahead, and then `claim` and `start`. It calls
     `changed` after each save. At its end it calls `wait_a_moment` until that returns true, and then
-    `check_uploaded` and `close`.
+    `check_uploaded` and `close`. In a group, the other processes than the leader only `start` and `close`.
 
     Attributes:
         mirror: The mirror.
         held: The index that `look` found there, if any.
+        sender: This process's uploads.
     """
 
     def __init__(self, url: str, wait: Span | None, folder: RunFolder, display: Display) -> None:
@@ -62,6 +67,7 @@ class MirrorSync:
         if there and (there.is_relative_to(here) or here.is_relative_to(there)):
             raise UsageError(f"{url} overlaps the run's own folder. Choose a location outside it.", _KEY)
         self.held: Index | None = None
+        self.sender = Sender(self.mirror.store)
         self._was_reached = False
         self._is_needed = False  # It is true if the folder has no checkpoint of its own to go on from.
         self._uploader: Uploader | None = None
@@ -132,7 +138,7 @@ class MirrorSync:
             raise UsageError(f"{problem} {repair}", _KEY)
 
     def fetch(self) -> None:
-        """Downloads the run that `look` found into the folder."""
+        """Downloads the logs and the latest checkpoint of the run that `look` found."""
         assert self.held is not None
         self._display.say(f"Fetching the run from {self.mirror.url}, at step {self.held.latest:,}.")
         self.mirror.fetch(self.held, self._folder)
@@ -147,7 +153,7 @@ class MirrorSync:
 
     def claim(self, record: Record) -> None:
         """Makes this start the mirror's one writer. If the mirror is out of reach, the first upload does."""
-        self._uploader = Uploader(self.mirror, self._folder, record.id, self._display)
+        self._uploader = Uploader(self.mirror, self.sender, self._folder, record.id, self._display)
         if self._was_reached:
             try:
                 self._uploader.claim(self.held)
@@ -155,22 +161,29 @@ class MirrorSync:
                 if self._is_needed:
                     raise _no_fresh_start(error) from None
 
-    def start(self) -> None:
-        """Starts uploading in the background."""
-        assert self._uploader is not None
-        self._uploader.request()
-        self._uploader.start()
+    def start(self, group: ProcessGroup, mailbox: Mailbox | None) -> None:
+        """Starts uploading in the background. With a `mailbox`, each process uploads its own shards."""
+        helpers = Helpers(self._folder.path, mailbox, group, self.sender) if mailbox else None
+        if self._uploader:
+            self._uploader.helpers = helpers
+            self._uploader.request()
+            self._uploader.start()
+        elif helpers:
+            helpers.start_helping()
 
     def changed(self) -> None:
         """Asks for another upload, and returns at once."""
         if self._uploader:
             self._uploader.request()
 
-    def wait_a_moment(self, hurry: bool) -> bool:
+    def wait_a_moment(self, hurry: bool, seconds_stalled: float) -> bool:
         """Waits briefly for the last upload, and tells whether to stop waiting.
 
-        The wait ends when the upload does, or after `mirror_wait` without a byte sent. In a `hurry`, it ends
-        after `mirror_wait` in any case.
+        The wait ends when the upload does, or after `mirror_wait` without progress.
+
+        Args:
+            hurry: Whether to stop after `mirror_wait` in any case.
+            seconds_stalled: The least of all processes' `sender.seconds_stalled`.
         """
         uploader = self._uploader
         assert uploader is not None and self._wait.seconds is not None
@@ -180,7 +193,7 @@ class MirrorSync:
         if hurry and self._hurried_since is None:
             self._hurried_since = now
         # While uploads fail, bytes that go again and again are no progress.
-        moved = self._waiting_since if uploader.failure else max(self._waiting_since, uploader.last_moved)
+        moved = self._waiting_since if uploader.failure else max(self._waiting_since, now - seconds_stalled)
         seconds_left = (self._hurried_since or moved) + self._wait.seconds - now
         is_done = uploader.wait(max(0, min(seconds_left, _SECONDS_PER_LOOK)))
         return is_done or seconds_left <= 0
@@ -199,5 +212,8 @@ class MirrorSync:
 
     def close(self) -> None:
         """Stops uploading, without waiting."""
+        self.sender.closed.set()
         if self._uploader:
             self._uploader.close()
+            if self._uploader.helpers:
+                self._uploader.helpers.close()

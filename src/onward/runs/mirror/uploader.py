@@ -2,23 +2,24 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import shutil
 import threading
-import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from onward.checkpoint import frozen
-from onward.checkpoint.manifest import MANIFEST_NAME, Manifest
-from onward.errors import CheckpointError, OnwardError
+from onward.checkpoint.manifest import MANIFEST_NAME, Manifest, describe_file
+from onward.errors import CheckpointError
 from onward.logs.display import Display
-from onward.runs.environment import digest
 from onward.runs.folder import IGNORABLE, RunFolder
-from onward.runs.mirror.index import SECONDS_BETWEEN_SIGNS_OF_LIFE, Index, Mirror
+from onward.runs.mirror.helpers import Helpers
+from onward.runs.mirror.index import SECONDS_BETWEEN_SIGNS_OF_LIFE, Index, Mirror, folder_name
 from onward.runs.mirror.store import Unreachable
+from onward.runs.mirror.transfers import Sender, in_parallel
 from onward.utils.files import discard, is_scratch, scratch_path
 
 # A failed upload is tried again after a pause, in seconds, which doubles each time.
@@ -27,45 +28,55 @@ _LONGEST_PAUSE = 60.0
 _PAUSE_WHILE_AWAITED = 2.0
 
 
-class _Closed(OnwardError):
-    """The uploader was closed. Only an error can break off a transfer that is under way."""
-
-
 class Uploader:
     """Uploads a run's folder in a thread of its own, whenever that is requested.
 
     It uploads the run as it is then, so checkpoints that come and go during one upload are passed over.
 
+    Args:
+        mirror: Where it uploads to.
+        sender: This process's uploads.
+        folder: The run.
+        run_id: The id in the run's record.
+        display: Where warnings go.
+
     Attributes:
         failure: The error that the latest attempt ended with, if any.
-        last_moved: The `time.monotonic()` at which bytes last went to the mirror.
+        helpers: The other processes of a group, if they can upload their own shards.
     """
 
-    def __init__(self, mirror: Mirror, folder: RunFolder, run_id: str | None, display: Display) -> None:
+    def __init__(
+        self, mirror: Mirror, sender: Sender, folder: RunFolder, run_id: str | None, display: Display
+    ) -> None:
         self._mirror = mirror
+        self._sender = sender
         self._folder = folder
         self._display = display
         self._own = Index(run_id, writer=uuid.uuid4().hex)
         self._has_claimed = False
-        self._closed = False
         self._is_awaited = False
-        self._sent: dict[str, tuple[int, int]] = {}  # It has each file's size and time as it was sent.
+        self._sent: dict[str, str] = {}  # The checksum of each file at the mirror that isn't a checkpoint's.
+        self._checksums: dict[tuple[str, int, int], str] = {}  # By a file's name, size and time.
         self._requests = 0
         self._requests_served = 0
         self._changed = threading.Condition()
         self.failure: Exception | None = None
-        self.last_moved = time.monotonic()
+        self.helpers: Helpers | None = None
 
     def claim(self, held: Index | None) -> None:
         """Becomes the one writer of a mirror whose index is `held`. Another run that it holds is retired."""
         if held and held.run == self._own.run:
-            self._mirror.commit(dataclasses.replace(held, writer=self._own.writer), held)
+            there = set(self._mirror.store.files(""))
+            self._sent = {name: checksum for name, checksum in held.checksums.items() if name in there}
+            # This start may replace files and be killed before its next index, which would have them wrong.
+            self._mirror.commit(dataclasses.replace(held, writer=self._own.writer, checksums={}), held)
             self._has_claimed = True
         else:
             self._mirror.commit(self._own, held)
             self._has_claimed = True
             self._mirror.sweep(self._own)
         self._mirror.store.was_used = True
+        self._mirror.store.abort_uploads()
 
     def start(self) -> None:
         """Starts the thread. It is a daemon, so that a request that hangs can't keep the process alive."""
@@ -93,8 +104,12 @@ class Uploader:
     def close(self) -> None:
         """Tells the thread to stop, without waiting for it."""
         with self._changed:
-            self._closed = True
+            self._sender.closed.set()
             self._changed.notify_all()
+
+    @property
+    def _closed(self) -> bool:
+        return self._sender.closed.is_set()
 
     def _run(self) -> None:
         pause = _FIRST_PAUSE
@@ -140,7 +155,7 @@ class Uploader:
 
     def _held(self) -> Index:
         """Returns the mirror's index, provided that this start is still its writer, or may become it."""
-        self._check_open()
+        self._sender.check_open()
         held = self._mirror.index()
         if held is None:
             self._mirror.check_vacant()
@@ -156,71 +171,79 @@ class Uploader:
 
     def _upload(self, held: Index) -> None:
         with self._snapshot() as (run, status):
-            folders = {str(step): _folder_name(run.checkpoint(step)) for step in status["checkpoints"]}
-            stores = self._send_frozen(run, status["checkpoints"], held)
+            steps = [step for step in status["checkpoints"] if step not in status["in_mirror"]]
+            folders = {str(step): folder_name(run.checkpoint(step)) for step in steps}
+            stores = self._send_frozen(run, steps, held)
             for step, name in held.checkpoints.items():
-                if int(step) in status["damaged"]:  # What is damaged here may still be whole there.
+                # What is damaged here may still be whole there.
+                if int(step) in (*status["damaged"], *status["in_mirror"]):
                     folders[step] = name
                     if step in held.frozen:
                         stores[step] = held.frozen[step]
-            files = sorted(_loose_files(run))
+            checksums = self._checksums_of(run)
             ready = {step: name for step, name in folders.items() if name in held.checkpoints.values()}
             # A machine may have seconds left, so what a resume needs goes first, and counts by itself.
             urgent = [step for step in folders if int(step) in (status["step"], status["best"])]
-            for steps in (urgent, list(folders)):
-                for step in steps:
+            for batch in (urgent, list(folders)):
+                for step in batch:
                     if step not in ready:
-                        self._send_checkpoint(run, step, folders[step])
+                        self._display.detail(f"mirroring step {step}")
+                        self._send_folder(run.checkpoint(int(step)), f"checkpoints/{folders[step]}")
                         ready[step] = folders[step]
-                for name in files:
-                    self._send(run.path / name, name)
-                shown = status | {"checkpoints": sorted(map(int, ready)), "damaged": []}
-                if ready != folders:  # A watcher must not stop before the other checkpoints have come.
-                    shown |= {"state": "running", "reason": None}
-                needed = {step: name for step, name in stores.items() if step in ready}
+                self._send_changed(run, checksums)
                 index = dataclasses.replace(
-                    self._own, files=files, checkpoints=dict(ready), frozen=needed, status=shown
+                    self._own,
+                    files=sorted(checksums),
+                    checksums=checksums,
+                    checkpoints=dict(ready),
+                    frozen={step: name for step, name in stores.items() if step in ready},
+                    status=_status_at_mirror(status, ready, is_complete=ready == folders),
                 )
                 self._mirror.commit(index, self._held())
                 self._display.detail(f"mirrored step {status['step']}")
                 if ready == folders:
                     break
         self._mirror.sweep(index)
-        self._sent = {name: sent for name, sent in self._sent.items() if name in files}
+        self._sent = {name: checksum for name, checksum in self._sent.items() if name in checksums}
 
     def _send_frozen(self, run: RunFolder, steps: list[int], held: Index) -> dict[str, str]:
         """Uploads the frozen stores that the mirror lacks, and returns the folder of each step's store."""
         names = {str(step): frozen.store_name(run.checkpoint(step)) for step in steps}
-        folders = {name: _folder_name(run.frozen / name) for name in filter(None, set(names.values()))}
+        folders = {name: folder_name(run.frozen / name) for name in filter(None, set(names.values()))}
         for name, folder in folders.items():
-            if folder in held.frozen.values():
-                continue
-            self._display.detail("mirroring the frozen weights")
-            store = run.frozen / name
-            # The manifest comes last, so that the upload fails and is retried if the store was retired.
-            for file in [*filter(Path.is_file, store.glob("*/**/*")), store / MANIFEST_NAME]:
-                self._send(file, f"{frozen.FOLDER_NAME}/{folder}/{file.relative_to(store).as_posix()}")
+            if folder not in held.frozen.values():
+                self._display.detail("mirroring the frozen weights")
+                self._send_folder(run.frozen / name, f"{frozen.FOLDER_NAME}/{folder}")
         return {step: folders[name] for step, name in names.items() if name}
 
-    def _send_checkpoint(self, run: RunFolder, step: str, name: str) -> None:
-        self._display.detail(f"mirroring step {step}")
-        folder = run.checkpoint(int(step))
-        for file in [*Manifest.read(folder).files, MANIFEST_NAME]:
-            self._send(folder / file, f"checkpoints/{name}/{file}")
+    def _send_folder(self, folder: Path, remote: str) -> None:
+        """Uploads a checkpoint or a frozen store, apart from the files that an earlier attempt has sent."""
+        # A store may be retired meanwhile. That must fail as a missing file does, and be tried again.
+        listed = json.loads((folder / MANIFEST_NAME).read_bytes())["checkpoint"]["files"]
+        names = {*listed, MANIFEST_NAME} - set(self._mirror.store.files(remote))
+        if self.helpers:
+            with self.helpers.sending(folder, sorted(names), remote):
+                self._sender.send_from(folder, self.helpers.own_share(sorted(names)), remote)
+            names -= set(self._mirror.store.files(remote))
+        self._sender.send_from(folder, sorted(names), remote)
 
-    def _send(self, file: Path, name: str) -> None:
-        version = (file.stat().st_size, file.stat().st_mtime_ns)
-        if self._sent.get(name) != version:
-            self._mirror.store.put(file, name, self._moved)
-            self._sent[name] = version
+    def _checksums_of(self, run: RunFolder) -> dict[str, str]:
+        """Returns the checksum of each file that isn't a checkpoint's. It reads only those that are new."""
+        known = self._checksums
+        self._checksums = {}
+        for name in _loose_files(run):
+            stat = (run.path / name).stat()
+            version = name, stat.st_size, stat.st_mtime_ns
+            self._checksums[version] = known.get(version) or describe_file(run.path / name)["sha256"]
+        return {name: checksum for (name, _, _), checksum in self._checksums.items()}
 
-    def _moved(self) -> None:
-        self._check_open()
-        self.last_moved = time.monotonic()
+    def _send_changed(self, run: RunFolder, checksums: Mapping[str, str]) -> None:
+        def send(name: str) -> None:
+            self._sender.send({name: run.path / name})
+            self._sent[name] = checksums[name]
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise _Closed
+        changed = [name for name in sorted(checksums) if self._sent.get(name) != checksums[name]]
+        in_parallel(send, changed, self._mirror.store.streams)
 
     @contextlib.contextmanager
     def _snapshot(self) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
@@ -229,7 +252,7 @@ class Uploader:
         copy.frozen = self._folder.frozen  # On a disk without hard links, each upload would copy the stores.
         try:
             while not _copy_run(self._folder, copy):
-                self._check_open()
+                self._sender.check_open()
             record = copy.record()
             # Nobody holds the copy's lock, so its own status would say that the run was killed.
             status = copy.status() | {"state": record.state, "reason": record.reason}
@@ -238,10 +261,14 @@ class Uploader:
             discard(copy.path)
 
 
-def _folder_name(folder: Path) -> str:
-    """Names a checkpoint or a frozen store at the mirror after its own name and its files."""
-    manifest = (folder / MANIFEST_NAME).read_bytes()
-    return f"{folder.name}-{digest(manifest)[:16]}"
+def _status_at_mirror(status: dict[str, Any], ready: Collection[str], is_complete: bool) -> dict[str, Any]:
+    """The run's status for a mirror that has the checkpoints of the steps that are `ready`."""
+    shown = status | {"checkpoints": sorted(map(int, ready)), "damaged": [], "in_mirror": []}
+    if str(status["best"]) not in ready:  # It was left in a mirror that the run had earlier.
+        shown["best"] = None
+    if not is_complete:  # A watcher must not stop before the other checkpoints have come.
+        shown |= {"state": "running", "reason": None}
+    return shown
 
 
 def _copy_run(live: RunFolder, copy: RunFolder) -> bool:

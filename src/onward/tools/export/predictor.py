@@ -36,7 +36,7 @@ def write_predictor(
             f"{problem}, but an exported predict function can hold at most {limit}. Use --what weights "
             "instead."
         )
-    predictor = jax.jit(core.placement.within(core.evaluator.predictor(experiment.predict_function())))
+    predictor = jax.jit(core.train_step.within(core.evaluator.predictor(experiment.predict_function())))
     state = state_to_evaluate(core, config.eval.ema).replace(optimizer={})
 
     def predict_with(as_batch: Callable[[Arrays], Any], fields: Arrays) -> Any:

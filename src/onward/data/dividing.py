@@ -1,0 +1,56 @@
+"""Divides a pass over a whole dataset among the processes of a group, which then exchange the results."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import TypeVar
+
+import numpy as np
+
+from onward.utils.distributed import ALONE, ProcessGroup
+
+T = TypeVar("T")
+Columns = dict[str, np.ndarray]
+
+# A reader can't take the group for granted, because a user may call `load_data` in one process alone.
+_group: ContextVar[ProcessGroup] = ContextVar("group", default=ALONE)
+
+
+@contextlib.contextmanager
+def dividing_among(group: ProcessGroup) -> Iterator[None]:
+    """Marks a block in which all of the group's processes read the same data in the same way."""
+    token = _group.set(group)
+    try:
+        yield
+    finally:
+        _group.reset(token)
+
+
+def all_agree(condition: bool) -> bool:
+    """Tells whether a condition holds in every process, so that all or none of them make a pass."""
+    return all(_group.get().gather(condition))
+
+
+def divided(work: Callable[[T], Columns], items: Sequence[T]) -> list[Columns]:
+    """Returns `work` of each item. Within `dividing_among`, each process works on only its own items."""
+    group = _group.get()
+    if group.size == 1:
+        return [work(item) for item in items]
+    group.check_same({"the number of the dataset's parts": len(items)}, "Give all processes the same data.")
+    own: Columns = {}
+
+    def work_on_own() -> None:
+        with dividing_among(ALONE):  # The work may run the user's code.
+            for number in range(group.index, len(items), group.size):
+                own.update({f"{number}/{name}": array for name, array in work(items[number]).items()})
+
+    group.in_each(work_on_own)
+    message = io.BytesIO()
+    np.savez(message, **own)  # type: ignore[arg-type]
+    results: list[Columns] = [{} for _ in items]
+    for received in group.gather_bytes(message.getvalue()):
+        for key, array in np.load(io.BytesIO(received)).items():
+            number, _, name = key.partition("/")
+            results[int(number)][name] = array
+    return results
