@@ -20,13 +20,21 @@ def normalize(x: jax.Array) -> jax.Array:
     return jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-5).astype(x.dtype)
 
 
+def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    """Causal attention. `jax.nn.dot_product_attention` can't run in float16 on a CPU."""
+    _, length, _, depth = query.shape
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32) / depth**0.5
+    weights = jax.nn.softmax(scores, where=jnp.tri(length, dtype=bool))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(value.dtype), value)
+
+
 def gpt_loss(size: job.Size, weights: Arrays, batch: Arrays) -> jax.Array:
     x = weights["tokens"][batch["x"]] + weights["positions"]
     for layer in range(size.layers):
         qkv = (normalize(x) @ weights[f"qkv{layer}"]).reshape(
             -1, size.length, 3, size.heads, size.width // size.heads
         )
-        attended = jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=2), is_causal=True)
+        attended = attend(*jnp.unstack(qkv, axis=2))
         x += attended.reshape(x.shape) @ weights[f"mix{layer}"]
         x += jax.nn.gelu(normalize(x) @ weights[f"up{layer}"]) @ weights[f"down{layer}"]
     logits = (normalize(x) @ weights["tokens"].T).astype(jnp.float32)

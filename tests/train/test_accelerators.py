@@ -174,7 +174,8 @@ def test_short_updates_go_in_chunks_and_long_ones_find_their_batch_on_the_device
 def test_running_out_of_memory_names_the_settings_and_the_sizes():
     def loss(model, batch):
         rows = jnp.broadcast_to(model["w"][0] * batch["x"][:, :1], (8, 2**23))
-        return jnp.sort(rows[:, :, None] * rows[:, None, :]).sum((1, 2))
+        pairs = jax.lax.optimization_barrier(rows[:, :, None] * rows[:, None, :])
+        return jnp.sin(pairs @ pairs).sum((1, 2))
 
     trainer = onward.Trainer({"w": np.ones(250_000, np.float32)}, loss, optax.adam(0.1))
     with pytest.raises(jax.errors.JaxRuntimeError) as caught:

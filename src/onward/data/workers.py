@@ -30,6 +30,8 @@ from onward.utils.processes import kill_session
 from onward.utils.seeding import globals_position
 from onward.utils.trees import named_leaves
 
+_PACKING = threading.Lock()  # Each worker's thread packs its requests, and cloudpickle has one registry.
+
 
 class Job(NamedTuple):
     """A batch that a worker is to make."""
@@ -245,8 +247,13 @@ def differing_field(ours: Batch, theirs: Batch) -> str | None:
 
 def pack(value: object) -> bytes:
     """Pickles a value for a worker process."""
+    with _PACKING:
+        return _pack(value)
+
+
+def _pack(value: object) -> bytes:
     # A config's file whose own name was taken has a module that no other process can import.
-    private = [module for name, module in list(sys.modules.items()) if name.startswith("onward_user_")]
+    private = [module for name, module in sys.modules.copy().items() if name.startswith("onward_user_")]
     for module in private:
         cloudpickle.register_pickle_by_value(module)
     file = io.BytesIO()

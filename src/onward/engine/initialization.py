@@ -25,6 +25,7 @@ T = TypeVar("T")
 Make = Callable[[], tuple[T, PyTree, Placement]]
 
 _ROLES = ("model", "state", "context")
+_BYTES_WORTH_COLLECTING = 2**20
 
 
 def is_builder(given: object) -> bool:
@@ -80,6 +81,9 @@ def initialize(
             f"The {role} can't be built under jit, so it was built in full on one device and then sharded. "
             f"The cause was {failure}"
         )
+    on_device = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array))
+    if is_builder(given) and on_device > _BYTES_WORTH_COLLECTING:
+        gc.collect()  # The model that was built may refer to itself, and would keep its arrays alive.
     return static, placement.take_over(arrays), placement
 
 

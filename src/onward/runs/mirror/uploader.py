@@ -285,7 +285,7 @@ def _copy_run(live: RunFolder, copy: RunFolder) -> bool:
         with contextlib.suppress(CheckpointError, FileNotFoundError):
             for name in [*Manifest.read(live.checkpoint(step)).files, MANIFEST_NAME]:
                 _link(live.checkpoint(step) / name, copy.checkpoint(step) / name)
-    if live.steps() != steps or copy.status()["checkpoints"] != live.status()["checkpoints"]:
+    if live.steps() != steps or copy.manifests().keys() != live.manifests().keys():
         return False
     for name in set(_loose_files(live)) - set(_loose_files(copy)):
         (copy.path / name).parent.mkdir(parents=True, exist_ok=True)
