@@ -488,8 +488,13 @@ class Trainer(Inference):
         model = core.train_step.objective.model
         forms = jax.eval_shape(core.state.weights)  # The arrays themselves could then not be freed.
         own_forms = {name: forms[name] for name in model.own_names(forms)}
-        weights, report, warnings = match_weights(settings, own_forms, model.aliases)
-        core.replace_weights(weights)
+        read = functools.partial(match_weights, settings, own_forms, model.aliases)
+        # A trained optimizer must outlast a source that is refused. A new one can make room for the source.
+        checked = read() if core.step else None
+        with core.starting_anew():
+            weights, report, warnings = checked or read()
+            core.replace_weights(weights)
+            weights.clear()
         core.schema = core.schema or Schema.from_json(reading_of(settings))
         display = make_display(verbose, self._group.is_leader)
         display.say(str(report))
@@ -537,7 +542,8 @@ class Trainer(Inference):
         for name, axes in kernels.items():
             kernel = model.own_array(name, weights)
             pruned[name] = prune(kernel, axes, choice.fraction, by).astype(weights[name].dtype)
-        core.replace_weights(pruned)
+        with core.starting_anew():
+            core.replace_weights(pruned)
         return list(kernels)
 
     def save(self, path: str | os.PathLike[str]) -> None:

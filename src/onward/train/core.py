@@ -1,9 +1,10 @@
 """What a trainer is made of."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -216,22 +217,27 @@ class TrainerCore:
             moments = self.placement.adopt(self.compiled.init_optimizer(params))
             self.state = self.state.replace(optimizer=moments)
 
+    @contextlib.contextmanager
+    def starting_anew(self) -> Iterator[None]:
+        """Frees the optimizer's state and the average for a block, and then starts them from the weights."""
+        self.state = self.state.for_evaluation().replace(optimizer={}, ema={})
+        try:
+            yield
+        finally:
+            self.reset(optimizer=True, ema=True)
+
     def replace_weights(self, weights: Mapping[str, Any]) -> None:
-        """Takes over some of the model's arrays, as saved. The optimizer and the average start anew."""
+        """Takes over some of the model's arrays, as saved. Call it within `starting_anew`."""
         lora = self.train_step.objective.model.lora
         if lora:
             weights = {**weights, **lora.cleared(weights, self.state.model_arrays())}
-        self.state = self.state.for_evaluation().replace(optimizer={}, ema={})
-        try:
-            for group in MODEL_GROUPS:
-                # One array is replaced at a time, because the devices may have no room for two models.
-                arrays = dict(self._fields[group])
-                self.state = self.state.replace(**{group: arrays})
-                for name in [name for name in arrays if name in weights]:
-                    placed = self.placement.own({name: from_raw(weights[name], arrays[name])})
-                    arrays.update(jax.block_until_ready(placed))
-        finally:
-            self.reset(optimizer=True, ema=True)
+        for group in MODEL_GROUPS:
+            # One array is replaced at a time, because the devices may have no room for two models.
+            arrays = dict(self._fields[group])
+            self.state = self.state.replace(**{group: arrays})
+            for name in [name for name in arrays if name in weights]:
+                placed = self.placement.own({name: from_raw(weights[name], arrays[name])})
+                arrays.update(jax.block_until_ready(placed))
 
     def make_checkpointer(self) -> Checkpointer:
         renamed = {}
