@@ -46,7 +46,8 @@ def prune(
         original = load_weights(evaluator.run.checkpoint, ema=config.eval.ema)
         rows = []
         for fraction in fractions:
-            core.replace_weights(original)
+            with core.starting_anew():
+                core.replace_weights(original)
             try:
                 names = evaluator.run.trainer.prune(fraction, **kernels)
             except UsageError as error:
