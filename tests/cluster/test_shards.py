@@ -227,6 +227,12 @@ def find_offsets(self, file, original=Records._find_offsets):
 
 Records._find_offsets = find_offsets
 
+def stream(shard_index, shard_count):
+    import onward
+    records = onward.load_data(f"part-{shard_index}.tfrecord")
+    print(len(records), file=open(f"length-{shard_index}", "a"), flush=True)
+    yield from (records[index] for index in range(len(records)))
+
 def model():
     return {"w": np.zeros((), np.float32)}
 
@@ -251,6 +257,10 @@ def test_processes_divide_the_indexing_of_tfrecord_shards(tmp_path):
     assert indexed == [["part-0.tfrecord", "part-2.tfrecord"], ["part-1.tfrecord"]]
     finish(start(*ONWARD, "train", "config.yaml", "--out", "alone", cwd=tmp_path))
     assert logged(tmp_path / "run") == [pytest.approx(row, rel=1e-4) for row in logged(tmp_path / "alone")]
+
+    # A file that the user's own code opens is another in each process.
+    finish(train(tmp_path, "--processes", 2, "data.train=job.py:stream", "--fresh"))
+    assert [set((tmp_path / f"length-{shard}").read_text().split()) for shard in (0, 1)] == [{"5"}, {"6"}]
 
 
 CACHES = """

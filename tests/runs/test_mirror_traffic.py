@@ -1,6 +1,8 @@
 """What goes to a mirror and comes from it: in parallel, only once, and only when it is needed."""
 
 import collections
+import contextlib
+import errno
 import json
 import os
 import threading
@@ -12,7 +14,10 @@ from fsspec.implementations.local import LocalFileSystem
 
 import onward
 from onward.runs.locate import status_at
-from onward.runs.mirror import uploader
+from onward.runs.mirror import helpers, store, uploader
+from onward.runs.mirror.transfers import Sender
+from onward.utils.distributed import ProcessGroup
+from onward.utils.mailbox import Mailbox
 from tests.support import blobs, line_trainer, saved_steps, wait_for
 
 
@@ -126,7 +131,7 @@ def test_a_new_machine_fetches_one_checkpoint_and_the_others_stay_kept(tmp_path,
     assert status_at(tmp_path / "second")["in_mirror"] == []
 
 
-def test_a_checkpoint_that_was_left_in_a_lost_mirror_is_named(tmp_path):
+def test_a_checkpoint_that_was_left_in_a_lost_mirror_is_named(tmp_path, capsys):
     fit(tmp_path / "first", tmp_path / "mirror", 6)
     fit(tmp_path / "second", tmp_path / "mirror", 6)
     (tmp_path / "mirror").rename(tmp_path / "gone")
@@ -136,6 +141,7 @@ def test_a_checkpoint_that_was_left_in_a_lost_mirror_is_named(tmp_path):
         onward.load_weights(tmp_path / "second", "best")
     fit(tmp_path / "second", tmp_path / "new-mirror", 8)
     assert json.loads((tmp_path / "new-mirror/mirror.json").read_text())["status"]["best"] is None
+    assert "present mirror won't have that checkpoint" in capsys.readouterr().err
 
 
 def test_a_finished_run_waits_for_a_large_file_whose_upload_reports_nothing(tmp_path, monkeypatch):
@@ -148,3 +154,57 @@ def test_a_finished_run_waits_for_a_large_file_whose_upload_reports_nothing(tmp_
     trainer = onward.Trainer(model, lambda model, batch: model["w"] ** 2, onward.optimizer("sgd"))
     fit(tmp_path / "run", tmp_path / "mirror", 2, trainer, wait="1 second")
     assert status_at(tmp_path / "mirror")["state"] == "finished"
+
+
+def test_a_new_mirror_gets_the_checkpoints_that_were_left_in_the_old(tmp_path):
+    fit(tmp_path / "first", tmp_path / "old", 6)
+    fit(tmp_path / "second", tmp_path / "old", 6)
+    fit(tmp_path / "second", tmp_path / "new", 8)
+    status = status_at(tmp_path / "new")
+    assert (status["checkpoints"], status["best"]) == ([2, 4, 6, 8], 2)
+    assert onward.load_weights(tmp_path / "new", 2)["b"] == onward.load_weights(tmp_path / "first", 2)["b"]
+
+
+def test_a_finished_run_keeps_waiting_while_files_arrive_after_an_error(tmp_path, monkeypatch):
+    sent = []
+
+    def crawl(name):
+        if "/checkpoints/" in name:
+            sent.append(name)
+            if len(sent) == 1:
+                raise ConnectionResetError
+            time.sleep(0.5)
+
+    monkeypatch.setattr(store, "_STREAMS", 1)
+    watch(monkeypatch, "put_file", crawl)
+    fit(tmp_path / "run", tmp_path / "mirror", 2, wait="2 seconds")
+    assert len(sent) > 6 and status_at(tmp_path / "mirror")["state"] == "finished"
+
+
+@pytest.mark.parametrize("failing", ["request", "reply"])
+def test_helpers_go_on_after_a_message_could_not_be_written(failing, tmp_path, monkeypatch):
+    failures = [OSError(errno.ESTALE, "Stale file handle")]
+
+    def post(self, name, message, original=Mailbox.post):
+        if name.startswith(failing) and failures:
+            raise failures.pop()
+        original(self, name, message)
+
+    monkeypatch.setattr(Mailbox, "post", post)
+    monkeypatch.setattr(helpers, "_SECONDS_AFTER_A_FAILURE", 0.01)
+    name = "arrays-a/ocdbt.process_1/file"
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).write_text("A shard.")
+    sender = Sender(store.Store(str(tmp_path / "mirror")))
+    leader, helper = (
+        helpers.Helpers(tmp_path, Mailbox(tmp_path), ProcessGroup(2, i), sender) for i in (0, 1)
+    )
+    helper.start_helping()
+    giving_up = threading.Timer(30, sender.closed.set)
+    giving_up.start()
+    for attempt in ("first", "second"):
+        with contextlib.suppress(OSError), leader.sending(tmp_path, [name], attempt):
+            pass
+    giving_up.cancel()
+    sender.closed.set()
+    assert not failures and (tmp_path / "mirror/second" / name).read_text() == "A shard."

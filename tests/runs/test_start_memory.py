@@ -1,6 +1,7 @@
 """A device that can hold the training state can also start, warm-start and resume the run."""
 
 import gc
+import shutil
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from flax import nnx
 
 import onward
 from benchmarks.state_memory import peak_on_device
+from onward.checkpoint.restoring import OpenCheckpoint
 from tests.support import state_of
 
 WIDTH = 256
@@ -58,4 +60,24 @@ def test_a_restore_that_is_refused_leaves_the_trainer_whole(tmp_path):
     before = state_of(trainer)
     with pytest.raises(onward.UsageError, match="doesn't match this trainer"):
         trainer.restore(tmp_path)
+    np.testing.assert_equal(state_of(trainer), before)
+
+
+@pytest.mark.parametrize(("steps", "said"), [(1, "The trainer is unchanged"), (0, "has lost its weights")])
+def test_a_checkpoint_that_vanishes_while_it_is_read_costs_no_training(steps, said, tmp_path, monkeypatch):
+    def load(saved, original=OpenCheckpoint.load):
+        shutil.rmtree(tmp_path / "gone")
+        return original(saved)
+
+    trainer = make_trainer(optax.adam(1e-3))
+    for _ in range(steps):
+        trainer.step(DATA)
+    before = state_of(trainer)
+    for name in ("gone", "kept"):
+        trainer.save(tmp_path / name)
+    with monkeypatch.context() as patch, pytest.raises(onward.CheckpointError, match=said):
+        patch.setattr(OpenCheckpoint, "load", load)
+        trainer.restore(tmp_path / "gone")
+    if not steps:
+        trainer.restore(tmp_path / "kept")
     np.testing.assert_equal(state_of(trainer), before)

@@ -171,6 +171,18 @@ def test_short_updates_go_in_chunks_and_long_ones_find_their_batch_on_the_device
     assert_close(trainer.model, on_cpu.model)
 
 
+def test_whether_updates_are_short_does_not_depend_on_what_is_unfrozen_yet(monkeypatch):
+    def capacity(step):
+        trainer = pretend_platform(net_trainer(freeze="hidden", unfreeze={"hidden": 5}), "gpu")
+        trainer._core.train_step = trainer._core.train_step.at_step(step)
+        return chunking.Chunking(trainer._core, None).capacity(blobs(8))
+
+    # With `hidden` frozen, an update has 1,664 operations, and with it 2,176.
+    for limit, is_short in ((2000, False), (2200, True)):
+        monkeypatch.setattr(chunking, "_SHORT_FLOPS", limit)
+        assert [capacity(0) > 1, capacity(9) > 1] == [is_short, is_short]
+
+
 def test_running_out_of_memory_names_the_settings_and_the_sizes():
     def loss(model, batch):
         rows = jnp.broadcast_to(model["w"][0] * batch["x"][:, :1], (8, 2**23))

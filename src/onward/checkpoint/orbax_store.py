@@ -21,6 +21,8 @@ from typing import Any
 
 import numpy as np
 
+from onward.errors import CheckpointError
+
 Index = tuple[slice, ...]
 
 # Files this small are uploaded side by side, each in one request, and a reader fetches little that it
@@ -87,11 +89,17 @@ class ArrayReader:
         self._folder = folder
 
     def read(self, key: str, index: Index) -> np.ndarray:
+        """Returns a part of an array, or raises a `CheckpointError`."""
         import tensorstore
 
         spec = {"driver": "zarr3", "fill_missing_data_reads": False}
-        array = tensorstore.open(spec, kvstore=self._database / f"{key}/", read=True).result()
-        return np.asarray(array[index].read().result())
+        try:
+            array = tensorstore.open(spec, kvstore=self._database / f"{key}/", read=True).result()
+            return np.asarray(array[index].read().result())
+        except ValueError as error:  # TensorStore raises it for every kind of failure.
+            cause = str(error).partition(" [")[0]
+            problem = f"Could not read {self._folder.parent}, which may have been deleted meanwhile"
+            raise CheckpointError(f"{problem} ({cause}).") from error
 
     @functools.cached_property
     def _database(self) -> Any:

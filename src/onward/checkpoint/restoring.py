@@ -24,7 +24,7 @@ from onward.data.schema import Schema
 from onward.engine.precision import SCALE_COUNTERS
 from onward.engine.sharding import Placement
 from onward.engine.state import TrainState
-from onward.errors import UsageError
+from onward.errors import CheckpointError, UsageError
 from onward.optim.ema import EMA_WEIGHT
 from onward.utils.distributed import ProcessGroup
 from onward.utils.trees import Arrays
@@ -65,7 +65,6 @@ class OpenCheckpoint:
         repair: str,
         skip: tuple[str, ...] = (),
     ) -> None:
-        self._folder = folder
         self._placement = placement
         group = placement.group
         self._is_relayed = group.size > 1 and not group.shares(folder / MANIFEST_NAME)
@@ -105,16 +104,28 @@ class OpenCheckpoint:
         """Returns the saved state on the devices.
 
         It frees the arrays of `like` first, because a device that can hold the state may not hold two.
+
+        Raises:
+            CheckpointError: The files have changed since they were checked, or the disk has failed.
         """
         old = self._like.flatten()
-        self._like.free()
-        arrays: Arrays = {}
-        with _reporting_read_errors(self._folder):
+        # A trained state must outlast a read that fails. The host of a single process has room for that.
+        is_kept_meanwhile = self._like.step > 0 and self._placement.group.size == 1
+        outcome = "The trainer is unchanged."
+        try:
+            on_host = {name: self.read(name) for name in self._arrays if is_kept_meanwhile}
+            outcome = "The trainer has lost its weights, so restore it again or build a new one."
+            self._like.free()
+            arrays: Arrays = {}
             for name, saved in self._arrays.items():
-                sharding = getattr(old[name], "sharding", self._placement.whole)
-                # The processes must all ask the leader for the same parts.
-                read = saved.read().__getitem__ if self._is_relayed else saved.read
-                arrays[name] = _place(saved, sharding, read)
+                read: Callable[[Any], Any] = saved.read
+                if is_kept_meanwhile:
+                    read = on_host.pop(name).__getitem__
+                elif self._is_relayed:  # The processes must all ask the leader for the same parts.
+                    read = saved.read().__getitem__
+                arrays[name] = _place(saved, getattr(old[name], "sharding", self._placement.whole), read)
+        except CheckpointError as error:
+            raise CheckpointError(f"{error} {outcome}") from error
         return self._like.unflatten(arrays)
 
 

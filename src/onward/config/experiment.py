@@ -13,7 +13,6 @@ from onward.config.pretrained import Loaded, Pretrained, load_pretrained, with_n
 from onward.config.projects import make_project, saved_spec
 from onward.config.revisions import recorded_addresses, with_revisions
 from onward.config.schema import OptimizerBlock
-from onward.data.dividing import dividing_among
 from onward.data.loader import Loader, TrainingData
 from onward.data.schema import Spec, spec_from_json
 from onward.data.settings import Loading
@@ -95,8 +94,8 @@ class Experiment:
         if (source.runs_user_code or self._sizes_a_head) and not fresh:
             spec = spec_from_json(group.from_leader(lambda: saved_spec(run)))
         if not spec:
-            with contextlib.closing(make_display(verbose, group.is_leader)) as display, dividing_among(group):
-                spec = self._spec_of(Loader(data, working=display.working))
+            with contextlib.closing(make_display(verbose, group.is_leader)) as display:
+                spec = self._spec_of(Loader(data, working=display.working, group=group))
         trainer = self.trainer(spec, optimizer)
         # A resumed run has its weights already, and doesn't need the source to be there any more.
         if config.warm_start and (fresh or not group.from_leader(lambda: self._has_begun(destination))):

@@ -19,7 +19,7 @@ _group: ContextVar[ProcessGroup] = ContextVar("group", default=ALONE)
 
 @contextlib.contextmanager
 def dividing_among(group: ProcessGroup) -> Iterator[None]:
-    """Marks a block in which all of the group's processes read the same data in the same way."""
+    """Marks a block in which all processes read the same data, with none of the user's code."""
     token = _group.set(group)
     try:
         yield

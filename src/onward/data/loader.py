@@ -12,6 +12,7 @@ import numpy as np
 from onward.data.batch_fields import checksum_batch
 from onward.data.batches import BatchCursor, BatchStream, with_batch_size
 from onward.data.distributed import Devices, Share, rows_to_read
+from onward.data.dividing import dividing_among
 from onward.data.lengths import RaggedFields, find_known, measure, measure_all, measure_tokens, quietly
 from onward.data.load import open_source
 from onward.data.packing import PACK, Packing
@@ -26,6 +27,7 @@ from onward.data.streams import Cursor, Position, Stream, Working
 from onward.data.text.encoding import is_of_text
 from onward.data.workers import Prefetcher, differing_field
 from onward.errors import UsageError
+from onward.utils.distributed import ALONE, ProcessGroup
 from onward.utils.trees import PyTree
 
 _STREAM_SAMPLE = 1024  # A ragged stream's widths are chosen from so many examples.
@@ -132,6 +134,7 @@ class Loader:
         position: Where a stream was at that step.
         delivery: The devices to make batches for, by workers if `data` has any.
         working: Shows the progress of measuring or replaying.
+        group: The processes that divide the measuring among them. By default, those of the `delivery`.
 
     Attributes:
         schema: How the data is read. Evaluation and prediction read theirs the same way.
@@ -147,8 +150,10 @@ class Loader:
         position: Position | None = None,
         delivery: Delivery | None = None,
         working: Working = quietly,
+        group: ProcessGroup = ALONE,
     ) -> None:
         self.data = data
+        self._group = delivery.devices.group if delivery else group
         source = data.source
         self._batch_size = batch_size = data.settings.batch_size or 1  # Batched data has one item for a step.
         known = schema if step else None
@@ -239,7 +244,7 @@ class Loader:
             count = saved_shard_count(position)
         else:
             wanted = 1 if rows is None else self._batch_size // len(rows)
-            count = self._delivery.devices.group.from_leader(lambda: stream.shard_count(wanted))
+            count = self._group.from_leader(lambda: stream.shard_count(wanted))
         return ShardCursor(stream, count, self._batch_size, rows, self.data.seed) if count > 1 else None
 
     def _placed(self, batch: Batch) -> Batch:
@@ -272,7 +277,8 @@ class Loader:
         if self.pipeline.padding:
             named |= self.pipeline.padding.widths.keys()
         if not self._cursor:
-            self._pad(find_known(self.pipeline, named, working))
+            with dividing_among(self._group):
+                self._pad(find_known(self.pipeline, named, working))
         # A stream keeps the widths that it began with, since its next examples might suggest others.
         is_outdated = self._cursor and known and buckets != known.buckets
         if (named or buckets) and (is_outdated or not self.pipeline.padding):
@@ -290,7 +296,8 @@ class Loader:
 
     def _measure(self, named: set[str], working: Working) -> RaggedFields:
         if not self._cursor:
-            return measure_all(self.pipeline, named, working)
+            with dividing_among(self._group):
+                return measure_all(self.pipeline, named, working)
         requests = [self._request(self._first_step)]
         with contextlib.suppress(Exception):  # A stream's end or failure is for its own step to report.
             while len(requests) * self._batch_size < _STREAM_SAMPLE:

@@ -1,7 +1,7 @@
 """A stream's own state, as JSON: nothing in a checkpoint is pickled."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,19 +20,32 @@ def _method_names(keeper: object) -> tuple[str, str] | None:
 
 
 def has_shuffle_buffer(stream: object) -> bool:
-    """Tells whether a Hugging Face stream has a shuffle buffer, whose examples its state leaves out.
+    """Tells whether a Hugging Face stream has a shuffle buffer, whose examples its state leaves out."""
+    return any("BufferShuffled" in type(stage).__name__ for stage in _stages_of(stream))
 
-    `datasets` has no public way to ask, so this walks the stream's private chain of stages. No other code
-    uses those names, and `tests/data/test_private_names.py` fails when they change.
+
+def goes_by_position(stream: object) -> bool:
+    """Tells whether a Hugging Face stream picks examples by their position, as `skip` and `take` do.
+
+    Each of its shards would count for itself, and so pick others, such as those of the validation set.
+    """
+    return any(
+        type(stage).__name__.startswith(("Skip", "Take", "Step")) or getattr(stage, "with_indices", False)
+        for stage in _stages_of(stream)
+    )
+
+
+def _stages_of(stream: object) -> Iterator[object]:
+    """`datasets` has no public way to ask, so this walks the stream's private chain of stages.
+
+    No other code uses those names, and `tests/data/test_private_names.py` fails when they change.
     """
     stages: list[object] = [getattr(stream, "_ex_iterable", None)]
     while stages:
         stage = stages.pop()
-        if "BufferShuffled" in type(stage).__name__:
-            return True
         if stage is not None:
+            yield stage
             stages += [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
-    return False
 
 
 def is_kept(keeper: object) -> bool:

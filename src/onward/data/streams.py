@@ -105,9 +105,12 @@ class Stream(Source):
         """Returns into how many shards it can be divided evenly, as nearly `wanted` as can be."""
         if takes_shard(self.data):
             return wanted
-        if type(self.data).__module__.startswith("datasets."):
-            return math.gcd(self.data.num_shards, wanted)
-        return 1
+        return math.gcd(self.data.num_shards, wanted) if self._has_divisible_files else 1
+
+    @property
+    def _has_divisible_files(self) -> bool:
+        is_hugging_face = type(self.data).__module__.startswith("datasets.")
+        return is_hugging_face and not stream_states.goes_by_position(self.data)
 
     def shard(self, index: int, count: int) -> "Stream":
         """Returns one of its shards. The same arguments give the same one, which remembers where it is."""
@@ -120,7 +123,7 @@ class Stream(Source):
     def _part(self, index: int, count: int) -> Any:
         if takes_shard(self.data):
             return lambda: self.data(shard_index=index, shard_count=count)
-        if not type(self.data).__module__.startswith("datasets."):
+        if not self._has_divisible_files:
             raise self.error(
                 f"was read in {count} shards when the run began, but can no longer be divided. Pass the "
                 "same kind of stream as then, or start a new run."

@@ -209,7 +209,10 @@ class FolderRun(Run):
         listed = "".join(f"\n  {problem}" for problem in self._with_damage(problems))
         problem = f"{source} has no intact checkpoint to resume from:{listed}"
         if repairer.lost:
-            advice = "Restore that folder from a copy, or from another run that froze the same weights."
+            advice = (
+                "Restore that folder from a copy, or from another run that froze the same weights. If you "
+                "have changed the number of processes, resume once with the earlier number."
+            )
             raise FrozenWeightsLost(f"{problem}\n{advice} {self._claim.ways_out()}")
         raise CheckpointError(f"{problem}\nRestore one from a copy. {self._claim.ways_out()}")
 
@@ -254,9 +257,19 @@ class FolderRun(Run):
         with reporting_disk_errors(self._folder.path, UsageError):
             self._claim.prepare(progress, list(self._damaged))
             self._delete_old(progress.protected_steps())
+            self._bring_along()
             self.logger = FolderLogger(
                 self._folder, self._logging, tracked, self._display, first_step, first_update
             )
+
+    def _bring_along(self) -> None:
+        """Downloads the checkpoints that were left in an earlier mirror, so that a new one gets them too."""
+        for step in self.record.in_mirror:
+            if self._mirror and self._mirror.lacks(step):
+                try:
+                    download_if_left(self._folder, step)
+                except CheckpointError as error:
+                    self._display.warn(f"{error} The run's present mirror won't have that checkpoint.")
 
     @contextlib.contextmanager
     def _committing(self, step: int, protected: set[int]) -> Iterator[None]:

@@ -62,7 +62,8 @@ class Repairer:
             return True
         obstacle = self._group.from_leader(lambda: self._fetch(store))
         if obstacle:
-            self.lost[store.name] = f"{damage} The model starts with other values. {obstacle}"
+            other = "The model starts with other values, or they were split among other processes."
+            self.lost[store.name] = f"{damage} {other} {obstacle}"
             raise CheckpointError(self.lost[store.name])
         self._display.warn(f"{damage} They were downloaded again from the mirror.")
         return True

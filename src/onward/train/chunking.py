@@ -6,7 +6,9 @@ from collections.abc import Hashable
 import jax
 
 from onward.cpu.chunks import Chunk
+from onward.engine.compiled import CompiledStep
 from onward.engine.flops import count_flops
+from onward.engine.state import MAX_STEPS
 from onward.errors import UsageError
 from onward.train.core import TrainerCore
 from onward.utils.trees import PyTree
@@ -69,7 +71,10 @@ class Chunking:
         devices = core.placement.mesh.size
         if sum(array.nbytes for array in core.state.flatten().values()) > _SHORT_BYTES:
             return False
-        traced = core.compiled.update.trace(*core.inputs(batch))
+        # A run that is resumed after `unfreeze` must decide as it did before.
+        last_step = core.train_step.at_step(MAX_STEPS)
+        compiled = core.compiled if last_step is core.train_step else CompiledStep(last_step)
+        traced = compiled.update.trace(*core.inputs(batch))
         return count_flops(traced.jaxpr.jaxpr) <= _SHORT_FLOPS * devices
 
     def _choose_capacity(self, batch: PyTree) -> int:

@@ -7,7 +7,6 @@ import time
 
 from onward.checkpoint.checkpointer import Checkpoint
 from onward.checkpoint.progress import Progress, as_saved
-from onward.data.dividing import dividing_among
 from onward.data.loader import Delivery, Loader
 from onward.data.shards import whole_position
 from onward.errors import CheckpointError, Interrupted, NonFiniteError
@@ -45,10 +44,7 @@ def fit(core: TrainerCore, plan: Plan, run: Run, signals: Signals, display: Disp
         loader = tried = None  # A run that has made all its updates reads no training data.
         if not plan.has_ended(progress):
             delivery = Delivery(core.placement, plan.total_steps, plan.settings.log.examples, chunking.place)
-            with dividing_among(core.placement.group):
-                loader = Loader(
-                    plan.data, core.schema, progress.step, progress.stream, delivery, display.working
-                )
+            loader = Loader(plan.data, core.schema, progress.step, progress.stream, delivery, display.working)
             cleanup.callback(loader.close)
             core.schema = loader.schema
         if loader or not progress.tasks_done:

@@ -4,7 +4,6 @@ A helper reports nothing but that it has finished. The leader then sends whateve
 """
 
 import contextlib
-import itertools
 import os
 import threading
 from collections.abc import Collection, Iterator
@@ -15,6 +14,8 @@ from onward.errors import OnwardError
 from onward.runs.mirror.transfers import Sender
 from onward.utils.distributed import ProcessGroup
 from onward.utils.mailbox import Mailbox
+
+_SECONDS_AFTER_A_FAILURE = 1.0
 
 
 class Helpers:
@@ -32,7 +33,7 @@ class Helpers:
         self._mailbox = mailbox
         self._group = group
         self._sender = sender
-        self._numbers = itertools.count()
+        self._number = 0  # That of the next request.
 
     def own_share(self, names: Collection[str]) -> list[str]:
         """Returns those of a checkpoint's files that this process is to upload."""
@@ -44,11 +45,12 @@ class Helpers:
         if len(self.own_share(names)) == len(names):
             yield
             return
-        number = next(self._numbers)
+        number = self._number
         request = f"request-{number}"
         replies = [f"reply-{number}-{process}" for process in range(1, self._group.size)]
         message = {"folder": os.path.relpath(folder, self._run), "names": list(names), "remote": remote}
         self._mailbox.post(request, message)
+        self._number += 1
         try:
             yield
         finally:
@@ -65,10 +67,17 @@ class Helpers:
             self._mailbox.close()
 
     def _serve(self) -> None:
-        with contextlib.suppress(OnwardError, OSError):  # The run has ended.
-            for number in self._numbers:
-                [request] = self._mailbox.collect([f"request-{number}"], self._sender.closed)
-                own = self.own_share(request["names"])
-                with contextlib.suppress(OnwardError, OSError):
-                    self._sender.send_from(self._run / request["folder"], own, request["remote"])
-                self._mailbox.post(f"reply-{number}-{self._group.index}", None)
+        closed = self._sender.closed
+        while not closed.is_set():
+            try:
+                self._serve_next()
+            except (OnwardError, OSError):  # The leader is waiting, so the disk gets another chance.
+                closed.wait(_SECONDS_AFTER_A_FAILURE)
+
+    def _serve_next(self) -> None:
+        [request] = self._mailbox.collect([f"request-{self._number}"], self._sender.closed)
+        own = self.own_share(request["names"])
+        with contextlib.suppress(OnwardError, OSError):
+            self._sender.send_from(self._run / request["folder"], own, request["remote"])
+        self._mailbox.post(f"reply-{self._number}-{self._group.index}", None)
+        self._number += 1

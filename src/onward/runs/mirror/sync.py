@@ -151,6 +151,10 @@ class MirrorSync:
             if folder.startswith(name):
                 self.mirror.fetch_frozen(folder, self._folder)
 
+    def lacks(self, step: int) -> bool:
+        """Tells whether `look` has seen that the mirror has no checkpoint of this step."""
+        return self._was_reached and (self.held is None or str(step) not in self.held.checkpoints)
+
     def claim(self, record: Record) -> None:
         """Makes this start the mirror's one writer. If the mirror is out of reach, the first upload does."""
         self._uploader = Uploader(self.mirror, self.sender, self._folder, record.id, self._display)
@@ -192,8 +196,7 @@ class MirrorSync:
             self._waiting_since = now
         if hurry and self._hurried_since is None:
             self._hurried_since = now
-        # While uploads fail, bytes that go again and again are no progress.
-        moved = self._waiting_since if uploader.failure else max(self._waiting_since, now - seconds_stalled)
+        moved = max(self._waiting_since, now - seconds_stalled)
         seconds_left = (self._hurried_since or moved) + self._wait.seconds - now
         is_done = uploader.wait(max(0, min(seconds_left, _SECONDS_PER_LOOK)))
         return is_done or seconds_left <= 0

@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +17,7 @@ T = TypeVar("T")
 # moving for as long as it would take on the slowest link that anyone would use.
 _LARGEST_PIECE = 100 * 2**20
 _SLOWEST_BYTES_PER_SECOND = 250_000
+_HOPEFUL_ATTEMPTS = 3  # After so many failures of one file, its bytes no longer count as progress.
 
 
 class Closed(OnwardError):
@@ -64,6 +66,7 @@ class Sender:
         self._store = store
         self._last_moved = time.monotonic()
         self._under_way: dict[str, int] = {}  # The size of each file that is being sent.
+        self._failures: Counter[str] = Counter()
         self.closed = threading.Event()
 
     def send(self, files: Mapping[str, Path]) -> None:
@@ -84,10 +87,19 @@ class Sender:
             raise Closed
 
     def _send_one(self, file: Path, name: str) -> None:
-        self._moved()
-        self._under_way[name] = file.stat().st_size
+        is_hopeful = self._failures[name] < _HOPEFUL_ATTEMPTS
+        moved = self._moved if is_hopeful else self.check_open
+        self._under_way[name] = file.stat().st_size if is_hopeful else 0
         try:
-            self._store.put(file, name, self._moved)
+            moved()
+            self._store.put(file, name, moved)
+        except OnwardError:
+            self._failures[name] += 1
+            moved()  # The next attempt gets its own time.
+            raise
+        else:
+            del self._failures[name]
+            self._moved()
         finally:
             del self._under_way[name]
 
