@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import logging
 import random
 import signal
 import tempfile
@@ -81,6 +82,7 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # It warns of every restart.
     with tempfile.TemporaryDirectory() as scratch:
         hits = soak(Path(scratch), options.kills, options.seed)
     kinds = collections.Counter(("all" if victim is None else "one", phase) for victim, phase, _ in hits)
