@@ -12,7 +12,7 @@ from jax.experimental import pallas
 from jax.extend import core
 from jax.sharding import PartitionSpec
 
-from onward.cpu import rewrite
+from onward.cpu import layouts, rewrite
 
 
 def pooling_gradient(x):
@@ -59,6 +59,12 @@ def primitive_names(jaxpr):
 def test_jax_still_emits_the_primitive(name):
     traced = jax.make_jaxpr(EMITTERS[name])(jnp.ones((4, 4)))
     assert name in primitive_names(traced.jaxpr)
+
+
+def test_the_operations_that_keep_a_layout_still_exist():
+    known = {each.name for each in vars(core.primitives).values() if isinstance(each, core.Primitive)}
+    known |= {each.name for each in vars(lax).values() if isinstance(each, core.Primitive)}
+    assert {*layouts.ELEMENTWISE, *layouts.WINDOWED, *layouts.CALLS} <= known
 
 
 def test_every_rules_name_is_checked():

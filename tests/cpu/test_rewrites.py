@@ -71,8 +71,10 @@ def test_a_pooling_gradient_is_the_same_even_among_ties(seed):
 
         return jax.grad(total)
 
-    assert "select_and_scatter" not in lowered(gradient(window, "VALID"), x)
-    for how in [(window, "VALID"), (window, "SAME"), ((1,) * len(window), "VALID")]:
+    any_strides = tuple(rng.integers(1, 5, len(window)).tolist())
+    uneven = [rng.integers(0, size, 2).tolist() for size in window]
+    for how in [(window, "VALID"), (window, "SAME"), ((1,) * len(window), "VALID"), (any_strides, uneven)]:
+        assert "select_and_scatter" not in lowered(gradient(*how), x)
         np.testing.assert_array_equal(*both(gradient(*how), x))
 
 

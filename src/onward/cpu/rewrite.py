@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend import core
 
-from onward.cpu import convolutions, layers, scans, threefry
+from onward.cpu import convolutions, layers, layouts, scans, threefry
 from onward.utils.trees import PyTree
 
 T = TypeVar("T")
@@ -58,6 +58,8 @@ def _rewrite(node: Any, rules: Rules) -> Any:
         parts = [_rewrite(part, rules) for part in node]
         make_tuple = getattr(node, "_make", tuple)  # A named tuple keeps its class.
         return node if _are_same(parts, node) else make_tuple(parts)
+    if isinstance(node, core.ClosedJaxpr) and rules is _RULES and not any(map(_has_split_types, node.eqns)):
+        node = layouts.with_channels_last(node)
     if isinstance(node, core.Jaxpr):
         equations = [_replacement(equation, rules) for equation in node.eqns]
         return node if _are_same(equations, node.eqns) else node.replace(eqns=equations)
@@ -78,7 +80,8 @@ def _replacement(equation: core.JaxprEqn, rules: Rules) -> Any:
         return equation
     given = {key: value for key, value in params.items() if key != "out_sharding"}
     with equation.ctx.manager:
-        rule = jax.jit(functools.partial(rules[name], **given))
+        # With static parameters, equal operations in many layers share one trace.
+        rule = functools.partial(jax.jit(rules[name], static_argnames=tuple(given)), **given)
         traced = jax.make_jaxpr(rule)(*(operand.aval for operand in equation.invars))
     if not traced.out_avals:  # The rule returned None.
         return equation

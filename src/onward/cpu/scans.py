@@ -46,13 +46,15 @@ def products_afterwards(*operands: jax.Array, **params: Any) -> list[jax.Array] 
     for product, _ in sums.values():
         factors += [var for var in product.invars if var not in stored]
     factors = list(dict.fromkeys(factors))
+    returned = set(map(id, body.outvars[carry_count:]))
+    added = [var for var in factors if id(var) not in returned]
     # It pays where a step writes less than before, and it must not take much more memory.
-    if _size(factors) >= min(_size(carries[index] for index in sums), _MAX_GROWTH * _size(stored)):
+    if not sums or _size(added) >= min(_size(carries[index] for index in sums), _MAX_GROWTH * _size(stored)):
         return None
 
     # The new body passes the sums on unchanged, and returns the factors too.
     outvars = [carries[index] if index in sums else var for index, var in enumerate(body.outvars)]
-    new_body = core.ClosedJaxpr(body.replace(outvars=[*outvars, *factors]), params["jaxpr"].consts)
+    new_body = core.ClosedJaxpr(body.replace(outvars=[*outvars, *added]), params["jaxpr"].consts)
 
     def step(carry: list[jax.Array], slices: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
         outputs = core.jaxpr_as_fun(new_body)(*operands[:carry_start], *carry, *slices)
@@ -61,7 +63,9 @@ def products_afterwards(*operands: jax.Array, **params: Any) -> list[jax.Array] 
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
     carry, stacked = lax.scan(step, list(operands[carry_start:carry_end]), list(stored.values()), **options)
     stacked_count = len(results) - carry_count
-    stored.update(zip(factors, stacked[stacked_count:], strict=True))
+    for var, values in zip(new_body.jaxpr.outvars[carry_count:], stacked, strict=True):
+        if isinstance(var, core.Var):
+            stored[var] = values
     for index, (product, permutation) in sums.items():
         left, right = (stored[var] for var in product.invars)
         carry[index] += _over_all_steps(left, right, product.params).transpose(permutation)
