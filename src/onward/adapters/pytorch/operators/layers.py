@@ -207,19 +207,26 @@ def _batch_norm(
     cudnn_enabled: bool,
 ) -> WithUpdates:
     x = widened(x)
-    updates = {}
     mean, var = running_mean, running_var
+    axes = (0, *range(2, x.ndim))
     if training or mean is None or var is None:
-        axes = (0, *range(2, x.ndim))
         mean = x.mean(axes)
-        var = ((x - _per_channel(mean, x)) ** 2).mean(axes)
+    # The mean's gradient goes through `offset`, which is 0 and has one number for each channel. That leaves
+    # the backward pass only two sums over the images.
+    fixed_mean = jax.lax.stop_gradient(mean)
+    offset = mean - fixed_mean
+    centred = x - _per_channel(fixed_mean, x)
+    if training or var is None:
+        var = (centred**2).mean(axes) - offset**2
+    updates = {}
     if training and running_mean is not None and running_var is not None:
         count = x.shape[0] * math.prod(x.shape[2:])
         # PyTorch normalizes by the biased variance, but keeps the unbiased one.
         updates[3] = running_mean + momentum * (mean - running_mean)
         updates[4] = running_var + momentum * (var * count / (count - 1) - running_var)
-    normalized = (x - _per_channel(mean, x)) * _per_channel(jax.lax.rsqrt(var + eps), x)
-    return WithUpdates(_affine(normalized, weight, bias, by_channel=True), jax.lax.stop_gradient(updates))
+    scale = _affine(jax.lax.rsqrt(var + eps), weight, None, by_channel=False)
+    shift = _affine(-offset, scale, bias, by_channel=False)
+    return WithUpdates(_affine(centred, scale, shift, by_channel=True), jax.lax.stop_gradient(updates))
 
 
 def _attention(
@@ -240,10 +247,10 @@ def _attention(
     if scale is None:
         scale = 1 / math.sqrt(query.shape[-1])
     scores = widened(jnp.einsum("...qd,...kd->...qk", query, key)) * scale
-    if is_causal:
-        attn_mask = jnp.tri(query.shape[-2], key.shape[-2], dtype=bool)
     is_blind = None  # A query that may see nothing gives zeros, where the softmax would give NaN.
-    if attn_mask is not None and attn_mask.dtype == bool:
+    if is_causal:
+        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
+    elif attn_mask is not None and attn_mask.dtype == bool:
         is_blind = ~attn_mask.any(-1, keepdims=True)
         scores = jnp.where(attn_mask | is_blind, scores, -jnp.inf)
     elif attn_mask is not None:

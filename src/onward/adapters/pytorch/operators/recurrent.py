@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from onward.adapters.pytorch.operators.layers import linear
@@ -27,12 +28,22 @@ class Weights(NamedTuple):
 Cell = Callable[[Weights, State, Array], State]  # The array is the input's share of the gates.
 
 
+# The backward pass computes the activations again, which is faster than storing a dozen of them at each step.
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _lstm_activations(gates: Array, cell: Array) -> tuple[Array, Array]:
+    # One pass serves all four gates, since sigmoid(x) is (1 + tanh(x / 2)) / 2.
+    scales = np.repeat(np.array([0.5, 0.5, 1, 0.5], np.float32), cell.shape[-1])
+    admit, forget, candidate, emit = jnp.split(jnp.tanh(gates * scales), 4, axis=-1)
+    admit, forget, emit = (0.5 * gate + 0.5 for gate in (admit, forget, emit))
+    new_cell = forget * cell + admit * candidate
+    hidden = emit * jnp.tanh(new_cell)
+    return hidden.astype(gates.dtype), new_cell.astype(cell.dtype)
+
+
 def _lstm_cell(weights: Weights, state: State, from_input: Array) -> State:
     hidden, cell = state
     gates = from_input + linear(hidden, weights.hidden, weights.hidden_bias)
-    admit, forget, candidate, emit = jnp.split(gates, 4, axis=-1)
-    cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
-    hidden = jax.nn.sigmoid(emit) * jnp.tanh(cell)
+    hidden, cell = _lstm_activations(gates, cell)
     if weights.projection is not None:
         hidden = linear(hidden, weights.projection)
     return hidden, cell
