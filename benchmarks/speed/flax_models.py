@@ -1,13 +1,10 @@
 """The models in Flax NNX, for the hand-written loops and for Onward."""
 
 import jax
-import optax
 from flax import nnx
 
 from benchmarks.speed.jobs import DROPOUT
 from examples.language_model.model import GPT
-
-Arrays = dict[str, jax.Array]
 
 
 class MLP(nnx.Module):
@@ -50,8 +47,3 @@ def build(name: str) -> nnx.Module:
         if name == "gpt"
         else {"mlp": MLP, "conv": ConvNet, "lstm": BiLSTM}[name](rngs)
     )
-
-
-def loss(model: nnx.Module, batch: Arrays) -> jax.Array:
-    logits = model(*(batch[name] for name in ("x", "x_mask") if name in batch))
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()

@@ -1,6 +1,5 @@
 """The jobs, and the batches that every tool but Onward is handed. Nothing here imports a framework."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,31 +7,54 @@ from pathlib import Path
 import numpy as np
 
 Batch = dict[str, np.ndarray]
-LAPS, RATE, DROPOUT = 3, 5e-4, 0.2
+RATE = 1e-4
+DROPOUT = 0.2
+LORA_RANK = 8
+TEXT_ENCODER = "distilbert/distilbert-base-uncased"
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
 class Job:
+    """One model on one dataset.
+
+    Attributes:
+        title: Its name in the table.
+        model: Which model `build` makes.
+        data: The start of its files' names.
+        batch_size: The examples in a step.
+        turn: The steps in a turn, which takes a second or more.
+        multiply_adds: Those in an update, for each example or pen point.
+        widths: The padded lengths, if the examples' lengths vary.
+        has_flax_model: Whether the same model is also written in Flax.
+    """
+
     title: str
     model: str
     data: str
     batch_size: int
-    lap: int  # In steps. The first lap compiles, and doesn't count.
-    multiply_adds: int  # In the forward pass, for an example or a pen point.
+    turn: int
+    multiply_adds: float
     widths: tuple[int, ...] = ()
-
-    @property
-    def steps(self) -> int:
-        return LAPS * self.lap
+    has_flax_model: bool = False
 
 
-_LSTM = 2 * 4 * 128 * (3 + 128)
+# An update has three times the products of the forward pass, or twice if the weights are frozen.
+_MLP = 2 * 784 * 256 + 3 * 256 * 10  # The first layer needs no gradient for its input.
+_CONV = 3 * (9 * (784 * 32 + 196 * 32 * 64 + 49 * 64 * 64) + 31360)
+_LSTM = 3 * 2 * 4 * 128 * (3 + 128)
+_GPT = 3 * 64 * 128 * (4 * (12 * 128 + 2 * 64) + 256)
+_RESNET = 3 * 1.81e9 * (112 / 224) ** 2
+_DISTILBERT = 3 * 64 * 6 * 768 * (12 * 768 + 2 * 64)
+_SMOLLM = 256 * (2 * 134.5e6 + 3 * 30 * 2 * 256 * 576)
 JOBS = {
-    "mlp": Job("MLP", "mlp", "fashion", 64, 1000, 784 * 256 + 256 * 10),
-    "conv": Job("conv net", "conv", "fashion", 64, 20, 9 * (784 * 32 + 196 * 32 * 64 + 49 * 64 * 64) + 31360),
-    "lstm": Job("BiLSTM", "lstm", "pen", 64, 32, _LSTM, widths=(38, 52, 76, 185)),
-    "padded": Job("BiLSTM, one width", "lstm", "pen", 64, 5, _LSTM, widths=(185,)),
-    "gpt": Job("GPT", "gpt", "text", 12, 20, 64 * 128 * (4 * (12 * 128 + 2 * 64) + 256)),
+    "mlp": Job("MLP", "mlp", "fashion", 64, 1000, _MLP, has_flax_model=True),
+    "conv": Job("Conv net", "conv", "fashion", 64, 25, _CONV, has_flax_model=True),
+    "lstm": Job("BiLSTM", "lstm", "pen", 64, 32, _LSTM, widths=(38, 52, 76, 185), has_flax_model=True),
+    "gpt": Job("GPT", "gpt", "text", 12, 25, _GPT, has_flax_model=True),
+    "resnet": Job("ResNet-18", "resnet", "fashion", 16, 3, _RESNET),
+    "distilbert": Job("DistilBERT", "distilbert", "passages", 8, 2, _DISTILBERT),
+    "lora": Job("SmolLM2 LoRA", "lora", "tokens", 1, 2, _SMOLLM),
 }
 
 
@@ -49,11 +71,13 @@ def load(job: Job, folder: Path, part: str) -> Batch:
 
 def batches(job: Job, data: Batch) -> Iterator[Batch]:
     """Shuffled each epoch, and sorted into buckets as Onward does it. There is no end."""
-    rng, size = np.random.default_rng(0), len(data["y"])
+    rng = np.random.default_rng(0)
+    size = len(data["y"])
     widths = np.take(job.widths, np.searchsorted(job.widths, data["x_mask"].sum(1))) if job.widths else None
-    for _ in itertools.count():
+    while True:
         order = rng.permutation(size)[: size - size % job.batch_size]
-        order = order if widths is None else order[np.argsort(widths[order], kind="stable")]
+        if widths is not None:
+            order = order[np.argsort(widths[order], kind="stable")]
         for rows in rng.permutation(order.reshape(-1, job.batch_size)):
             batch = {name: field[rows] for name, field in data.items()}
             if widths is not None:

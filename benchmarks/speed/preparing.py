@@ -2,31 +2,66 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import onward
-from benchmarks.speed.jobs import JOBS
+from benchmarks.speed import jobs
 from examples.language_model.data import shakespeare
 from examples.pruning.data import fashion_mnist
 
-CHECKED = 256
+Fields = dict[str, Any]
+
+# By dataset: how many examples are held out, to check that all tools come to a similar loss.
+CHECKED = {"fashion": 256, "pen": 256, "text": 256, "passages": 32, "tokens": 2}
 
 
-def prepare(data_dir: Path | None, folder: Path) -> None:
+def prepare(name: str, data_dir: Path | None, folder: Path) -> None:
+    """Writes `<name>-train.npz` and `<name>-check.npz`."""
+    read = {"fashion": _fashion, "pen": _pen, "text": _text, "passages": _passages, "tokens": _tokens}[name]
+    fields = read(data_dir)
+    fields["y"] = fields["y"].astype(np.int32)
+    count = CHECKED[name]
+    onward.save_data(folder / f"{name}-train.npz", {key: rows[count:] for key, rows in fields.items()})
+    onward.save_data(folder / f"{name}-check.npz", {key: rows[:count] for key, rows in fields.items()})
+
+
+def _fashion(data_dir: Path | None) -> Fields:
+    return dict(fashion_mnist("train", data_dir)[:])
+
+
+def _pen(data_dir: Path | None) -> Fields:
     sys.path.append(str(Path(__file__).parents[2] / "examples/handwriting"))
     from data import digits
     from ink import normalise
 
-    pen = [normalise(each) for each in digits("train+val", data_dir)]
-    # A lap is then an epoch, and holds the same buckets in every tool.
-    pen = pen[::3][: CHECKED + JOBS["lstm"].lap * JOBS["lstm"].batch_size]
-    sets = {
-        "fashion": fashion_mnist("train", data_dir)[:],
-        "pen": {"x": [each["x"] for each in pen], "y": np.array([each["y"] for each in pen])},
-        "text": {name: rows[::64] for name, rows in shakespeare("train", 64, data_dir).items()},
-    }
-    for name, fields in sets.items():
-        fields["y"] = fields["y"].astype(np.int32)
-        onward.save_data(folder / f"{name}-train.npz", {key: rows[CHECKED:] for key, rows in fields.items()})
-        onward.save_data(folder / f"{name}-check.npz", {key: rows[:CHECKED] for key, rows in fields.items()})
+    job = jobs.JOBS["lstm"]
+    # A turn is then an epoch, and holds the same buckets in every tool.
+    samples = digits("train+val", data_dir)[::3][: CHECKED["pen"] + job.turn * job.batch_size]
+    examples = [normalise(each) for each in samples]
+    return {"x": [each["x"] for each in examples], "y": np.array([each["y"] for each in examples])}
+
+
+def _text(data_dir: Path | None) -> Fields:
+    return {name: rows[::64] for name, rows in shakespeare("train", 64, data_dir).items()}
+
+
+def _passages(data_dir: Path | None) -> Fields:
+    """Passages of Shakespeare, each labelled with the half of the text that it is from."""
+    rows = _tokenized(jobs.TEXT_ENCODER, 64, data_dir)
+    order = np.random.default_rng(0).permutation(len(rows))
+    return {"x": rows[order], "y": order >= len(rows) // 2}
+
+
+def _tokens(data_dir: Path | None) -> Fields:
+    rows = _tokenized(jobs.LANGUAGE_MODEL, 257, data_dir)
+    return {"x": rows[:, :-1], "y": rows[:, 1:]}
+
+
+def _tokenized(model: str, length: int, data_dir: Path | None) -> np.ndarray:
+    import transformers
+
+    text = shakespeare("val", 64, data_dir)["x"].tobytes().decode()
+    tokens = transformers.AutoTokenizer.from_pretrained(model).encode(text, verbose=False)
+    return np.array(tokens[: len(tokens) - len(tokens) % length], np.int32).reshape(-1, length)

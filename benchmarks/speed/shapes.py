@@ -16,7 +16,7 @@ import numpy as np
 from flax import nnx
 
 import onward
-from benchmarks.speed import flax_models, jobs, with_jax
+from benchmarks.speed import jobs, with_jax
 from benchmarks.speed.tables import spread
 
 ROUNDS = 9
@@ -97,7 +97,7 @@ def compare(layers: Callable[[], Layers], shape: tuple[int, ...], steps: int) ->
     data = {"x": rng.random((size, *shape[1:]), np.float32), "y": rng.integers(10, size=size, dtype=np.int32)}
     job = jobs.Job("", "", "", shape[0], steps, 0)
     fitted, stepped = (
-        onward.Trainer(nnx.Sequential(*layers()), flax_models.loss, onward.optimizer("adam", jobs.RATE))
+        onward.Trainer(nnx.Sequential(*layers()), with_jax.loss, onward.optimizer("adam", jobs.RATE))
         for _ in range(2)
     )
     bare = with_jax.bare(nnx.Sequential(*layers()), jobs.batches(job, data))

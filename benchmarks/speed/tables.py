@@ -1,67 +1,90 @@
-"""Lays out the timings as `docs/design/performance.md` shows them."""
+"""Lays out the results as `docs/design/performance.md` shows them."""
 
-import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.speed import jobs
-from benchmarks.speed.timing import Timing
+from benchmarks.speed.contest import BARE_JAX, LIGHTNING, ONWARD, ONWARD_FLAX, Result, fastest_peer, speedup
 
-BARE, ONWARD, START, RESTART = "bare `jax.jit` loop", "`onward train`", "start", "restart"
-
-_START_FORMS = ("{:.1f} s", "({:.1f} s on a restart)")
-
-Rounds = dict[str, list[Timing]]
+Results = dict[str, Result]
 
 
 def spread(values: Sequence[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
-def print_summary(results: dict[str, Rounds]) -> None:
-    _print_head("Model", f"Speedup over a {BARE}", "Speedup over the faster of Keras and Lightning")
-    for job, rounds in results.items():
-        if job == "padded":
-            continue
-        leads = {name: statistics.median(_leads(rounds, name)) for name in _tools(rounds)}
-        peers = [name for name in leads if name.startswith(("Keras", "Lightning")) and "tuned" not in name]
-        _print_row(jobs.JOBS[job].title, f"{leads[BARE]:.2f}", f"{min(leads[name] for name in peers):.2f}")
-
-
-def print_table(job: jobs.Job, rounds: Rounds, rate: float, folder: Path) -> None:
-    points = jobs.load(job, folder, "train")["x_mask"].sum(1).mean() if job.widths else 1
-    flops = 6 * job.multiply_adds * points  # The backward pass has twice the forward's products.
-    print(f"\n### {job.title}")
-    speed_titles = ["Examples/s", f"Speedup of {ONWARD}", "Share of peak"]
-    _print_head("Tool", *speed_titles, "Time to first update", "Memory (MiB)", "Loss")
-    for name in sorted(_tools(rounds), key=lambda name: name != ONWARD):
-        speeds = [job.batch_size / _pace(each) for each in rounds[name]]
-        # A callback first reports after a lap, so Onward's starts come from runs of one update.
-        starts = {ONWARD: [rounds[START], rounds[RESTART]], "`Trainer.fit`": []}.get(name, [rounds[name]])
-        seconds = [statistics.median(each.seconds_to_start for each in runs) for runs in starts if runs]
+def print_summary(by_job: dict[str, Results]) -> None:
+    titles = [
+        "Job",
+        "Fastest peer",
+        "Speedup over it",
+        "The same, with a Flax model",
+        "Speedup over a bare JAX loop",
+    ]
+    _print_head(*titles, "Memory over the peer's", "Seconds to start: new, resumed, Lightning")
+    for name, results in by_job.items():
+        peer = fastest_peer(results)
+        has_flax = ONWARD_FLAX in results
+        starts = [results[ONWARD].starts, results[ONWARD].restarts, results[LIGHTNING].starts]
         _print_row(
-            name,
-            f"{statistics.median(speeds):,.0f}",
-            spread(_leads(rounds, name), ".2f") if name != ONWARD else "",
-            f"{statistics.median(speeds) * flops / rate:.0%}",
-            " ".join(form.format(each) for form, each in zip(_START_FORMS, seconds, strict=False)),
-            f"{statistics.median(each.mebibytes for each in rounds[name]):.0f}",
-            f"{rounds[name][0].loss:.2f}",
+            jobs.JOBS[name].title,
+            peer,
+            str(speedup(results, ONWARD, peer)),
+            str(speedup(results, ONWARD_FLAX, peer)) if has_flax else "",
+            str(speedup(results, ONWARD_FLAX, BARE_JAX)) if has_flax else "",
+            f"{results[ONWARD].mebibytes / results[peer].mebibytes:.2f}",
+            ", ".join(f"{statistics.median(each):.1f}" for each in starts),
         )
 
 
-def _tools(rounds: Rounds) -> list[str]:
-    return [name for name in rounds if name not in (START, RESTART)]
+def print_details(job: jobs.Job, results: Results, peak_flops: float, folder: Path) -> None:
+    points = jobs.load(job, folder, "train")["x_mask"].sum(1).mean() if job.widths else 1
+    flops = 2 * job.multiply_adds * points * job.batch_size
+    print(f"\n{job.title}, after {len(results[ONWARD].turns)} rounds:")
+    _print_head(
+        "Tool", "Milliseconds per update", "Share of peak", "Onward's speedup", "Start", "MiB", "Loss"
+    )
+    for tool, result in results.items():
+        seconds = statistics.geometric_mean(result.turns) / job.turn
+        _print_row(
+            tool,
+            f"{1000 * seconds:.4g}",
+            f"{flops / seconds / peak_flops:.0%}",
+            "" if tool == ONWARD else str(speedup(results, ONWARD, tool)),
+            ", ".join(f"{each:.1f} s" for each in [*result.starts, *result.restarts]),
+            f"{result.mebibytes:,.0f}",
+            f"{result.loss:.3f}",
+        )
 
 
-def _pace(timing: Timing) -> float:
-    return timing.seconds_per_update or math.nan
+def draw(by_job: dict[str, Results], file: Path) -> None:
+    """Plots the speedups over the fastest peer, with their intervals."""
+    from matplotlib.figure import Figure
 
-
-def _leads(rounds: Rounds, name: str) -> list[float]:
-    """Onward's speed over this tool's, in each round."""
-    return [_pace(theirs) / _pace(ours) for ours, theirs in zip(rounds[ONWARD], rounds[name], strict=True)]
+    figure = Figure(figsize=(7, 3.4), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    styles = {ONWARD: ("The same PyTorch module", "o", -0.14), ONWARD_FLAX: ("The model in Flax", "s", 0.14)}
+    for tool, (label, marker, shift) in styles.items():
+        ratios = {
+            row + shift: speedup(results, tool, fastest_peer(results))
+            for row, results in enumerate(by_job.values())
+            if tool in results
+        }
+        means = [ratio.mean for ratio in ratios.values()]
+        below = [ratio.mean - ratio.low for ratio in ratios.values()]
+        above = [ratio.high - ratio.mean for ratio in ratios.values()]
+        axes.errorbar(
+            means, list(ratios), xerr=[below, above], fmt=marker, markersize=4, capsize=3, label=label
+        )
+    axes.axvline(1, color="gray", linewidth=1)
+    axes.set_xlim(left=0)
+    axes.set_yticks(range(len(by_job)), [jobs.JOBS[name].title for name in by_job])
+    axes.invert_yaxis()
+    axes.set_xlabel("Onward's speed over that of the fastest PyTorch loop, with 95% intervals")
+    axes.legend(loc="lower right", frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(file)
 
 
 def _print_head(*titles: str) -> None:
@@ -71,4 +94,4 @@ def _print_head(*titles: str) -> None:
 
 
 def _print_row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |")
+    print(f"| {' | '.join(cells)} |", flush=True)

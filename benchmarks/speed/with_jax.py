@@ -1,4 +1,4 @@
-"""Two hand-written loops: `bare`, which is one donating `jax.jit` call, and that of Flax's `tutorial`."""
+"""A hand-written loop around one donating `jax.jit` call."""
 
 import functools
 from collections.abc import Iterator
@@ -8,7 +8,8 @@ import jax
 import optax
 from flax import nnx
 
-from benchmarks.speed import flax_models, jobs, stopwatch
+from benchmarks.speed import flax_models, jobs, turns
+from benchmarks.speed.with_onward import loss
 
 
 def bare(model: nnx.Module, batches: Iterator[jobs.Batch]) -> Iterator[Any]:
@@ -23,7 +24,7 @@ def bare(model: nnx.Module, batches: Iterator[jobs.Batch]) -> Iterator[Any]:
 
         def objective(params: Any) -> tuple[jax.Array, Any]:
             merged = nnx.merge(graph, params, rest, copy=True)
-            return flax_models.loss(merged, batch), nnx.split(merged, nnx.Param, ...)[2]
+            return loss(merged, batch), nnx.split(merged, nnx.Param, ...)[2]
 
         gradients, rest = jax.grad(objective, has_aux=True)(params)
         updates, moments = optimizer.update(gradients, moments)
@@ -31,40 +32,26 @@ def bare(model: nnx.Module, batches: Iterator[jobs.Batch]) -> Iterator[Any]:
 
     try:
         for batch in batches:
-            yield (leaves := update(leaves, batch))
+            leaves = update(leaves, batch)
+            yield leaves
     finally:
         nnx.update(model, *jax.tree.unflatten(tree, leaves)[:2])
 
 
-def tutorial(model: nnx.Module, batches: Iterator[jobs.Batch]) -> Iterator[Any]:
-    optimizer, average = nnx.Optimizer(model, optax.adam(jobs.RATE), wrt=nnx.Param), nnx.metrics.Average()
-
-    @nnx.jit
-    def update(
-        model: nnx.Module, optimizer: nnx.Optimizer, average: nnx.Metric, batch: jobs.Batch
-    ) -> jax.Array:
-        loss, gradients = nnx.value_and_grad(flax_models.loss)(model, batch)
-        average.update(values=loss)
-        optimizer.update(model, gradients)
-        return loss
-
-    for batch in batches:
-        yield update(model, optimizer, average, batch)
-
-
 def main() -> None:
-    job, folder, [style] = stopwatch.arguments()
+    job, folder, _ = turns.arguments()
     model = flax_models.build(job.model)
-    updates = {"bare": bare, "tutorial": tutorial}[style](
-        model, jobs.batches(job, jobs.load(job, folder, "train"))
-    )
-    for step, result in zip(range(1, job.steps + 1), updates, strict=False):
-        if stopwatch.is_timed(job, step):
-            jax.block_until_ready(result)
-            stopwatch.mark(step)
+    updates = bare(model, jobs.batches(job, jobs.load(job, folder, "train")))
+
+    def train(steps: int) -> None:
+        for _ in range(steps):
+            result = next(updates)
+        jax.block_until_ready(result)
+
+    turns.take_turns(job, train)
     updates.close()
     model.eval()
-    stopwatch.finish(nnx.jit(flax_models.loss)(model, jobs.load(job, folder, "check")))
+    turns.report(loss=float(nnx.jit(loss)(model, jobs.load(job, folder, "check"))))
 
 
 if __name__ == "__main__":

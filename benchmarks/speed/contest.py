@@ -1,0 +1,178 @@
+"""Starts every tool on one job, and has them train in turns until their ratios are known well enough."""
+
+import contextlib
+import json
+import math
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.speed.jobs import JOBS
+from benchmarks.speed.with_onward import write_config
+from onward.cpu.allocator import HUGE_PAGES, SETTINGS
+
+ONWARD = "Onward"
+ONWARD_FLAX = "Onward, Flax model"
+STEP = "`Trainer.step`"
+BARE_JAX = "bare JAX loop"
+LIGHTNING = "Lightning"
+PEERS = {"bare PyTorch loop": "bare", LIGHTNING: "lightning", "`torch.compile`": "compiled"}
+
+LEAST_ROUNDS = 10
+WANTED_MARGIN = 0.025  # Half the interval's width, so that a difference of 5% shows.
+_SECONDS_TO_SETTLE = 0.05  # A tool's threads spin for a moment after its turn.
+# Every tool gets the allocator settings that `onward` makes in its own process.
+_VARIABLES = {variable: str(value) for variable, (_, value) in SETTINGS.items()}
+_VARIABLES |= {"GLIBC_TUNABLES": HUGE_PAGES, "TPU_SKIP_MDS_QUERY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+class Ratio(NamedTuple):
+    """The geometric mean of the rounds' ratios, and its 95% confidence interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, numerators: Sequence[float], denominators: Sequence[float]) -> "Ratio":
+        from scipy import stats
+
+        logs = [math.log(one / other) for one, other in zip(numerators, denominators, strict=True)]
+        mean = statistics.fmean(logs)
+        margin = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
+        return cls(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
+
+    def __str__(self) -> str:
+        return f"{self.mean:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
+@dataclass
+class Result:
+    """What one tool did."""
+
+    turns: list[float] = field(default_factory=list)  # The seconds of each.
+    starts: list[float] = field(default_factory=list)  # From starting the process to its first update.
+    restarts: list[float] = field(default_factory=list)  # The same for a resumed run with a warm cache.
+    mebibytes: float = 0.0
+    loss: float = math.nan
+
+
+class Tool:
+    """A process that trains."""
+
+    def __init__(self, arguments: list[str], cache: str) -> None:
+        self._began = time.monotonic()
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        # The Hub's cache must stay where it is when Onward's moves.
+        hub = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
+        variables = os.environ | _VARIABLES | {"XDG_CACHE_HOME": cache, "HF_HOME": hub}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-m", *arguments], env=variables, text=True, **pipes
+        )
+
+    def read(self, key: str) -> dict[str, float]:
+        """Waits for the next report that has this key."""
+        for line in self._process.stdout:
+            if line.startswith("{") and key in json.loads(line):
+                return json.loads(line)
+        self._log.seek(0)
+        raise SystemExit(f"{' '.join(self._process.args)} failed:\n{self._log.read()}")
+
+    def seconds_to_first_update(self) -> float:
+        return self.read("step")["clock"] - self._began
+
+    def take_turn(self) -> dict[str, float]:
+        time.sleep(_SECONDS_TO_SETTLE)
+        print(file=self._process.stdin, flush=True)
+        return self.read("seconds")
+
+    def final_loss(self) -> float:
+        self._process.stdin.close()
+        return self.read("loss")["loss"]
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._log.close()
+
+    def wait(self) -> None:
+        self._process.wait()
+
+
+def fastest_peer(results: dict[str, Result]) -> str:
+    return min(PEERS.keys() & results.keys(), key=lambda name: statistics.geometric_mean(results[name].turns))
+
+
+def speedup(results: dict[str, Result], tool: str, over: str) -> Ratio:
+    return Ratio.of(results[over].turns, results[tool].turns)
+
+
+def run_contest(name: str, folder: Path, peers: Sequence[str], seconds: float) -> dict[str, Result]:
+    """Measures one job.
+
+    Args:
+        name: The job.
+        folder: Where its data is.
+        peers: Those of `PEERS` that take part.
+        seconds: After this long, the turns end even if the interval is still wide.
+    """
+    libraries = {ONWARD: "torch"}
+    scripts = {peer: ("with_torch", PEERS[peer]) for peer in peers}
+    if JOBS[name].has_flax_model:
+        libraries[ONWARD_FLAX] = "flax"
+        scripts |= {BARE_JAX: ("with_jax", "bare"), STEP: ("with_onward", "step")}
+    results = {tool: Result() for tool in [*libraries, *scripts]}
+    with contextlib.ExitStack() as stack:
+        tools = {}
+        # One starts after the other, and its first turn compiles whatever is left, and doesn't count.
+        for tool, library in libraries.items():
+            cache = _time_starts(name, library, folder, results[tool])
+            config = write_config(name, library, folder, is_start=False)
+            tools[tool] = Tool(["onward", "train", str(config), f"--out={cache}/long"], cache)
+            stack.callback(tools[tool].close)
+            tools[tool].read("seconds")
+        for tool, (script, style) in scripts.items():
+            tools[tool] = Tool([f"benchmarks.speed.{script}", name, str(folder), style], str(folder))
+            stack.callback(tools[tool].close)
+            results[tool].starts.append(tools[tool].seconds_to_first_update())
+            tools[tool].read("seconds")
+        _take_turns(tools, results, seconds)
+        for tool in tools:
+            results[tool].loss = tools[tool].final_loss()
+    return results
+
+
+def _time_starts(name: str, library: str, folder: Path, result: Result) -> str:
+    """Trains for one step with an empty cache, and resumes for another. Returns the cache's folder."""
+    cache = tempfile.mkdtemp(dir=folder)
+    config = write_config(name, library, folder, is_start=True)
+    for steps, times in enumerate([result.starts, result.restarts], start=1):
+        command = ["onward", "train", str(config), f"duration={steps}", f"--out={cache}/short"]
+        with contextlib.closing(Tool(command, cache)) as tool:
+            times.append(tool.seconds_to_first_update())
+            tool.wait()
+    return cache
+
+
+def _take_turns(tools: dict[str, Tool], results: dict[str, Result], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    rng = random.Random(0)
+    while True:
+        for tool in rng.sample(list(tools), len(tools)):
+            report = tools[tool].take_turn()
+            results[tool].turns.append(report["seconds"])
+            results[tool].mebibytes = report["mebibytes"]
+        if len(results[ONWARD].turns) < LEAST_ROUNDS:
+            continue
+        ratio = speedup(results, ONWARD, fastest_peer(results))
+        if ratio.high / ratio.mean <= 1 + WANTED_MARGIN or time.monotonic() > deadline:
+            return
