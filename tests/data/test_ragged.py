@@ -202,7 +202,7 @@ def test_a_shape_that_changes_names_its_field(capsys):
     trainer = onward.Trainer({"w": 0.0}, lambda model, batch: model["w"] * batch["x"], optax.sgd(0.1))
     trainer.fit(data, batch_size=1, duration=6, verbose=0)
     (line,) = capsys.readouterr().err.splitlines()
-    assert "Recompiling at step 2: the field 'x' is float64[1, " in line and "`ragged`" in line
+    assert "Recompiling at step 2: the field 'x' is float32[1, " in line and "`ragged`" in line
 
 
 @pytest.mark.parametrize(

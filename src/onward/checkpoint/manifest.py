@@ -6,20 +6,27 @@ checkpoint, and what says that it is still whole.
 
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onward.checkpoint.orbax_store import writer_of
 from onward.errors import CheckpointError, UsageError
 from onward.utils.files import write_atomically
 from onward.version import __version__
 
 FORMAT = 4  # The run format, which a run's record, its checkpoints and its mirror all state.
 MANIFEST_NAME = "manifest.json"
+OWN_DATABASE = "ocdbt.process_"  # Orbax puts what a process writes into this folder, plus its number.
 
 MakeError = Callable[[Path, str], CheckpointError]
+
+
+def writer_of(file: str) -> int:
+    """Returns the process that wrote a file, given its path in the checkpoint."""
+    found = re.search(rf"/{re.escape(OWN_DATABASE)}(\d+)/", file)
+    return int(found[1]) if found else 0
 
 
 def damaged(folder: Path, how: str) -> CheckpointError:

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import glob
 import logging
-import re
 import sys
 import tempfile
 import time
@@ -21,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from onward.checkpoint.manifest import OWN_DATABASE
 from onward.errors import CheckpointError
 
 Index = tuple[slice, ...]
@@ -29,7 +29,6 @@ Index = tuple[slice, ...]
 # doesn't need.
 _FILE_BYTES = 2**25
 _SECONDS_TO_DIE_DOWN = 0.3
-_OWN_DATABASE = "ocdbt.process_"
 _INDEX = "manifest.ocdbt"
 
 
@@ -70,13 +69,7 @@ def join_parts(folder: Path) -> None:
 
 def own_folder(folder: Path, process: int) -> Path:
     """Returns where a process writes its shards. It isn't made by one that has none."""
-    return folder / f"{_OWN_DATABASE}{process}"
-
-
-def writer_of(file: str) -> int:
-    """Returns the process that wrote a file, given its path in the checkpoint."""
-    found = re.search(rf"/{re.escape(_OWN_DATABASE)}(\d+)/", file)
-    return int(found[1]) if found else 0
+    return folder / f"{OWN_DATABASE}{process}"
 
 
 class ArrayReader:
@@ -106,7 +99,7 @@ class ArrayReader:
         import tensorstore
 
         # Up to run format 3, the arrays were one folder further down.
-        first = next(self._folder.glob(f"**/{_OWN_DATABASE}*"), own_folder(self._folder, 0))
+        first = next(self._folder.glob(f"**/{OWN_DATABASE}*"), own_folder(self._folder, 0))
         # Run format 2 wrote no index under a path with brackets, but also had only one database.
         folder = first.parent if (first.parent / _INDEX).exists() else first
         files = {"driver": "file", "path": f"{folder.resolve()}/"}

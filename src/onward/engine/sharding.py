@@ -113,8 +113,8 @@ class Placement:
         An original that nobody else holds is then freed before the next is copied.
         """
         for group in jax.tree.leaves(tree, is_leaf=_is_group):
-            for name in group:
-                group.update(jax.block_until_ready(self.own({name: group[name]})))
+            for name in sorted(group):  # That is the order in which compiled programs return them.
+                group.update(jax.block_until_ready(self.own({name: group.pop(name)})))
         return tree
 
     def adopt(self, results: T) -> T:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from onward.checkpoint.orbax_store import writer_of
+from onward.checkpoint.manifest import writer_of
 from onward.errors import OnwardError
 from onward.runs.mirror.transfers import Sender
 from onward.utils.distributed import ProcessGroup
