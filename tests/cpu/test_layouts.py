@@ -60,7 +60,7 @@ def test_a_random_network_has_the_same_outputs_and_gradients(seed):
     def total(x, kernel):
         for index in chosen:
             x = LAYERS[index](convolve(x, kernel), kernel)
-        return jnp.sin(x).sum(), x
+        return jnp.sin(x + 1).sum(), x  # Without the 1, the terms of a normalized x would cancel.
 
     function = jax.value_and_grad(total, (0, 1), has_aux=True)
     ours, theirs = (jax.tree.leaves(jax.jit(each)(x, kernel)) for each in (rewritten(function), function))

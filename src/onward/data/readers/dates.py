@@ -143,7 +143,7 @@ class Dates:
             year, day = np.where(is_open, [day, year], [year, day])
         year = np.select([year < _CENTURY_PIVOT, year < 100], [year + 2000, year + 1900], year)
         months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
-        days = months.astype("datetime64[D]") + (day - 1)
+        days = months.astype("datetime64[D]") + (day - 1).astype("timedelta64[D]")
         is_valid = (self.layouts >= 0) & (month >= 1) & (month <= 12) & (days.astype(months.dtype) == months)
         seconds = np.where(is_valid, days.astype(np.int64) * DAY + self.parts["time"], np.nan)
         return seconds.take(self.column.codes)
