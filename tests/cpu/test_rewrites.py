@@ -146,6 +146,21 @@ def test_a_recurrent_layer_has_the_same_gradients_from_fewer_products(seed):
     assert products_in_loops(rewritten(gradient), weights, x) < products_in_loops(gradient, weights, x)
 
 
+def test_a_product_leaves_the_loop_at_any_batch_size_if_its_factors_are_kept_anyway():
+    def total(weight, xs):
+        def step(h, x):
+            return jnp.tanh(h @ weight + x), h  # The gradient of x is that of the product.
+
+        return (lax.scan(step, xs[0], xs)[1] ** 2).sum()
+
+    gradient = jax.grad(total, (0, 1))
+    rng = np.random.default_rng(0)
+    arguments = rng.normal(size=(8, 8)) / 3, rng.normal(size=(5, 64, 8))
+    for ours, theirs in zip(*both(gradient, *arguments), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)
+    assert products_in_loops(rewritten(gradient), *arguments) < products_in_loops(gradient, *arguments)
+
+
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("case", ["used twice", "recomputed", "twice over", "by example", "large batch"])
 def test_other_loops_have_the_same_gradients(case):

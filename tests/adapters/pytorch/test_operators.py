@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from onward.adapters import adapt
 from onward.adapters.base import Mode
+from onward.adapters.pytorch.operators import RULES
 from onward.adapters.pytorch.operators.arithmetic import SAME_IN_JAX
 from tests.adapters.pytorch.families import FAMILIES, build
 from tests.adapters.pytorch.reference import assert_same_as_pytorch
@@ -258,6 +259,21 @@ def test_norms_and_layers_for_sequences(training):
     ]
     others += [nn.Sequential(nn.Flatten(0, 1), nn.GRUCell(6, 2))]
     assert_same_as_pytorch(Each([*norms, *recurrent, *others]), normal(3, 4, 6), training=training)
+
+
+def test_batch_norm_has_pytorchs_second_derivative_for_a_gradient_penalty():
+    x = 5 + normal(6, 3, 4)
+
+    def total(x):
+        normalized = RULES["batch_norm"](x, None, None, None, None, True, 0.1, 1e-5, False).result
+        return jax.numpy.sin(normalized).sum()
+
+    ours = jax.jit(jax.grad(lambda x: (jax.grad(total)(x) ** 2).sum()))(x)
+    inputs = torch.tensor(x, requires_grad=True)
+    normalized = F.batch_norm(inputs, None, None, training=True)
+    [gradient] = torch.autograd.grad(normalized.sin().sum(), inputs, create_graph=True)
+    (gradient**2).sum().backward()
+    np.testing.assert_allclose(ours, inputs.grad, atol=1e-4)
 
 
 def drawing(x):
