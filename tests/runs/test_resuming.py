@@ -207,7 +207,7 @@ def test_fresh_starts_over_but_not_with_a_trained_trainer(run, tmp_path):
 DAMAGE = {
     "a flipped byte": flip_a_byte,
     "a truncated file": lambda folder: next(folder.glob("*/d/*")).write_bytes(b"x"),
-    "a missing file": lambda folder: next(folder.glob("*/state/_METADATA")).unlink(),
+    "a missing file": lambda folder: next(folder.glob("*/_METADATA")).unlink(),
     "a missing manifest": lambda folder: (folder / "manifest.json").unlink(),
     "an empty manifest": lambda folder: (folder / "manifest.json").write_bytes(b""),
     "an edited manifest": lambda folder: (folder / "manifest.json").write_text(
