@@ -99,7 +99,7 @@ $(BIN)/uv:
 
 # pip installs PyTorch, since uv ignores pip's settings, which may lead to a build without gigabytes of CUDA.
 $(VENV)/torch-by-pip: pyproject.toml | $(BIN)/uv
-	$(BIN)/pip install --quiet --no-deps --no-compile "$(TORCH)"
+	$(BIN)/pip install --quiet --no-deps "$(TORCH)"
 	@touch $@
 
 $(VENV)/has-interop $(VENV)/has-bench: $(VENV)/torch-by-pip

@@ -125,6 +125,20 @@ def test_a_product_is_the_same(formula):
     np.testing.assert_allclose(ours, np.einsum(formula, *pair), atol=1e-4)
 
 
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize("seed", range(12))
+def test_a_product_with_a_thin_matrix_is_the_same(seed):
+    rng = np.random.default_rng(seed)
+    summed = rng.integers(12, 20, 1 + seed % 3).tolist()
+    thin, wide = rng.integers(1, 4, 1).tolist(), rng.integers(12, 20, 1 + seed // 6).tolist()
+    kept = [thin, wide] if seed % 2 else [wide, thin]
+    pair = [rng.integers(-3, 4, summed + sizes).astype(np.float32) for sizes in kept]
+    axes = [list(range(len(summed)))] * 2
+    product = functools.partial(jnp.tensordot, axes=axes)
+    assert "optimization_barrier" in lowered(product, *pair)
+    np.testing.assert_array_equal(both(product, *pair)[0], np.tensordot(*pair, axes))
+
+
 def products_in_loops(function, *arguments):
     program = jax.jit(function).lower(*arguments).compile().as_text()
     return len(re.findall(r" dot\(.*while/body", program))
@@ -146,16 +160,17 @@ def test_a_recurrent_layer_has_the_same_gradients_from_fewer_products(seed):
     assert products_in_loops(rewritten(gradient), weights, x) < products_in_loops(gradient, weights, x)
 
 
-def test_a_product_leaves_the_loop_at_any_batch_size_if_its_factors_are_kept_anyway():
+@pytest.mark.parametrize("features", [2, 8])  # With few, the rule for thin matrices applies too.
+def test_a_product_leaves_the_loop_at_any_batch_size_if_its_factors_are_kept_anyway(features):
     def total(weight, xs):
         def step(h, x):
-            return jnp.tanh(h @ weight + x), h  # The gradient of x is that of the product.
+            return jnp.tanh(h @ weight + x)[:, :features], h  # The gradient of x is that of the product.
 
-        return (lax.scan(step, xs[0], xs)[1] ** 2).sum()
+        return (lax.scan(step, xs[0, :, :features], xs)[1] ** 2).sum()
 
     gradient = jax.grad(total, (0, 1))
     rng = np.random.default_rng(0)
-    arguments = rng.normal(size=(8, 8)) / 3, rng.normal(size=(5, 64, 8))
+    arguments = rng.normal(size=(features, 8)) / 3, rng.normal(size=(5, 64, 8))
     for ours, theirs in zip(*both(gradient, *arguments), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
     assert products_in_loops(rewritten(gradient), *arguments) < products_in_loops(gradient, *arguments)

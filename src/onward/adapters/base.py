@@ -61,6 +61,14 @@ class Anatomy:
     constraints: Mapping[str, Callable[[jax.Array], jax.Array]] = field(default_factory=dict)
 
 
+class Uninitialized(ABC):
+    """A model whose weights the trainer has yet to draw."""
+
+    @abstractmethod
+    def __call__(self, key: jax.Array) -> Model:
+        """Returns the model with its weights."""
+
+
 class Adapter(ABC):
     """Everything about a model except its arrays. Equal adapters can share a compiled program."""
 

@@ -9,7 +9,16 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from onward.adapters.base import Adapted, Adapter, Anatomy, Mode, find_kernels, find_matrices, infers_dtype
+from onward.adapters.base import (
+    Adapted,
+    Adapter,
+    Anatomy,
+    Mode,
+    Uninitialized,
+    find_kernels,
+    find_matrices,
+    infers_dtype,
+)
 from onward.errors import UsageError, brief
 from onward.utils.patterns import modules_of, parent_of
 from onward.utils.signatures import accepted_by, named_parameters
@@ -26,7 +35,7 @@ _EXAMPLE = "onward.linen(module, init=lambda model: model(jnp.zeros((1, 784))))"
 
 
 @dataclass(frozen=True)
-class Unbound:
+class Unbound(Uninitialized):
     """A Linen module that has no variables yet. `onward.linen` returns it, and the trainer initializes it.
 
     Attributes:

@@ -13,25 +13,50 @@ from jax import lax
 from jax.extend import core
 
 _LARGEST_WINDOW = 27  # The program grows with the window.
+_THIN_RATIO = 4
 
 
-def flat_product(
+def weight_gradient(
     left: jax.Array, right: jax.Array, *, dimension_numbers: lax.DotDimensionNumbers, **params: Any
 ) -> jax.Array | None:
-    """The rule for `dot_general`: it merges several leading axes that are summed over into one.
+    """The rule for a `dot_general` that sums over the leading axes of both operands.
 
     A weight's gradient sums over examples and positions, and XLA transposes unless they are one axis.
     """
     count = len(dimension_numbers[0][0])
     summed = tuple(range(count))
-    if count < 2 or dimension_numbers != ((summed, summed), ((), ())):
+    if not count or dimension_numbers != ((summed, summed), ((), ())):
         return None
+    shape = left.shape[count:] + right.shape[count:]
     rows = math.prod(left.shape[:count])
-    matrices = (each.reshape(rows, math.prod(each.shape[count:])) for each in (left, right))
-    product: jax.Array = lax.dot_general_p.bind(
-        *matrices, dimension_numbers=(((0,), (0,)), ((), ())), out_sharding=None, **params
-    )
-    return product.reshape(left.shape[count:] + right.shape[count:])
+    left = left.reshape(rows, math.prod(left.shape[count:]))
+    right = right.reshape(rows, math.prod(right.shape[count:]))
+    if _is_thin(left, right):
+        product = _thin_product(left, right, params)
+    elif _is_thin(right, left):
+        product = _thin_product(right, left, params).T
+    elif count > 1:
+        product = _product(left, right, (0, 0), params)
+    else:
+        return None
+    return product.reshape(shape)
+
+
+def _is_thin(matrix: jax.Array, other: jax.Array) -> bool:
+    """Whether transposing `matrix` and the result is cheap beside the product, as for a factor of LoRA."""
+    return matrix.shape[1] * _THIN_RATIO <= min(other.shape)
+
+
+def _thin_product(thin: jax.Array, wide: jax.Array, params: dict[str, Any]) -> jax.Array:
+    """Computes `thin.T @ wide`."""
+    # Without the barriers, XLA would fold both transpositions into a product that is several times slower.
+    product = _product(lax.optimization_barrier(thin.T), wide, (1, 0), params)
+    return lax.optimization_barrier(product)  # type: ignore[no-any-return]
+
+
+def _product(left: jax.Array, right: jax.Array, summed: tuple[int, int], params: dict[str, Any]) -> jax.Array:
+    numbers = ((summed[:1], summed[1:]), ((), ()))
+    return lax.dot_general_p.bind(left, right, dimension_numbers=numbers, out_sharding=None, **params)  # type: ignore[no-any-return]
 
 
 def pooling_gradient(

@@ -18,7 +18,7 @@ Rules = dict[str, Callable[..., Any]]
 # The keys are the names of JAX's primitives. `tests/cpu/test_private_names.py` checks that they still exist.
 _RULES: Rules = {
     "conv_general_dilated": convolutions.convolution,
-    "dot_general": layers.flat_product,
+    "dot_general": layers.weight_gradient,
     "select_and_scatter_add": layers.pooling_gradient,
     "scan": scans.products_afterwards,
     "random_bits": threefry.bits,
@@ -70,15 +70,26 @@ def _rewrite(node: Any, rules: Rules) -> Any:
 
 
 def _replacement(equation: core.JaxprEqn, rules: Rules) -> Any:
+    """Returns the equation with the rules applied to it, and to the jaxprs that it holds."""
+    name = equation.primitive.name
+    # A loop's rule comes before those for its body, which would hide the products that it looks for.
+    if name == "scan":
+        return _rewrite_within(_call_of_rule(equation, rules), rules)
+    return _call_of_rule(_rewrite_within(equation, _RULES_WITHIN.get(name, rules)), rules)
+
+
+def _rewrite_within(equation: core.JaxprEqn, rules: Rules) -> Any:
+    params = {key: _rewrite(value, rules) for key, value in equation.params.items()}
+    is_same = _are_same(params.values(), equation.params.values())
+    return equation if is_same else equation.replace(params=params)
+
+
+def _call_of_rule(equation: core.JaxprEqn, rules: Rules) -> Any:
     """Returns a call of the rule for this equation, or the equation if no rule applies."""
     name = equation.primitive.name
-    inner_rules = _RULES_WITHIN.get(name, rules)
-    params = {key: _rewrite(value, inner_rules) for key, value in equation.params.items()}
-    if not _are_same(params.values(), equation.params.values()):
-        equation = equation.replace(params=params)
     if name not in rules or equation.effects or _has_split_types(equation):
         return equation
-    given = {key: value for key, value in params.items() if key != "out_sharding"}
+    given = {key: value for key, value in equation.params.items() if key != "out_sharding"}
     with equation.ctx.manager:
         # With static parameters, equal operations in many layers share one trace.
         rule = functools.partial(jax.jit(rules[name], static_argnames=tuple(given)), **given)

@@ -9,8 +9,6 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from onward.cpu.layers import flat_product
-
 _MAX_GROWTH = 1 / 3  # The factors that are kept may add this share to what the scan stores already.
 
 
@@ -115,9 +113,7 @@ def _over_all_steps(left: jax.Array, right: jax.Array, params: dict[str, Any]) -
     left_axes = (0, *(axis + 1 for axis in left_axes))
     right_axes = (0, *(axis + 1 for axis in right_axes))
     options = {name: params[name] for name in ("precision", "preferred_element_type")}
-    options["dimension_numbers"] = ((left_axes, right_axes), ((), ()))
-    flat = flat_product(left, right, **options)
-    return lax.dot_general(left, right, **options) if flat is None else flat
+    return lax.dot_general(left, right, ((left_axes, right_axes), ((), ())), **options)
 
 
 def _size(variables: Iterable[Any]) -> int:

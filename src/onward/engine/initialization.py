@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from flax import nnx
 
 from onward.adapters import library_of, pytree
-from onward.adapters.linen import Unbound
+from onward.adapters.base import Uninitialized
 from onward.engine.sharding import Placement
 from onward.engine.state import Purpose, derive_key
 from onward.errors import UsageError
@@ -38,8 +37,14 @@ def build(given: Any, seed: int, role: str) -> Any:
     if not is_builder(given):
         return given
     key = derive_key(np.uint32(seed), Purpose.BUILD, _ROLES.index(role))
-    offered = {"key": key, "rngs": nnx.Rngs(jax.random.fold_in(key, 2**31))}
-    arguments = {name: offered[name] for name in requested(given, role, (), offered)}
+    wanted = requested(given, role, (), ("key", "rngs"))
+    arguments: dict[str, Any] = {}
+    if "key" in wanted:
+        arguments["key"] = key
+    if "rngs" in wanted:
+        from flax import nnx  # Importing it takes time, which a model of another library need not spend.
+
+        arguments["rngs"] = nnx.Rngs(jax.random.fold_in(key, 2**31))
     position = globals_position()
     built = given(**arguments)
     library = library_of(built).__name__.rpartition(".")[2]
@@ -48,7 +53,7 @@ def build(given: Any, seed: int, role: str) -> Any:
         del built  # It may be large.
         with borrowed_globals(seed, role, 0):
             return given(**arguments)
-    return built(key) if isinstance(built, Unbound) else built
+    return built(key) if isinstance(built, Uninitialized) else built
 
 
 def split_state(model: Any) -> tuple[Any, Any]:

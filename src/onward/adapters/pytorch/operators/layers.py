@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from onward.adapters.pytorch.operators.sampling import dropout
 from onward.utils.trees import widened
 
 Sizes = Sequence[int]
+
+_KEPT = "attention_sums"  # The name of what attention keeps for the backward pass.
 
 
 class WithUpdates(NamedTuple):
@@ -247,18 +250,20 @@ def _attention(
     if scale is None:
         scale = 1 / math.sqrt(query.shape[-1])
     scores = widened(jnp.einsum("...qd,...kd->...qk", query, key)) * scale
-    is_blind = None  # A query that may see nothing gives zeros, where the softmax would give NaN.
     if is_causal:
-        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
-    elif attn_mask is not None and attn_mask.dtype == bool:
-        is_blind = ~attn_mask.any(-1, keepdims=True)
-        scores = jnp.where(attn_mask | is_blind, scores, -jnp.inf)
+        attn_mask = jnp.tri(query.shape[-2], key.shape[-2], dtype=bool)
+    if attn_mask is not None and attn_mask.dtype == bool:
+        scores = jnp.where(attn_mask, scores, -jnp.inf)
     elif attn_mask is not None:
-        is_blind = jnp.isneginf(attn_mask).all(-1, keepdims=True)
-        scores = scores + jnp.where(is_blind, 0, attn_mask)
-    weights = dropout(random_key, jax.nn.softmax(scores), dropout_p, train=True)
-    result = weights.astype(value.dtype) @ value
-    return result if is_blind is None else jnp.where(is_blind, 0, result)
+        scores = scores + attn_mask
+    # As in FlashAttention, the softmax's division comes last, where the arrays are small. The backward pass
+    # then sums over no array of scores.
+    peaks = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=np.finfo(scores.dtype).min)
+    weights = jnp.exp(scores - checkpoint_name(peaks, _KEPT))
+    totals = checkpoint_name(weights.sum(-1, keepdims=True), _KEPT)
+    weights = dropout(random_key, weights, dropout_p, train=True).astype(value.dtype)
+    sums: Array = checkpoint_name(jnp.matmul(weights, value, preferred_element_type=scores.dtype), _KEPT)
+    return sums / jnp.where(totals == 0, 1, totals)  # A query that may see nothing gives zeros.
 
 
 def _lean_attention(
@@ -269,7 +274,8 @@ def _lean_attention(
     def attend(query: Array, key: Array, value: Array) -> Array:
         return _attention(random_key, query, key, value, *args, **kwargs)
 
-    return jax.checkpoint(attend)(query, key, value)
+    policy = jax.checkpoint_policies.save_only_these_names(_KEPT)
+    return jax.checkpoint(attend, policy=policy)(query, key, value)
 
 
 RULES: dict[str, Callable[..., Any]] = {
