@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=300, help="The most time for each job's turns.")
     parser.add_argument("--no-compile", action="store_true", help="Leave torch.compile out. It needs g++.")
     parser.add_argument("--plot", type=Path, help="A PNG file for the plot.")
+    parser.add_argument("--profile", action="store_true", help="Show where Onward's time goes instead.")
     options = parser.parse_args()
     peers = [
         peer for peer, style in contest.PEERS.items() if not (options.no_compile and style == "compiled")
@@ -55,6 +56,9 @@ def main() -> None:
         folder = Path(scratch)
         for data in {jobs.JOBS[name].data for name in options.jobs}:
             prepare(data, options.data_dir, folder)
+        if options.profile:
+            tables.print_profiles({name: contest.profile(name, folder) for name in options.jobs}, peak)
+            return
         for name in options.jobs:
             by_job[name] = contest.run_contest(name, folder, peers, options.seconds)
             tables.print_details(jobs.JOBS[name], by_job[name], peak, folder)

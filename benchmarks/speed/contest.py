@@ -151,6 +151,12 @@ def run_contest(name: str, folder: Path, peers: Sequence[str], seconds: float) -
     return results
 
 
+def profile(name: str, folder: Path) -> dict[str, float]:
+    """Profiles a job in a process of its own, which has the same allocator settings as every tool."""
+    with contextlib.closing(Tool(["benchmarks.speed.profiling", name, str(folder), ""], str(folder))) as tool:
+        return tool.read("product_flops")
+
+
 def _time_starts(name: str, library: str, folder: Path, result: Result) -> str:
     """Trains for one step with an empty cache, and resumes for another. Returns the cache's folder."""
     cache = tempfile.mkdtemp(dir=folder)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks.speed import jobs
 from benchmarks.speed.contest import BARE_JAX, LIGHTNING, ONWARD, ONWARD_FLAX, Result, fastest_peer, speedup
+from benchmarks.speed.profiling import KINDS
 
 Results = dict[str, Result]
 
@@ -56,6 +57,14 @@ def print_details(job: jobs.Job, results: Results, peak_flops: float, folder: Pa
             f"{result.mebibytes:,.0f}",
             f"{result.loss:.3f}",
         )
+
+
+def print_profiles(by_job: dict[str, dict[str, float]], peak_flops: float) -> None:
+    _print_head("Job", *KINDS, "Between operations", "Speed of the products over the peak")
+    for name, profile in by_job.items():
+        shares = [profile[kind] for kind in KINDS]
+        cells = [*shares, 1 - sum(shares), profile["product_flops"] / peak_flops]
+        _print_row(jobs.JOBS[name].title, *(f"{cell:.0%}" for cell in cells))
 
 
 def draw(by_job: dict[str, Results], file: Path) -> None:
