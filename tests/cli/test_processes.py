@@ -162,7 +162,7 @@ def test_help_version_and_status_never_import_jax(project, onward_cli):
 
 GUEST = """
 import asyncio, logging, os, random, signal, sys, warnings
-import jax, numpy as np, optax
+import jax, numpy as np, optax, rich.console  # Importing Rich draws a random number.
 
 def settings():
     signals = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
