@@ -23,7 +23,7 @@ class Job:
         model: Which model `build` makes.
         data: The start of its files' names.
         batch_size: The examples in a step.
-        turn: The steps in a turn, which takes a second or more.
+        turn: The steps in a turn, which takes about a second.
         multiply_adds: Those in an update, for each example or pen point.
         widths: The padded lengths, if the examples' lengths vary.
         has_flax_model: Whether the same model is also written in Flax.
