@@ -34,7 +34,7 @@ def test_pythons_own_errors_give_their_code_and_others_give_none():
 
 LOG_AFTER_A_FAILURE = """
 import logging, pathlib, sys
-import numpy as np
+import numpy as np, tensorstore
 from onward.checkpoint.orbax_store import start_writing
 
 try:
@@ -42,6 +42,11 @@ try:
 except ValueError as error:
     logging.getLogger("asyncio").error("An echo", exc_info=error)
     logging.getLogger("asyncio").error("The user's own", exc_info=ValueError())
+
+# A write of TensorStore that fails while nobody waits for it has no traceback.
+pathlib.Path(sys.argv[1], "no folder").touch()
+store = tensorstore.KvStore.open({"driver": "file", "path": f"{sys.argv[1]}/no folder/"}).result()
+logging.getLogger("asyncio").error("An echo", exc_info=store.write("key", b"value").exception())
 """
 
 

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import glob
 import logging
+import re
 import sys
 import tempfile
 import time
@@ -30,6 +31,7 @@ Index = tuple[slice, ...]
 _FILE_BYTES = 2**25
 _SECONDS_TO_DIE_DOWN = 0.3
 _INDEX = "manifest.ocdbt"
+_TENSORSTORE_STATUS = re.compile(r"[A-Z_]+: ")  # Its errors begin with one, such as "OUT_OF_RANGE: ".
 
 
 def start_writing(folder: Path, arrays: Mapping[str, Any]) -> Callable[[], None]:
@@ -148,8 +150,12 @@ def _in_own_thread(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _is_not_from_orbax(record: logging.LogRecord) -> bool:
-    frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else []
-    return not any("orbax" in Path(frame.filename).parts for frame in frames)
+    if not record.exc_info:
+        return True
+    _, error, stack = record.exc_info
+    if stack is None:  # A write that nobody waited for was never raised, so only its text can tell.
+        return not _TENSORSTORE_STATUS.match(str(error))
+    return not any("orbax" in Path(frame.filename).parts for frame in traceback.extract_tb(stack))
 
 
 @contextlib.contextmanager
