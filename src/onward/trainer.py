@@ -13,6 +13,7 @@ import optax
 
 from onward.checkpoint.checkpointer import Checkpoint
 from onward.data.collate import split_ids
+from onward.data.dividing import dividing_among
 from onward.data.load import open_source
 from onward.data.loader import TrainingData
 from onward.data.pipeline import Batch
@@ -51,6 +52,7 @@ from onward.train.out_of_memory import explaining_memory
 from onward.train.plan import Plan
 from onward.train.settings import FitSettings, RunSettings
 from onward.train.signals import make_signals
+from onward.utils.distributed import ALONE
 from onward.utils.integers import integer_ranges
 from onward.utils.trees import Arrays, PyTree, count_rows
 from onward.utils.user_code import find_definitions
@@ -615,7 +617,9 @@ class Trainer(Inference):
         """A stream that was trained on before goes on where it is."""
         if self._stream is not None and self._stream[0] is data:
             return self._stream[1]
-        source = open_source(data, "train")
+        # Only a path is sure to be opened without the user's code, which may differ among processes.
+        with dividing_among(self._group if isinstance(data, str | os.PathLike) else ALONE):
+            source = open_source(data, "train")
         self._stream = (data, source) if isinstance(source, Stream) else None
         return source
 

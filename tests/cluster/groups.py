@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import ONWARD, fingerprint_of, logged, start, tensorboard_scalars, wait_for
+from tests.support import ONWARD, fingerprint_of, finish, logged, start, tensorboard_scalars, wait_for
 
 PROJECT = Path(__file__).parent / "project"
 
@@ -18,6 +18,12 @@ def copy_project(folder):
 
 def train(folder, *arguments, **options):
     return start(*ONWARD, "train", "config.yaml", "--out", "run", *arguments, cwd=folder, **options)
+
+
+def join_by_address(hosts, *arguments, code=0):
+    group = ["--coordinator", f"127.0.0.1:{free_port()}", "--processes", len(hosts)]
+    started = [train(host, *group, "--process-id", index, *arguments) for index, host in enumerate(hosts)]
+    return [finish(process, code)[1] for process in started]
 
 
 def slow_down(folder):

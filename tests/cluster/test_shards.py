@@ -10,7 +10,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 import onward
 from onward.runs.locate import status_at
-from tests.cluster.groups import copy_project, free_port, outcome, train
+from tests.cluster.groups import copy_project, free_port, join_by_address, outcome, train
 from tests.cluster.soak import soak
 from tests.data.test_files import field
 from tests.support import ONWARD, blobs, finish, logged, read_checkpoint, saved_steps, start
@@ -82,12 +82,6 @@ def copy(saved_by_two, tmp_path):
 
 def bytes_in(folder):
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-
-
-def join_by_address(hosts, *arguments, code=0):
-    group = ["--coordinator", f"127.0.0.1:{free_port()}", "--processes", len(hosts)]
-    started = [train(host, *group, "--process-id", index, *arguments) for index, host in enumerate(hosts)]
-    return [finish(process, code)[1] for process in started]
 
 
 def test_each_process_writes_half_and_uploads_that_half_once(saved_by_two):

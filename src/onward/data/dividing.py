@@ -4,10 +4,12 @@ import contextlib
 import io
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
+from onward.errors import UsageError
 from onward.utils.distributed import ALONE, ProcessGroup
 
 T = TypeVar("T")
@@ -54,3 +56,31 @@ def divided(work: Callable[[T], Columns], items: Sequence[T]) -> list[Columns]:
             number, _, name = key.partition("/")
             results[int(number)][name] = array
     return results
+
+
+def read_divided(read: Callable[[Path], bytes], files: Sequence[Path], key: str) -> Iterator[bytes]:
+    """Yields `read` of each file. Within `dividing_among`, each of several files is opened by one process.
+
+    Raises:
+        UsageError: The processes see different files, or one can't be read. It is blamed on `key`.
+    """
+    group = _group.get()
+    if group.size == 1 or len(files) == 1:
+        yield from map(read, files)
+        return
+    # The table would otherwise be put together from one machine's first file and another's second.
+    sizes = {
+        f"the size of {file.name} (file {number})": file.stat().st_size for number, file in enumerate(files)
+    }
+    group.check_same(sizes, "Give all processes the same files.")
+
+    def read_own(file: Path) -> Columns:
+        try:
+            return {"content": np.frombuffer(read(file), np.uint8)}
+        except OSError as error:  # The other processes only hear of Onward's own errors.
+            problem = f"{file} can't be read: {error.strerror or error}."
+            raise UsageError(f"{problem} Check its permissions, or copy it again.", key) from None
+
+    for start in range(0, len(files), group.size):
+        for columns in divided(read_own, files[start : start + group.size]):
+            yield columns["content"].tobytes()

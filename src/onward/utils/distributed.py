@@ -69,10 +69,18 @@ class ProcessGroup:
     def gather_bytes(self, message: bytes) -> list[bytes]:
         """Returns every process's `message`, in order."""
         with self.in_step():
-            lengths = np.asarray(self.post(np.array([len(message)], np.int32)))[:, 0]
-            padded = message.ljust(_padded_size(lengths.max()))
-            rows = np.asarray(self.post(np.frombuffer(padded, np.uint8)))
-        return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+            # JAX would cut a 64-bit length down to 32 bits.
+            own_length = np.array([len(message)], np.int64).view(np.uint8)
+            lengths = np.array(self.post(own_length)).view(np.int64)[:, 0].tolist()
+            pieces: list[list[bytes]] = [[] for _ in lengths]
+            piece_size = _padded_size(_PIECE // (4 * self.size))
+            for start in range(0, max(lengths), piece_size):
+                size = _padded_size(min(piece_size, max(lengths) - start))
+                padded = message[start : start + size].ljust(size)
+                rows = np.asarray(self.post(np.frombuffer(padded, np.uint8)))
+                for received, row, length in zip(pieces, rows, lengths, strict=True):
+                    received.append(row[: max(0, length - start)].tobytes())
+        return [b"".join(received) for received in pieces]
 
     def in_each(self, work: Callable[[], object]) -> list[Any]:
         """Calls `work` in every process. Each returns all the results, or raises the first `OnwardError`."""

@@ -18,7 +18,7 @@ from onward.data.readers.cells import Column, tidy, to_numpy
 from onward.data.readers.csv_footer import MOST_FOOTER_ROWS, LastRow, count_footer_rows
 from onward.data.readers.csv_layout import Layout, find_layout, lines_of, split_rows
 from onward.data.readers.files import only_file
-from onward.data.readers.text_files import GUESS_NOTE, MAX_CELLS, MAX_LINE_BYTES, check_limits
+from onward.data.readers.text_files import GUESS_NOTE, MAX_CELLS, MAX_LINE_BYTES
 from onward.data.readers.text_tables import Parsed, TextFiles
 from onward.data.sources import Source
 from onward.errors import UsageError, brief
@@ -38,7 +38,6 @@ def read_rows(
     path: Path, options: FileOptions, key: str, notes: list[str]
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Yields each row of free text with the number of its line. No cell is tidied, or taken for a footer."""
-    check_limits(path, key)
     files = TextFiles([path], _parse, options, key, path.name, optional=options.target or [])
     layout, body = _read_body(path, files, is_prose=True)
     _remove_blanks_and_headers(body, layout, options)
@@ -109,7 +108,7 @@ def _remove_blanks_and_headers(body: _Body, layout: Layout, options: FileOptions
 
 
 def _read_body(path: Path, files: TextFiles, is_prose: bool = False) -> tuple[Layout, _Body]:
-    text = files.read(path)
+    [text] = files.texts()
     layout = find_layout(text, path, files.options, files.optional, files.key, is_prose)
     # A text may begin with a space. It belongs to the delimiter only if the first line has one there too.
     keeps_spaces = is_prose and f"{layout.delimiter} " not in next(lines_of(text))

@@ -32,8 +32,8 @@ def read(path: Path, files: list[Path], options: FileOptions, key: str) -> Sourc
 def _parse(files: TextFiles) -> Parsed | Source:
     values: dict[str, list[Any]] = {}
     places: list[tuple[Path, int]] = []
-    for file in files.files:
-        for line, record in read_rows(lines_of(files.read(file)), file, files.key):
+    for file, text in zip(files.files, files.texts(), strict=True):
+        for line, record in read_rows(lines_of(text), file, files.key):
             for name, value in _flatten(record):
                 column = values.get(name) or values.setdefault(name, [])
                 if len(column) != len(places):

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from onward.data.dividing import read_divided
 from onward.data.readers import FileOptions
 from onward.data.readers.arrow_tables import Fields, as_column, as_field
 from onward.data.readers.tables import Table
@@ -26,7 +27,8 @@ def read(path: Path, files: list[Path], options: FileOptions, key: str) -> Sourc
     files = list(filter(_holds_data, files))
     if not files:
         raise UsageError(f"{path} holds no Parquet files. Correct the path.", key)
-    parts = [_read_file(file, key) for file in files]
+    contents = read_divided(Path.read_bytes, files, key)
+    parts = [_parse(content, file, key) for file, content in zip(files, contents, strict=True)]
     table = _join(parts, path, key)
     partitions = _partition_columns(path, files, [len(part) for part in parts])
     partitions = {name: texts for name, texts in partitions.items() if name not in table.column_names}
@@ -62,9 +64,9 @@ def _holds_data(file: Path) -> bool:
     return not re.fullmatch(r"_[A-Za-z]\w*", file.name)
 
 
-def _read_file(file: Path, key: str) -> Any:
+def _parse(content: bytes, file: Path, key: str) -> Any:
     try:
-        with pyarrow.parquet.ParquetFile(file, page_checksum_verification=True) as opened:
+        with pyarrow.parquet.ParquetFile(pa.BufferReader(content), page_checksum_verification=True) as opened:
             table = opened.read()
     except (pa.ArrowException, OSError) as error:
         raise UsageError(f"{file} can't be read as Parquet: {error}. Write it again.", key) from None

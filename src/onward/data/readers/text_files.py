@@ -31,7 +31,7 @@ class Provisional:
         raise NotImplementedError
 
 
-def check_limits(path: Path, key: str) -> None:
+def _check_limits(path: Path, key: str) -> None:
     """Raises a `UsageError` if a file, or one of its lines, is too long. It holds one block at a time."""
     too_large = f"{path} has over {MAX_BYTES // 2**30} GiB of text, or over {MAX_LINES:,} lines."
     too_large += " Save the table as Parquet, or as NumPy files."
@@ -58,9 +58,14 @@ def check_limits(path: Path, key: str) -> None:
         raise UsageError(f"{path} is damaged: {error}. Copy or download it again.", key) from None
 
 
-def read_text(path: Path, encoding: str | None, key: str) -> Decoded:
-    """Returns the text of a file that has passed `check_limits`."""
-    content = read_whole(path, key)
+def read_checked(path: Path, key: str) -> bytes:
+    """Returns the unpacked content of a file, or raises a `UsageError` if it is past a limit."""
+    _check_limits(path, key)
+    return read_whole(path, key)
+
+
+def decode_text(content: bytes, path: Path, encoding: str | None, key: str) -> Decoded:
+    """Returns the text of the file that has this content."""
     if content.startswith(_SPREADSHEET_STARTS):
         raise UsageError(f"{path} is a spreadsheet or an archive, not a text file. Save it as CSV.", key)
     repair = "Set `encoding` to the file's own, such as cp1251 or shift_jis, or save the file as UTF-8."

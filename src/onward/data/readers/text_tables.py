@@ -4,8 +4,9 @@ An evaluation file is opened before the training data's encoding is known, so it
 or may fail. `encoded` then borrows what the file needs.
 """
 
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from onward.data.checksums import checksum_files
+from onward.data.dividing import read_divided
 from onward.data.readers import FileOptions
 from onward.data.readers.cells import Column, is_number
 from onward.data.readers.tables import Table, is_format_2
-from onward.data.readers.text_files import GUESS_NOTE, MAX_LINES, Provisional, check_limits, read_text
+from onward.data.readers.text_files import GUESS_NOTE, MAX_LINES, Provisional, decode_text, read_checked
 from onward.data.sampler import Indices
 from onward.data.sources import Encoding, Source
 from onward.errors import UsageError
@@ -49,7 +51,7 @@ class TextFiles:
 
     Attributes:
         files: The files.
-        parse: It gets this object, and calls `read` for each file. It returns a source if they hold no table.
+        parse: It gets this object, and reads its `texts`. It returns a source if they hold no table.
         options: What the user has said, and what has been borrowed from the training file.
         key: The argument or config key that the data was passed as.
         label: The name that messages use for the data.
@@ -65,18 +67,18 @@ class TextFiles:
     optional: list[str] = field(default_factory=list)
     is_guess: bool = False
 
-    def read(self, file: Path) -> str:
-        """Returns a file's text."""
-        was_guess = self.is_guess
-        self.is_guess = True  # It stays so if the file is in no usual encoding.
-        text, is_guess = read_text(file, self.options.encoding, self.key)
-        self.is_guess = was_guess or is_guess
-        return text
+    def texts(self) -> Iterator[str]:
+        """Yields the text of each file."""
+        contents = read_divided(functools.partial(read_checked, key=self.key), self.files, self.key)
+        for file in self.files:
+            was_guess = self.is_guess
+            self.is_guess = True  # It stays so if the file is in no usual encoding.
+            text, is_guess = decode_text(next(contents), file, self.options.encoding, self.key)
+            self.is_guess = was_guess or is_guess
+            yield text
 
     def open(self) -> Source:
         """Returns the table. Without a `target`, this may not be training data, so an error is put off."""
-        for file in self.files:
-            check_limits(file, self.key)
         try:
             parsed = self.parse(self)
             return _TextTable(self, parsed) if isinstance(parsed, Parsed) else parsed

@@ -18,7 +18,7 @@ from onward.data.fields import Ragged
 from onward.data.readers import FileOptions, csv_files, json_lines, parquet
 from onward.data.readers.csv_layout import lines_of
 from onward.data.readers.files import is_gzipped
-from onward.data.readers.text_files import GUESS_NOTE, MAX_COLUMNS, MAX_LINE_BYTES, check_limits, read_text
+from onward.data.readers.text_files import GUESS_NOTE, MAX_COLUMNS, MAX_LINE_BYTES, decode_text, read_checked
 from onward.data.text import cache
 from onward.data.text.cache import Arrays
 from onward.errors import UsageError, brief
@@ -217,8 +217,7 @@ def _read_files(
 def _lines(file: Path, encoding: str | None, key: str, notes: list[str]) -> Iterator[str]:
     """A file in UTF-8 is never held in memory whole."""
     if encoding or not _is_utf8(file):
-        check_limits(file, key)
-        text, is_guess = read_text(file, encoding, key)
+        text, is_guess = decode_text(read_checked(file, key), file, encoding, key)
         if is_guess:
             notes.append(GUESS_NOTE)
         yield from lines_of(text)
