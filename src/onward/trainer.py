@@ -417,7 +417,7 @@ class Trainer(Inference):
         checked = Batch(batch, {}, (0, 0), ranges=integer_ranges(batch))
         core.checks.check(core.loss_call(in_chunks=False, context=placed_context), checked, skips=True)
         with explaining_memory(core):
-            report = core.update(batch, controls, placed_context)
+            report = core.for_user(core.update(batch, controls, placed_context))
         if per_example:
             return example_table(ids, report["examples"])
         for name, tally in report["tallies"].items():

@@ -15,6 +15,8 @@ from jax.extend import core
 _LARGEST_WINDOW = 27  # The program grows with the window.
 _THIN_RATIO = 4
 
+Axes = tuple[int, ...]
+
 
 def weight_gradient(
     left: jax.Array, right: jax.Array, *, dimension_numbers: lax.DotDimensionNumbers, **params: Any
@@ -23,23 +25,35 @@ def weight_gradient(
 
     A weight's gradient sums over examples and positions, and XLA transposes unless they are one axis.
     """
-    count = len(dimension_numbers[0][0])
-    summed = tuple(range(count))
-    if not count or dimension_numbers != ((summed, summed), ((), ())):
+    count = _count_leading_sums(dimension_numbers)
+    if not count:
         return None
     shape = left.shape[count:] + right.shape[count:]
     rows = math.prod(left.shape[:count])
     left = left.reshape(rows, math.prod(left.shape[count:]))
     right = right.reshape(rows, math.prod(right.shape[count:]))
-    if _is_thin(left, right):
-        product = _thin_product(left, right, params)
-    elif _is_thin(right, left):
-        product = _thin_product(right, left, params).T
-    elif count > 1:
-        product = _product(left, right, (0, 0), params)
-    else:
-        return None
-    return product.reshape(shape)
+    if _is_thin(left, right) or _is_thin(right, left):
+        return _transposing_the_smaller(left, right, 1, params).reshape(shape)
+    return _product(left, right, ((0,), (0,)), params).reshape(shape) if count > 1 else None
+
+
+def divided_weight_gradient(
+    left: jax.Array, right: jax.Array, *, dimension_numbers: lax.DotDimensionNumbers, **params: Any
+) -> jax.Array | None:
+    """The same rule for a batch that is divided among devices.
+
+    A recurrent layer has the time steps first. To join them with the examples, XLA would gather the batch.
+    """
+    count = _count_leading_sums(dimension_numbers)
+    if count > 1:
+        return _transposing_the_smaller(left, right, count, params)
+    return weight_gradient(left, right, dimension_numbers=dimension_numbers, **params)
+
+
+def _count_leading_sums(numbers: lax.DotDimensionNumbers) -> int:
+    """Returns over how many leading axes a product sums, or 0 if it is another kind of product."""
+    summed = tuple(range(len(numbers[0][0])))
+    return len(summed) if numbers == ((summed, summed), ((), ())) else 0
 
 
 def _is_thin(matrix: jax.Array, other: jax.Array) -> bool:
@@ -47,15 +61,28 @@ def _is_thin(matrix: jax.Array, other: jax.Array) -> bool:
     return matrix.shape[1] * _THIN_RATIO <= min(other.shape)
 
 
-def _thin_product(thin: jax.Array, wide: jax.Array, params: dict[str, Any]) -> jax.Array:
-    """Computes `thin.T @ wide`."""
+def _transposing_the_smaller(
+    left: jax.Array, right: jax.Array, count: int, params: dict[str, Any]
+) -> jax.Array:
+    """Sums the product over the first `count` axes of both operands."""
+    if left.size > right.size:
+        swapped = _transposing_the_smaller(right, left, count, params)
+        return _rotated(swapped, right.ndim - count)
+    summed = tuple(range(left.ndim - count, left.ndim)), tuple(range(count))
     # Without the barriers, XLA would fold both transpositions into a product that is several times slower.
-    product = _product(lax.optimization_barrier(thin.T), wide, (1, 0), params)
+    product = _product(lax.optimization_barrier(_rotated(left, count)), right, summed, params)
     return lax.optimization_barrier(product)  # type: ignore[no-any-return]
 
 
-def _product(left: jax.Array, right: jax.Array, summed: tuple[int, int], params: dict[str, Any]) -> jax.Array:
-    numbers = ((summed[:1], summed[1:]), ((), ()))
+def _rotated(array: jax.Array, count: int) -> jax.Array:
+    """Moves the first `count` axes to the end."""
+    return array.transpose(*range(count, array.ndim), *range(count))
+
+
+def _product(
+    left: jax.Array, right: jax.Array, summed: tuple[Axes, Axes], params: dict[str, Any]
+) -> jax.Array:
+    numbers = (summed, ((), ()))
     return lax.dot_general_p.bind(left, right, dimension_numbers=numbers, out_sharding=None, **params)  # type: ignore[no-any-return]
 
 

@@ -20,10 +20,15 @@ _RULES: Rules = {
     "conv_general_dilated": convolutions.convolution,
     "dot_general": layers.weight_gradient,
     "select_and_scatter_add": layers.pooling_gradient,
-    "scan": scans.products_afterwards,
+    "scan": scans.sums_afterwards,
     "random_bits": threefry.bits,
     "random_fold_in": threefry.fold_in,
     "random_split": threefry.split,
+}
+# Several devices would exchange the sums in a loop at every time step, and can't join axes freely.
+_DIVIDED_RULES: Rules = _RULES | {
+    "dot_general": layers.divided_weight_gradient,
+    "scan": scans.divided_sums_afterwards,
 }
 # Arrays have types of their own in these, which only a transposition is sure to keep.
 _RULES_WITHIN: dict[str, Rules] = {
@@ -32,18 +37,20 @@ _RULES_WITHIN: dict[str, Rules] = {
 }
 
 
-def rewritten(function: Callable[..., T]) -> Callable[..., T]:
+def rewritten(function: Callable[..., T], is_divided: bool = False) -> Callable[..., T]:
     """Returns a version of `function` that is faster on a CPU.
 
-    It gives the same results up to rounding, with the same random draws.
+    It gives the same results up to rounding, with the same random draws. `is_divided` says that the batch
+    is divided among several devices.
     """
+    rules = _DIVIDED_RULES if is_divided else _RULES
 
     def run(*arguments: PyTree) -> T:
         if jax.config.values["jax_disable_jit"]:
             return function(*arguments)
         # Trace it as one call, so that running the result takes one step and not one for each operation.
         traced, shapes = jax.make_jaxpr(jax.jit(function), return_shape=True)(*arguments)
-        results = core.jaxpr_as_fun(_rewrite(traced, _RULES))(*jax.tree.leaves(arguments))
+        results = core.jaxpr_as_fun(_rewrite(traced, rules))(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)  # type: ignore[no-any-return]
 
     return run
@@ -58,7 +65,8 @@ def _rewrite(node: Any, rules: Rules) -> Any:
         parts = [_rewrite(part, rules) for part in node]
         make_tuple = getattr(node, "_make", tuple)  # A named tuple keeps its class.
         return node if _are_same(parts, node) else make_tuple(parts)
-    if isinstance(node, core.ClosedJaxpr) and rules is _RULES and not any(map(_has_split_types, node.eqns)):
+    has_all_rules = rules.keys() == _RULES.keys()
+    if isinstance(node, core.ClosedJaxpr) and has_all_rules and not any(map(_has_split_types, node.eqns)):
         node = layouts.with_channels_last(node)
     if isinstance(node, core.Jaxpr):
         equations = [_replacement(equation, rules) for equation in node.eqns]

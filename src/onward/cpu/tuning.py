@@ -31,7 +31,7 @@ class Tuning:
 
     def rewrite(self, function: Callable[..., T]) -> Callable[..., T]:
         """The same function up to rounding, with slow operations replaced."""
-        return rewritten(function) if self.is_on else function
+        return rewritten(function, is_divided=self.devices > 1) if self.is_on else function
 
     def squared_norm(self, gradient: jax.Array) -> jax.Array:
         return folded_squared_norm(gradient) if self.is_on and self.devices == 1 else squared_norm(gradient)

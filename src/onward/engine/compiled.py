@@ -1,5 +1,6 @@
 """A train step's compiled programs. Compiler options go with each one, so no global setting changes."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,8 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from onward.cpu.chunks import Chunk, run_chunk
+from onward.cpu.parts import devices_for
 from onward.engine.histograms import distribution
 from onward.engine.loss import Context
+from onward.engine.settings import Sharding
+from onward.engine.sharding import Placement
 from onward.engine.state import Controls, Report, TrainState
 from onward.engine.step import TrainStep
 from onward.errors import UsageError
@@ -39,6 +43,14 @@ class CompiledStep:
         self.finite_flags = jit(train_step, self._finite_flags, out_shardings=whole)
         self.init_optimizer = jit(train_step, self._init_optimizer, keep_unused=True)
         self.histogram = jit(train_step, distribution, out_shardings=whole)
+        self._by_parts: dict[int, CompiledStep] = {}
+
+    def in_parts(self, parts: int) -> "CompiledStep":
+        """The same step on CPU devices of its own, each of which takes one part of the batch."""
+        if parts not in self._by_parts:
+            placement = Placement(Sharding(), devices_for(parts))
+            self._by_parts[parts] = CompiledStep(dataclasses.replace(self.train_step, placement=placement))
+        return self._by_parts[parts]
 
     def _update(
         self, state: TrainState, batch: PyTree, context: Context | None, controls: Controls

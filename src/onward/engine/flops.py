@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from onward.cpu.parts import product_flops
 from onward.engine.dataflow import without_dead_code
 from onward.engine.gradients import WEIGHING
 
@@ -38,9 +39,7 @@ def _count_equation(equation: Any, left_out: tuple[str, ...]) -> int:
     if any(name in names for name in left_out):
         return 0
     if equation.primitive is jax.lax.dot_general_p:
-        (summed_axes, _), _ = params["dimension_numbers"]
-        per_output = math.prod(equation.invars[0].aval.shape[axis] for axis in summed_axes)
-        return int(2 * equation.outvars[0].aval.size * per_output)
+        return product_flops(equation)
     if equation.primitive is jax.lax.conv_general_dilated_p:
         kernel = equation.invars[1].aval
         output_channels = kernel.shape[params["dimension_numbers"].rhs_spec[0]]

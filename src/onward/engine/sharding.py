@@ -29,6 +29,7 @@ class Placement:
         platform: The platform that programs are written for.
         group: The processes that the devices belong to.
         whole: The sharding that gives every device all of an array.
+        is_plain: Whether it is one device, without a mesh that the user has named.
         is_chosen: Whether the user asked for these devices, or got them by default.
         splits_state: Whether a device holds only a part of the state.
     """
@@ -37,7 +38,7 @@ class Placement:
         self.mesh = make_mesh(settings, choose_devices(devices))
         self.platform = jax.default_backend()
         self._is_named = settings != Sharding()
-        self._is_plain = self.mesh.size == 1 and not self._is_named
+        self.is_plain = self.mesh.size == 1 and not self._is_named
         self._splits = Splits(settings, dict(self.mesh.shape))
         self._row_axes = tuple(axis for axis in (DATA, FSDP) if axis in self.mesh.shape)
         self.whole = self._sharding(())
@@ -102,7 +103,7 @@ class Placement:
                 # The CPU uses an aligned NumPy array where it lies, even when told not to.
                 leaf = np.array(leaf, copy=True if self.platform == "cpu" else None)
             # While it changes the sharding, JAX shares a buffer even when told not to.
-            placed = leaf if self._is_plain else self._put(leaf, sharding)
+            placed = leaf if self.is_plain else self._put(leaf, sharding)
             return jax.device_put(placed, sharding, may_alias=False)
 
         return self._map(owned, tree)
@@ -128,15 +129,15 @@ class Placement:
 
     def place(self, tree: T) -> T:
         """Puts arrays that are only read on the devices. Unlike `own`, it may share their memory."""
-        return tree if self._is_plain else self._map(self._put, tree)
+        return tree if self.is_plain else self._map(self._put, tree)
 
     def pin(self, tree: T) -> T:
         """Inside a trace, keeps each array where `own` puts it."""
-        return tree if self._is_plain else self._map(jax.lax.with_sharding_constraint, tree)
+        return tree if self.is_plain else self._map(jax.lax.with_sharding_constraint, tree)
 
     def pin_microbatches(self, parts: T) -> T:
         """Every device works on every microbatch, where a plain reshape would give each to a few."""
-        if self._is_plain:
+        if self.is_plain:
             return parts
         sharding = self._sharding(((), self._row_axes))
         return jax.tree.map(  # type: ignore[no-any-return]
@@ -145,7 +146,7 @@ class Placement:
 
     def batch(self, batch: T) -> T:
         """Divides the rows among the devices. If they don't divide, every device works on all of them."""
-        if self._is_plain:  # A call takes its arguments to one CPU device more quickly by itself.
+        if self.is_plain:  # A call takes its arguments to one CPU device more quickly by itself.
             return batch if self.platform == "cpu" else jax.device_put(batch, self.whole)
         if isinstance(batch, Chunk):
             return self._chunk(batch)  # type: ignore[return-value]
@@ -177,7 +178,7 @@ class Placement:
         return jax.tree.map(join, batch)  # type: ignore[no-any-return]
 
     def _sharding(self, split: Split) -> Any:
-        if self._is_plain:
+        if self.is_plain:
             return make_single_device_sharding(self.mesh.devices.item())
         return NamedSharding(self.mesh, PartitionSpec(*(axes or None for axes in split)))
 

@@ -302,6 +302,11 @@ class TrainStep:
         return Tuning(is_on, self.placement.mesh.size)
 
     @functools.cached_property
+    def may_use_parts(self) -> bool:
+        """Whether a batch may be divided among the cores, if its update gains by that."""
+        return self.tuning.is_on and self.placement.is_plain and self.microbatches == 1
+
+    @functools.cached_property
     def tuned_propose(self) -> Callable[..., Proposal]:
         """`propose` with the tuning's rewrites. It is kept, so that all programs share one trace of it."""
         return self.tuning.rewrite(self.propose)

@@ -51,13 +51,13 @@ class Call(NamedTuple):
     """How the loss is called on a batch.
 
     Attributes:
-        state: The training state.
+        state: Returns the training state, which few checks need.
         context: The loss's context.
         training: Whether the call is for an update.
         program: Traces the program that makes the call, which takes the state and the batch first.
     """
 
-    state: TrainState
+    state: Callable[[], TrainState]
     context: Context | None
     training: bool
     program: Callable[[PyTree], jax.stages.Traced]
@@ -137,7 +137,7 @@ class BatchChecks:
         if self._microbatches(call.training) > 1:  # The update hides the loss in a loop.
             graph = self._trace(call, fields).graph
         else:
-            graph = Graph.of(call.program(batch.part(0).fields).jaxpr.jaxpr, call.state, fields)
+            graph = Graph.of(call.program(batch.part(0).fields).jaxpr.jaxpr, call.state(), fields)
         if "broadcast" not in self._warned and may_broadcast(graph, count_rows(fields)):
             self._check_broadcast(call, fields)
         return find_labels(graph)
@@ -166,7 +166,7 @@ class BatchChecks:
         form = call.training, jax.tree.structure(fields), *map(np.shape, jax.tree.leaves(fields))
         if form not in self._traces:
             loss = self._placement.within(functools.partial(self._measure, call.training))
-            self._traces[form] = trace(loss, call.state, fields, call.context)
+            self._traces[form] = trace(loss, call.state(), fields, call.context)
         return self._traces[form]
 
     def _bad_labels(
@@ -217,7 +217,7 @@ class BatchChecks:
         leaves, structure = jax.tree.flatten(fields)
         leaves[place] = labels
         changed = self._placement.batch(jax.tree.unflatten(structure, leaves))
-        return float(self._noisy_loss(call.training, call.state, changed, call.context))
+        return float(self._noisy_loss(call.training, call.state(), changed, call.context))
 
     def _measure(
         self, training: bool, state: TrainState, fields: PyTree, context: Context | None

@@ -82,6 +82,7 @@ class DryRun:
     lowered: jax.stages.Lowered
     compile_seconds: float
     updates_per_dispatch: int
+    batch_parts: int
 
     @property
     def report(self) -> Report:
@@ -121,7 +122,9 @@ def dry_run(core: TrainerCore, plan: Plan, chunking: Chunking, loader: Loader, d
         raise
     core.checks.check(core.loss_call(chunking.is_usual), batch, skips=plan.settings.skips_allowed > 0)
     lowered.compile()
-    trial = DryRun(lowered, time.monotonic() - began, chunking.capacity(batch.fields))
+    trial = DryRun(
+        lowered, time.monotonic() - began, chunking.capacity(batch.fields), chunking.parts(batch.fields)
+    )
     if plan.settings.log.examples:
         example_table(batch.identity, trial.report["examples"])
     logged = [task.dry_run(core, trial.report, loader.spec) for task in plan.tasks]

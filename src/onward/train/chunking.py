@@ -54,6 +54,12 @@ class Chunking:
             self.capacities[form] = self._choose_capacity(batch) if is_chunked else 1
         return self.capacities[form]
 
+    def parts(self, batch: PyTree) -> int:
+        """Into how many parts a CPU's cores divide such a batch. They never divide a chunk."""
+        core = self._core
+        compiled = core.compiled if self.capacity(batch) > 1 else core.compiled_for(batch)
+        return 1 if compiled is core.compiled else int(compiled.train_step.placement.mesh.size)
+
     def place(self, batch: PyTree) -> PyTree:
         """Starts to copy a batch to the devices, unless it may go into a chunk. Any thread may call it."""
         may_be_chunked = self.is_usual or (self._is_for_short and self.capacities.get(form_of(batch)) != 1)
@@ -64,7 +70,8 @@ class Chunking:
         capacity = self.capacity(batch)
         if capacity > 1:
             batch = Chunk.empty(batch, capacity).plus(batch)
-        return self._core.compiled.update.trace(*self._core.inputs(batch))  # type: ignore[no-any-return]
+        compiled = self._core.compiled_for(batch)
+        return compiled.update.trace(*self._core.inputs_for(compiled, batch))  # type: ignore[no-any-return]
 
     def _is_short(self, batch: PyTree) -> bool:
         core = self._core
@@ -78,7 +85,10 @@ class Chunking:
         return count_flops(traced.jaxpr.jaxpr) <= _SHORT_FLOPS * devices
 
     def _choose_capacity(self, batch: PyTree) -> int:
-        _, report = self._core.compiled.one_update.eval_shape(*self._core.inputs(batch))
+        core = self._core
+        if self._setting is None and core.compiled_for(batch, in_chunks=True) is not core.compiled:
+            return 1
+        _, report = core.compiled.one_update.eval_shape(*core.inputs(batch))
         arrays = jax.tree.leaves((batch, report | {"images": {}}))
         each = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
         if self._setting is None:

@@ -4,28 +4,31 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 import optax
+from jax.extend.core import Jaxpr
 from jax.typing import ArrayLike
 
 from onward.adapters.base import HAND_STATE
 from onward.checkpoint.checkpointer import Checkpointer
 from onward.cpu.chunks import Chunk
+from onward.cpu.parts import carried_over, count_parts, devices_for
 from onward.data.schema import Schema
 from onward.data.stages import Stage
 from onward.engine.compiled import CompiledStep, check_compiler_options
 from onward.engine.evaluation import Evaluator
+from onward.engine.flops import count_flops
 from onward.engine.initialization import build, initialize, split_state
 from onward.engine.loss import Context, Objective
 from onward.engine.model import ModelDef, split_model
 from onward.engine.phases import PhasedObjective, PhasedStep, read_phases
 from onward.engine.precision import SCALE_COUNTERS
 from onward.engine.settings import TrainerSettings
-from onward.engine.sharding import Placement
+from onward.engine.sharding import Placement, bytes_per_device
 from onward.engine.state import (
     DEFAULT_CONTROLS,
     MODEL,
@@ -43,7 +46,7 @@ from onward.optim.ema import EMA_WEIGHT
 from onward.optim.optimizers import Optimizer
 from onward.train.batch_checks import BatchChecks, Call
 from onward.utils.accelerators import unused_accelerator_notice
-from onward.utils.trees import Arrays, PyTree, from_raw, named_leaves, widened
+from onward.utils.trees import Arrays, PyTree, count_rows, from_raw, named_leaves, widened
 
 
 class TrainerCore:
@@ -104,6 +107,7 @@ class TrainerCore:
             objective = PhasedObjective(model_def, first.loss, settings, recipe)
             train_step = PhasedStep(objective, first.optimizer, self.placement)
         self.compiled = CompiledStep(train_step)
+        self._compiled_by_shapes: dict[Hashable, CompiledStep] = {}
         self.evaluator = Evaluator(train_step)
         self.checks = BatchChecks(train_step, warn)
         self.context: Context | None = None
@@ -123,11 +127,20 @@ class TrainerCore:
 
     @property
     def state(self) -> TrainState:
+        self._move_state(self.placement)
         return TrainState(**self._fields)
 
     @state.setter
     def state(self, state: TrainState) -> None:
         self._fields = vars(state)
+        # Between updates that divide their batch among the cores, the state stays on those devices.
+        self._holder: Placement | None = self.placement
+
+    def _move_state(self, placement: Placement) -> None:
+        if self._holder is not placement:
+            self._holder = None  # An interrupted move is then made again.
+            self._fields = carried_over(self._fields, placement.own)
+            self._holder = placement
 
     @property
     def train_step(self) -> TrainStep:
@@ -142,6 +155,7 @@ class TrainerCore:
             self.checks = BatchChecks(train_step, self.warn)
         if train_step is not old:
             self.compiled = CompiledStep(train_step)
+            self._compiled_by_shapes = {}
 
     @property
     def step(self) -> int:
@@ -182,19 +196,66 @@ class TrainerCore:
         def trace(batch: PyTree) -> jax.stages.Traced:
             return program.trace(*self.inputs(batch, context=context))
 
-        return Call(self.state, context or self.context, training=True, program=trace)
+        return Call(lambda: self.state, context or self.context, training=True, program=trace)
+
+    def compiled_for(
+        self, batch: PyTree, in_chunks: bool = False, context: Context | None = None
+    ) -> CompiledStep:
+        """The programs for a batch: `compiled`, or those that give each CPU core a part of it.
+
+        `in_chunks` and `context` are as for `loss_call`. They only choose which trace is looked at.
+        """
+        if isinstance(batch, Chunk) or not self.train_step.may_use_parts:
+            return self.compiled
+        shapes = tuple(map(np.shape, jax.tree.leaves(batch)))
+        if shapes not in self._compiled_by_shapes:
+            jaxpr = self.loss_call(in_chunks, context).program(batch).jaxpr.jaxpr
+            self._compiled_by_shapes[shapes] = self._choose_compiled(jaxpr, batch, context)
+        return self._compiled_by_shapes[shapes]
+
+    def _choose_compiled(self, jaxpr: Jaxpr, batch: PyTree, context: Context | None) -> CompiledStep:
+        state_bytes = bytes_per_device(self.state.flatten())
+        parts = count_parts(jaxpr, count_rows(batch), state_bytes, functools.partial(count_flops, jaxpr))
+        if parts == 1 or not devices_for(parts):
+            return self.compiled
+        compiled = self.compiled.in_parts(parts)
+        try:
+            compiled.update.lower(*self.inputs_for(compiled, batch, context=context))
+        except ValueError:  # The loss names a device of its own.
+            return self.compiled
+        return compiled
+
+    def inputs_for(
+        self,
+        compiled: CompiledStep,
+        batch: PyTree,
+        controls: Controls | None = None,
+        context: Context | None = None,
+    ) -> tuple[TrainState, PyTree, Context | None, Controls]:
+        """Like `inputs`, for the programs that `compiled_for` has returned."""
+        if compiled is self.compiled:
+            return self.inputs(batch, controls, context)
+        placement = compiled.train_step.placement
+        self._move_state(placement)
+        others = carried_over((context or self.context, controls or self._default_controls), placement.place)
+        return TrainState(**self._fields), carried_over(batch, placement.batch), *others
 
     def update(
         self, batch: PyTree, controls: Controls | None = None, context: Context | None = None
     ) -> Report:
         """Starts one update, or a `Chunk` of them, and doesn't wait."""
         step = self.step + (int(batch.count) if isinstance(batch, Chunk) else 1)
-        calls = itertools.starmap(self.compiled.update, [self.inputs(batch, controls, context)])
+        compiled = self.compiled_for(batch, context=context)
+        calls = itertools.starmap(compiled.update, [self.inputs_for(compiled, batch, controls, context)])
         # The call gives the old state away. Python raises KeyboardInterrupt right after a plain call,
         # which would lose the new one too, but never between an iterator's step and its assignment.
         for self._fields, report in calls:  # noqa: B007
             self._counted = (self._fields["counters"]["step"], step)
         return report  # type: ignore[no-any-return]
+
+    def for_user(self, report: Report) -> Report:
+        """The latest update's report, on the devices that the user computes with."""
+        return report if self._holder is self.placement else carried_over(report, self.placement.own)
 
     def release_halt(self) -> None:
         """Allows updates again after a non-finite step has halted them."""

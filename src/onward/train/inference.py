@@ -405,7 +405,7 @@ def measure(
     core: TrainerCore, state: TrainState, batches: Iterable[Batch], context: Context | None, key: str
 ) -> Iterator[Measurement]:
     """What the loss comes to on each batch. A label that is no class is blamed on the dataset `key`."""
-    call = Call(state, context, False, lambda fields: core.evaluator.trace(state, fields, context))
+    call = Call(lambda: state, context, False, lambda fields: core.evaluator.trace(state, fields, context))
     unmeasured: deque[Batch] = deque()
 
     def checked() -> Iterator[PyTree]:

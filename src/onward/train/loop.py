@@ -165,6 +165,7 @@ class Loop:
         run = self.run
         if self._dry_run:
             run.record.environment["updates_per_dispatch"] = self._dry_run.updates_per_dispatch
+            run.record.environment["batch_parts"] = self._dry_run.batch_parts
         if self.core.train_step.chosen_microbatches:
             run.record.environment["microbatches"] = self.core.train_step.chosen_microbatches
         run.start(self.progress)
