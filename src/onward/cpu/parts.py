@@ -20,10 +20,10 @@ T = TypeVar("T")
 # With fewer rows in a part, a time step mostly reads the weights. A second core is worth that, though.
 _ROWS_IN_PART = 32
 _LEAST_ROWS_IN_HALF = 16
-_MOST_PARTS = 8
+_MOST_PARTS = 4
 _LEAST_STEPS = 16  # A shorter loop is likely to be over layers.
 _SMALL_PRODUCT = 2**25  # In FLOPs. XLA divides a larger product among the cores by itself.
-_LEAST_FLOPS = 10**8  # Less work doesn't make up for waking the devices.
+_LEAST_FLOPS = 10**9  # A shorter update gains more from sharing a call with others.
 _LEAST_SHARE = 0.2  # Of all FLOPs. The other operations gain nothing, and lose a little.
 _FLOPS_PER_BYTE = 50  # Of the state, which every part holds and updates in full.
 

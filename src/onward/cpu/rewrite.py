@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend import core
 
-from onward.cpu import convolutions, layers, layouts, scans, threefry
+from onward.cpu import convolutions, layouts, pooling, products, scans, threefry
 from onward.utils.trees import PyTree
 
 T = TypeVar("T")
@@ -18,8 +18,8 @@ Rules = dict[str, Callable[..., Any]]
 # The keys are the names of JAX's primitives. `tests/cpu/test_private_names.py` checks that they still exist.
 _RULES: Rules = {
     "conv_general_dilated": convolutions.convolution,
-    "dot_general": layers.weight_gradient,
-    "select_and_scatter_add": layers.pooling_gradient,
+    "dot_general": products.product,
+    "select_and_scatter_add": pooling.pooling_gradient,
     "scan": scans.sums_afterwards,
     "random_bits": threefry.bits,
     "random_fold_in": threefry.fold_in,
@@ -27,7 +27,7 @@ _RULES: Rules = {
 }
 # Several devices would exchange the sums in a loop at every time step, and can't join axes freely.
 _DIVIDED_RULES: Rules = _RULES | {
-    "dot_general": layers.divided_weight_gradient,
+    "dot_general": products.divided_product,
     "scan": scans.divided_sums_afterwards,
 }
 # Arrays have types of their own in these, which only a transposition is sure to keep.

@@ -1,0 +1,99 @@
+"""Rules for matrix products, most of which are about the gradient of a dense layer's weights."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_THIN_RATIO = 4
+# Later versions find the processor's bfloat16 instructions by themselves.
+_HAS_SLOW_BFLOAT16 = jax.__version_info__ < (0, 11)
+
+Axes = tuple[int, ...]
+
+
+def product(
+    left: jax.Array, right: jax.Array, *, dimension_numbers: lax.DotDimensionNumbers, **params: Any
+) -> jax.Array | None:
+    """The rule for `dot_general`.
+
+    A weight's gradient sums over examples and positions, and XLA transposes unless they are one axis.
+    """
+    if _HAS_SLOW_BFLOAT16 and left.dtype == right.dtype == jnp.bfloat16:
+        return _bfloat16_product(left, right, dimension_numbers, params)
+    count = _count_leading_sums(dimension_numbers)
+    if not count:
+        return None
+    shape = left.shape[count:] + right.shape[count:]
+    rows = math.prod(left.shape[:count])
+    left = left.reshape(rows, math.prod(left.shape[count:]))
+    right = right.reshape(rows, math.prod(right.shape[count:]))
+    if _is_thin(left, right) or _is_thin(right, left):
+        return _transposing_the_smaller(left, right, 1, params).reshape(shape)
+    return _dot(left, right, _summing((0,), (0,)), params).reshape(shape) if count > 1 else None
+
+
+def divided_product(
+    left: jax.Array, right: jax.Array, *, dimension_numbers: lax.DotDimensionNumbers, **params: Any
+) -> jax.Array | None:
+    """The same rule for a batch that is divided among devices.
+
+    A recurrent layer has the time steps first. To join them with the examples, XLA would gather the batch.
+    """
+    count = _count_leading_sums(dimension_numbers)
+    if count > 1 and left.dtype != jnp.bfloat16:
+        return _transposing_the_smaller(left, right, count, params)
+    return product(left, right, dimension_numbers=dimension_numbers, **params)
+
+
+def _bfloat16_product(
+    left: jax.Array, right: jax.Array, numbers: lax.DotDimensionNumbers, params: dict[str, Any]
+) -> jax.Array:
+    """XLA uses bfloat16 instructions only for a float32 result, and only if `left` needs no transposing."""
+    dtype = params["preferred_element_type"] or left.dtype
+    params = params | {"preferred_element_type": jnp.promote_types(dtype, jnp.float32)}
+    count = _count_leading_sums(numbers)
+    if count:
+        return _transposing_the_smaller(left, right, count, params).astype(dtype)
+    return _dot(left, right, numbers, params).astype(dtype)
+
+
+def _count_leading_sums(numbers: lax.DotDimensionNumbers) -> int:
+    """Returns over how many leading axes a product sums, or 0 if it is another kind of product."""
+    summed = tuple(range(len(numbers[0][0])))
+    return len(summed) if numbers == _summing(summed, summed) else 0
+
+
+def _is_thin(matrix: jax.Array, other: jax.Array) -> bool:
+    """Whether transposing `matrix` and the result is cheap beside the product, as for a factor of LoRA."""
+    return matrix.shape[1] * _THIN_RATIO <= min(other.shape)
+
+
+def _transposing_the_smaller(
+    left: jax.Array, right: jax.Array, count: int, params: dict[str, Any]
+) -> jax.Array:
+    """Sums the product over the first `count` axes of both operands."""
+    if left.size > right.size:
+        swapped = _transposing_the_smaller(right, left, count, params)
+        return _rotated(swapped, right.ndim - count)
+    numbers = _summing(tuple(range(left.ndim - count, left.ndim)), tuple(range(count)))
+    # Without the barriers, XLA would fold both transpositions into a product that is several times slower.
+    result = _dot(lax.optimization_barrier(_rotated(left, count)), right, numbers, params)
+    return lax.optimization_barrier(result)  # type: ignore[no-any-return]
+
+
+def _rotated(array: jax.Array, count: int) -> jax.Array:
+    """Moves the first `count` axes to the end."""
+    return array.transpose(*range(count, array.ndim), *range(count))
+
+
+def _summing(left_axes: Axes, right_axes: Axes) -> lax.DotDimensionNumbers:
+    return (left_axes, right_axes), ((), ())
+
+
+def _dot(
+    left: jax.Array, right: jax.Array, numbers: lax.DotDimensionNumbers, params: dict[str, Any]
+) -> jax.Array:
+    return lax.dot_general_p.bind(left, right, dimension_numbers=numbers, out_sharding=None, **params)  # type: ignore[no-any-return]
