@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from onward.data.text.records import CHATS, OTHER, RowError
+from onward.data.text.rows import CHATS, OTHER, RowError
 from onward.errors import listing, suggest
 
 PLAIN = "plain"

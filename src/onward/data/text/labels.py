@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from onward.data.readers.cells import MISSING, tidy
-from onward.data.text.records import RowError
+from onward.data.text.rows import RowError
 from onward.errors import brief, listing
 
 _FEW_CLASSES = 20

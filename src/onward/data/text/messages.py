@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onward.data.text.records import CHATS, Row, kind_of
+from onward.data.text.rows import CHATS, Row, kind_of
 from onward.errors import brief, listing
 
 Message = dict[str, Any]

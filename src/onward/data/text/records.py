@@ -5,13 +5,10 @@ import functools
 import gzip
 import itertools
 import json
-import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
-
-import numpy as np
 
 from onward.data.checksums import checksum_files, combine
 from onward.data.fields import Ragged
@@ -21,58 +18,15 @@ from onward.data.readers.files import is_gzipped
 from onward.data.readers.text_files import GUESS_NOTE, MAX_COLUMNS, MAX_LINE_BYTES, decode_text, read_checked
 from onward.data.text import cache
 from onward.data.text.cache import Arrays
-from onward.errors import UsageError, brief
+from onward.data.text.rows import STRINGS, Row, kind_of
+from onward.errors import UsageError
 
 FILE_OPTIONS = ("encoding", "columns", "delimiter", "quotes")
-STRINGS = "strings"
-CHATS = "chats"
-OTHER = "other"
 
 _CACHE_VERSION = 1  # Raise it when the same rows and tokenizer are to give other arrays.
 _ROWS_AT_ONCE = 512
 _BLOCK_BYTES = 2**20
 _LARGE_BYTES = 2**28
-_CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
-
-
-class RowError(Exception):
-    """A row can't be used. The message is a sentence that lacks its subject, the data's name."""
-
-
-class Row(NamedTuple):
-    """One row's values by column, and its place for a message, such as "on line 3 of chats.jsonl"."""
-
-    values: Mapping[str, Any]
-    place: str
-
-    def error(self, problem: str, repair: str) -> RowError:
-        return RowError(f"has {problem} {self.place}. {repair}")
-
-    def text(self, column: str) -> str:
-        """Returns a value as text. One that is missing is empty."""
-        value = self.values.get(column)
-        if value is None or (isinstance(value, float) and np.isnan(value)):
-            return ""
-        if isinstance(value, list | tuple | dict | bytes | np.ndarray):
-            raise self.error(f"{brief(value)} as {column!r}", "That column needs one text or number per row.")
-        return self.checked(json.dumps(value) if isinstance(value, bool) else str(value))
-
-    def checked(self, text: str) -> str:
-        """Refuses half of a surrogate pair, which JSON can spell and no tokenizer can read."""
-        try:
-            text.encode()
-        except UnicodeError as error:
-            broken = text[error.start]  # type: ignore[attr-defined]
-            raise self.error(f"the invalid character {broken!a}", "Remove it.") from None
-        return text
-
-
-def kind_of(value: object) -> str:
-    """Tells whether a value is one of `STRINGS`, one of `CHATS` or something `OTHER`."""
-    if isinstance(value, str):
-        return CHATS if _CHAT_IN_A_CELL.match(value) else STRINGS
-    is_list = isinstance(value, list | tuple | np.ndarray)
-    return CHATS if is_list and all(isinstance(item, Mapping) for item in value) else OTHER  # type: ignore[attr-defined]
 
 
 class Records:

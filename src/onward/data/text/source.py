@@ -19,7 +19,8 @@ from onward.data.text.cache import Arrays, to_rows, to_texts
 from onward.data.text.encoding import TEXT, is_of_text, max_length_of
 from onward.data.text.forms import CHAT, COMPLETION, LABELLED, PLAIN, Form
 from onward.data.text.labels import find_classes, read_labels
-from onward.data.text.records import FILE_OPTIONS, Records, RowError
+from onward.data.text.records import FILE_OPTIONS, Records
+from onward.data.text.rows import RowError
 from onward.data.text.tokenizer import Tokenizer, open_tokenizer, saved_tokenizer
 from onward.data.text.tokens import Tokens
 from onward.errors import UsageError

@@ -8,7 +8,7 @@ import numpy as np
 from onward.data.text.cache import Arrays, from_rows, from_texts
 from onward.data.text.forms import CHAT, COMPLETION, Form
 from onward.data.text.messages import ASSISTANT, USER, Chat, read_chat
-from onward.data.text.records import Row, RowError
+from onward.data.text.rows import Row, RowError
 from onward.data.text.templates import TemplateError, shared_length
 from onward.data.text.tokenizer import Tokenizer
 

@@ -10,7 +10,7 @@ from onward.data.readers.table_options import TABLE_FORMATS
 from onward.data.readers.tables import Table
 from onward.data.sources import ID
 from onward.data.text.labels import find_classes
-from onward.data.text.records import RowError
+from onward.data.text.rows import RowError
 from onward.errors import UsageError, listing
 from onward.tools.templates import CLASSIFICATION, REGRESSION, targets
 from onward.tools.templates.dataset import Dataset
