@@ -1,6 +1,7 @@
 """Starts every tool on one job, and has them train in turns until their ratios are known well enough."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -21,6 +22,7 @@ from onward.cpu.allocator import HUGE_PAGES, SETTINGS
 
 ONWARD = "Onward"
 ONWARD_FLAX = "Onward, Flax model"
+ONWARD_BFLOAT16 = "Onward, bfloat16"
 STEP = "`Trainer.step`"
 BARE_JAX = "bare JAX loop"
 LIGHTNING = "Lightning"
@@ -50,6 +52,10 @@ class Ratio(NamedTuple):
         margin = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
         return cls(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.high / self.mean <= 1 + WANTED_MARGIN
+
     def __str__(self) -> str:
         return f"{self.mean:.2f} ({self.low:.2f} to {self.high:.2f})"
 
@@ -58,7 +64,7 @@ class Ratio(NamedTuple):
 class Result:
     """What one tool did."""
 
-    turns: list[float] = field(default_factory=list)  # The seconds of each.
+    turns: dict[int, float] = field(default_factory=dict)  # The seconds of each, by its round.
     starts: list[float] = field(default_factory=list)  # From starting the process to its first update.
     restarts: list[float] = field(default_factory=list)  # The same for a resumed run with a warm cache.
     mebibytes: float = 0.0
@@ -108,12 +114,18 @@ class Tool:
         self._process.wait()
 
 
-def fastest_peer(results: dict[str, Result]) -> str:
-    return min(PEERS.keys() & results.keys(), key=lambda name: statistics.geometric_mean(results[name].turns))
-
-
 def speedup(results: dict[str, Result], tool: str, over: str) -> Ratio:
-    return Ratio.of(results[over].turns, results[tool].turns)
+    """Compares two tools in the rounds that both took part in."""
+    ours, theirs = results[tool].turns, results[over].turns
+    rounds = sorted(ours.keys() & theirs.keys())
+    return Ratio.of([theirs[each] for each in rounds], [ours[each] for each in rounds])
+
+
+def fastest_peer(results: dict[str, Result]) -> str:
+    """Only the peers that took part to the end count, since the others were slower."""
+    peers = [name for name in PEERS if name in results]
+    finalists = [name for name in peers if results[name].turns.keys() == results[ONWARD].turns.keys()]
+    return min(finalists, key=lambda name: speedup(results, ONWARD, name).mean)
 
 
 def run_contest(name: str, folder: Path, peers: Sequence[str], seconds: float) -> dict[str, Result]:
@@ -140,6 +152,13 @@ def run_contest(name: str, folder: Path, peers: Sequence[str], seconds: float) -
             tools[tool] = Tool(["onward", "train", str(config), f"--out={cache}/long"], cache)
             stack.callback(tools[tool].close)
             tools[tool].read("seconds")
+        if JOBS[name].tries_bfloat16:
+            config = write_config(name, "torch", folder, is_start=False)
+            command = ["onward", "train", str(config), "precision=bfloat16", f"--out={cache}/bfloat16"]
+            results[ONWARD_BFLOAT16] = Result()
+            tools[ONWARD_BFLOAT16] = Tool(command, cache)
+            stack.callback(tools[ONWARD_BFLOAT16].close)
+            tools[ONWARD_BFLOAT16].read("seconds")
         for tool, (script, style) in scripts.items():
             tools[tool] = Tool([f"benchmarks.speed.{script}", name, str(folder), style], str(folder))
             stack.callback(tools[tool].close)
@@ -172,13 +191,27 @@ def _time_starts(name: str, library: str, folder: Path, result: Result) -> str:
 def _take_turns(tools: dict[str, Tool], results: dict[str, Result], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     rng = random.Random(0)
-    while True:
-        for tool in rng.sample(list(tools), len(tools)):
+    playing = list(tools)
+    for number in itertools.count():
+        for tool in rng.sample(playing, len(playing)):
             report = tools[tool].take_turn()
-            results[tool].turns.append(report["seconds"])
+            results[tool].turns[number] = report["seconds"]
             results[tool].mebibytes = report["mebibytes"]
-        if len(results[ONWARD].turns) < LEAST_ROUNDS:
+        if number + 1 < LEAST_ROUNDS:
             continue
-        ratio = speedup(results, ONWARD, fastest_peer(results))
-        if ratio.high / ratio.mean <= 1 + WANTED_MARGIN or time.monotonic() > deadline:
+        playing = _still_needed(playing, results)
+        if not playing or time.monotonic() > deadline:
             return
+
+
+def _still_needed(playing: list[str], results: dict[str, Result]) -> list[str]:
+    """The tools of the ratios that are still too uncertain. The rounds are shorter without the others."""
+    needed = []
+    if ONWARD in playing and not speedup(results, ONWARD, fastest_peer(results)).is_narrow:
+        # Lightning only adds work to the bare loop. Another peer stays until it is clearly slower.
+        rivals = [peer for peer in playing if peer in PEERS and peer != LIGHTNING]
+        quickest = min(rivals, key=lambda peer: speedup(results, ONWARD, peer).mean)
+        needed += [ONWARD, *(peer for peer in rivals if speedup(results, quickest, peer).low <= 1)]
+    if BARE_JAX in playing and not speedup(results, ONWARD_FLAX, BARE_JAX).is_narrow:
+        needed += [ONWARD_FLAX, BARE_JAX]
+    return needed

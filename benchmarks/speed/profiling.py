@@ -92,11 +92,12 @@ def main() -> None:
         with jax.profiler.trace(traces, profiler_options=options):
             total = train()
         core = trainer._core
-        program = core.compiled.update.lower(*core.inputs(batch)).compile().as_text()
+        compiled = core.compiled_for(batch)
+        program = compiled.update.lower(*core.inputs_for(compiled, batch)).compile().as_text()
         [trace] = Path(traces).rglob("*.xplane.pb")
         seconds = seconds_by_kind(trace, kinds_of_operations(program))
     positions = batch["x_mask"].shape[1] if job.widths else 1
-    flops = 2 * job.multiply_adds * positions * job.batch_size * steps
+    flops = job.flops(positions) * steps
     shares = {kind: each / total for kind, each in seconds.items()}
     turns.report(**shares, product_flops=flops / seconds[PRODUCTS])
 

@@ -41,13 +41,13 @@ def print_summary(by_job: dict[str, Results]) -> None:
 
 def print_details(job: jobs.Job, results: Results, peak_flops: float, folder: Path) -> None:
     points = jobs.load(job, folder, "train")["x_mask"].sum(1).mean() if job.widths else 1
-    flops = 2 * job.multiply_adds * points * job.batch_size
+    flops = job.flops(points)
     print(f"\n{job.title}, after {len(results[ONWARD].turns)} rounds:")
     _print_head(
         "Tool", "Milliseconds per update", "Share of peak", "Onward's speedup", "Start", "MiB", "Loss"
     )
     for tool, result in results.items():
-        seconds = statistics.geometric_mean(result.turns) / job.turn
+        seconds = statistics.geometric_mean(result.turns.values()) / job.turn
         _print_row(
             tool,
             f"{1000 * seconds:.4g}",

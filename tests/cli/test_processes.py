@@ -185,7 +185,7 @@ assert not {"model", "helpers", "tensorflow", "torch"} & set(sys.modules)
 for duration in (1, 2):
     trainer = onward.Trainer({"w": 1.0}, lambda model, batch: model["w"] * batch["x"], optax.adam(1.0))
     trainer.fit([{"x": 1.0}], batch_size=1, duration=duration, out="guest", callbacks=[lambda run: None])
-assert "flax" not in sys.modules  # Importing it would delay the start.
+assert not {"flax", "pyarrow"} & set(sys.modules)  # Importing them would delay the start.
 for old, new in zip(before, settings()):
     assert old == new, (old, new)
 """

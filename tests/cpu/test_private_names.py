@@ -12,7 +12,7 @@ from jax.experimental import pallas
 from jax.extend import core
 from jax.sharding import PartitionSpec
 
-from onward.cpu import layouts, rewrite
+from onward.cpu import layouts, parts, rewrite, scans
 
 
 def pooling_gradient(x):
@@ -42,7 +42,10 @@ EMITTERS = {
     "random_split": lambda x: jax.random.split(jax.random.key(0)),
     "shard_map": sharded,
     "pallas_call": copied_by_pallas,
-    # The rule for `scan` also looks for these two in the loop's body.
+    # The rule for `scan` also looks for these in the loop's body.
+    "reshape": jnp.ravel,
+    "broadcast_in_dim": lambda x: jnp.broadcast_to(x, (2, 4, 4)),
+    "reduce_sum": jnp.sum,
     "add_any": jax.grad(lambda x: (jnp.sin(x) * x).sum()),
     "transpose": lambda x: x.T,
 }
@@ -68,7 +71,13 @@ def test_the_operations_that_keep_a_layout_still_exist():
 
 
 def test_every_rules_name_is_checked():
-    names = {*rewrite._RULES, *rewrite._RULES_WITHIN}
+    names = {*rewrite._RULES, *rewrite._DIVIDED_RULES, *rewrite._RULES_WITHIN, *scans._LINEAR}
     for rules in rewrite._RULES_WITHIN.values():
         names.update(rules)
     assert names <= EMITTERS.keys()
+
+
+def test_jax_still_makes_devices_for_the_parts_of_a_batch():
+    devices = parts.devices_for(2)
+    assert len(devices) == 2
+    assert not set(devices) & set(jax.devices())

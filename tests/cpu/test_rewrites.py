@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -137,6 +138,40 @@ def test_a_product_with_a_thin_matrix_is_the_same(seed):
     product = functools.partial(jnp.tensordot, axes=axes)
     assert "optimization_barrier" in lowered(product, *pair)
     np.testing.assert_array_equal(both(product, *pair)[0], np.tensordot(*pair, axes))
+
+
+@pytest.mark.slow_after(4)
+@pytest.mark.parametrize("is_divided", [False, True])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "formula", ["tbi,tbop->iop", "tbiq,tbo->iqo", "bi,oi->bo", "bti,bio->bto", "bi,bo->io"]
+)
+def test_a_product_in_any_precision_is_the_same_for_a_divided_batch_too(formula, dtype, is_divided):
+    rng = np.random.default_rng(len(formula))
+    sizes = dict(zip("btiopq", rng.permutation(6) + 2, strict=True))
+    shapes = [[sizes[axis] for axis in each] for each in formula.split("->")[0].split(",")]
+    pair = [rng.integers(-2, 3, shape) for shape in shapes]  # Their sums are exact in bfloat16.
+    product = jax.jit(rewritten(functools.partial(jnp.einsum, formula), is_divided))
+    result = product(*(each.astype(dtype) for each in pair))
+    assert result.dtype == dtype
+    np.testing.assert_array_equal(result.astype(int), np.einsum(formula, *pair))
+
+
+def has_bfloat16_instructions():
+    features = Path("/proc/cpuinfo")
+    return features.exists() and "avx512_bf16" in features.read_text()
+
+
+@pytest.mark.skipif(not has_bfloat16_instructions(), reason="The processor lacks them.")
+def test_a_product_in_bfloat16_reaches_the_processors_own_instructions():
+    def total(weight, x):
+        return jnp.tanh(x @ weight).sum()
+
+    arguments = jnp.ones((256, 384), jnp.bfloat16), jnp.ones((2, 64, 256), jnp.bfloat16)
+    program = jax.jit(rewritten(jax.grad(total, (0, 1)))).lower(*arguments).compile().as_text()
+    types = dict(re.findall(r"%(\S+) = (\w+)\[", program))
+    operands = re.findall(r" dot\(%(\S+), %([^)]+)\)", program)
+    assert [types[name] for pair in operands for name in pair] == ["bf16"] * 6
 
 
 def products_in_loops(function, *arguments):

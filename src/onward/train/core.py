@@ -128,13 +128,18 @@ class TrainerCore:
     @property
     def state(self) -> TrainState:
         self._move_state(self.placement)
-        return TrainState(**self._fields)
+        return self.state_in_place
 
     @state.setter
     def state(self, state: TrainState) -> None:
         self._fields = vars(state)
         # Between updates that divide their batch among the cores, the state stays on those devices.
         self._holder: Placement | None = self.placement
+
+    @property
+    def state_in_place(self) -> TrainState:
+        """The state on whichever devices the latest update has left it."""
+        return TrainState(**self._fields)
 
     def _move_state(self, placement: Placement) -> None:
         if self._holder is not placement:
@@ -207,6 +212,8 @@ class TrainerCore:
         """
         if isinstance(batch, Chunk) or not self.train_step.may_use_parts:
             return self.compiled
+        if jax.config.values["jax_disable_jit"]:  # Whoever debugs a loss wants to see its values.
+            return self.compiled
         shapes = tuple(map(np.shape, jax.tree.leaves(batch)))
         if shapes not in self._compiled_by_shapes:
             jaxpr = self.loss_call(in_chunks, context).program(batch).jaxpr.jaxpr
@@ -214,7 +221,7 @@ class TrainerCore:
         return self._compiled_by_shapes[shapes]
 
     def _choose_compiled(self, jaxpr: Jaxpr, batch: PyTree, context: Context | None) -> CompiledStep:
-        state_bytes = bytes_per_device(self.state.flatten())
+        state_bytes = bytes_per_device(self.state_in_place.flatten())
         parts = count_parts(jaxpr, count_rows(batch), state_bytes, functools.partial(count_flops, jaxpr))
         if parts == 1 or not devices_for(parts):
             return self.compiled
@@ -238,7 +245,7 @@ class TrainerCore:
         placement = compiled.train_step.placement
         self._move_state(placement)
         others = carried_over((context or self.context, controls or self._default_controls), placement.place)
-        return TrainState(**self._fields), carried_over(batch, placement.batch), *others
+        return self.state_in_place, carried_over(batch, placement.batch), *others
 
     def update(
         self, batch: PyTree, controls: Controls | None = None, context: Context | None = None

@@ -45,7 +45,7 @@ def _for_building() -> list[str]:
 
 
 def _for_running(core: TrainerCore, batch_size: int | None) -> list[str]:
-    state = core.state
+    state = core.state_in_place  # The arrays of a failed update can't be moved.
     settings = core.train_step.objective.settings
     parts = {
         "weights": bytes_per_device(state.model_arrays()),
