@@ -118,10 +118,13 @@ def test_a_damaged_file_is_reported_by_every_process(suffix, tmp_path):
     assert first == second
 
 
-def test_processes_that_see_different_files_are_refused(tmp_path):
-    folders = [write_shards(tmp_path / "five", "parquet"), write_shards(tmp_path / "four", "parquet", 4)]
+@pytest.mark.parametrize("count", [1, 4, 5])
+def test_processes_that_see_different_files_are_refused(count, tmp_path):
+    folders = [write_shards(tmp_path / "own", "parquet"), write_shards(tmp_path / "other", "parquet", count)]
+    (folders[1] / "part-0.parquet").write_bytes(b"shorter")
+    difference = "the size of part-0.parquet" if count == 5 else "the number of the dataset's files"
     for message in load_together(folders):
-        assert "In process 1, the size of part-4.parquet" in message
+        assert f"In process 1, {difference}" in message
         assert "Give all processes the same files" in message
 
 

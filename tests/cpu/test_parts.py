@@ -102,7 +102,7 @@ def test_fit_gives_the_same_bits_however_often_the_state_is_read(small_models_to
         data = {"x": rows, "y": np.arange(128) % 3}
         out = tmp_path / name
         trainer.fit(data, batch_size=32, buckets=2, duration=duration, out=out, verbose=0, **options)
-        counts = {each.train_step.placement.mesh.size for each in trainer._core._compiled_by_shapes.values()}
+        counts = {each.train_step.placement.mesh.size for each in trainer._core._compiled_by_form.values()}
         assert counts == {1, 2}
         return trainer
 
@@ -162,18 +162,40 @@ def printing(model, batch):
     return loss(model, batch)
 
 
+def calling_python(model, batch):
+    labels = jax.pure_callback(np.asarray, batch["y"], batch["y"])
+    return loss(model, batch | {"y": labels})
+
+
 def placing(model, batch):
     place = jax.sharding.SingleDeviceSharding(jax.devices()[0])
     return lax.with_sharding_constraint(loss(model, batch), place)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"loss": printing}, {"loss": placing}, {"microbatches": 2}])
+@pytest.mark.parametrize(
+    "options", [{"loss": printing}, {"loss": calling_python}, {"loss": placing}, {"microbatches": 2}]
+)
 def test_an_update_that_cannot_be_divided_trains_whole(options, small_models_too):
     trainer = trainer_for(**options)
     batch = sequences(64)
     assert np.isfinite(trainer.step(batch)["loss"])
     assert parts_of(trainer, batch) == 1
+
+
+@pytest.mark.slow
+def test_a_run_resumed_after_unfreeze_divides_its_batches_as_one_left_alone(monkeypatch, tmp_path):
+    def fit(name, duration):
+        trainer = trainer_for(freeze=["embed", "rnn"], unfreeze={"rnn": 4})
+        trainer.fit(sequences(64), batch_size=32, duration=duration, out=tmp_path / name, verbose=0)
+        return trainer
+
+    # The forward pass alone has 32 * 16 * 2 * 12 * 32 FLOPs in its loop, which is just too few.
+    monkeypatch.setattr(parts, "_LEAST_FLOPS", 400_000)
+    monkeypatch.setattr(parts, "_FLOPS_PER_BYTE", 0)
+    fit("resumed", 6)
+    assert same_bits(fit("resumed", 12).model, fit("alone", 12).model)
+    assert [start["batch_parts"] for start in record_of(tmp_path / "resumed")["starts"]] == [1, 2]
 
 
 def unroll(weight, xs):
@@ -187,6 +209,24 @@ def test_a_loop_over_the_examples_is_not_divided(small_models_too):
     batch = np.ones((32, 16, 4), np.float32)
     assert parts_of(trainer_for(lambda w, xs: unroll(w, xs).sum(1), np.eye(4)), batch) == 2
     assert parts_of(trainer_for(one_by_one, np.eye(4)), batch) == 1
+
+
+def test_what_differs_between_steps_is_looked_at_anew(small_models_too):
+    def sometimes_printing(weight, batch):
+        if "shown" in batch:
+            jax.debug.print("{}", batch["shown"], ordered=True)
+        [scale] = (batch[name] for name in batch.keys() - {"x"})
+        assert (jnp.bfloat16(1) * scale).dtype == jnp.bfloat16  # A weak type stays weak.
+        return unroll(weight, batch["x"]).sum(1)
+
+    trainer = trainer_for(sometimes_printing, np.eye(4))
+    x = jax.device_put(np.ones((32, 16, 4), np.float32), jax.devices()[0])
+    quiet, loud = {"x": x, "quiet": jnp.asarray(2.0)}, {"x": x, "shown": jnp.asarray(2.0)}
+    trainer.step(quiet)
+    trainer.step(loud)
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",), devices=jax.devices()[:1])):
+        trainer.step(quiet)
+    assert (trainer.steps_done, parts_of(trainer, quiet), parts_of(trainer, loud)) == (3, 2, 1)
 
 
 def test_a_context_random_keys_and_a_batch_of_jax_arrays_reach_the_parts(small_models_too):

@@ -42,6 +42,8 @@ EMITTERS = {
     "random_split": lambda x: jax.random.split(jax.random.key(0)),
     "shard_map": sharded,
     "pallas_call": copied_by_pallas,
+    "pure_callback": lambda x: jax.pure_callback(abs, x, x),
+    "ffi_call": lambda x: jax.ffi.ffi_call("name", x)(x),
     # The rule for `scan` also looks for these in the loop's body.
     "reshape": jnp.ravel,
     "broadcast_in_dim": lambda x: jnp.broadcast_to(x, (2, 4, 4)),
@@ -72,6 +74,7 @@ def test_the_operations_that_keep_a_layout_still_exist():
 
 def test_every_rules_name_is_checked():
     names = {*rewrite._RULES, *rewrite._DIVIDED_RULES, *rewrite._RULES_WITHIN, *scans._LINEAR}
+    names.update(parts.CALLS_OF_OTHER_CODE)
     for rules in rewrite._RULES_WITHIN.values():
         names.update(rules)
     assert names <= EMITTERS.keys()

@@ -26,6 +26,13 @@ _SMALL_PRODUCT = 2**25  # In FLOPs. XLA divides a larger product among the cores
 _LEAST_FLOPS = 10**9  # A shorter update gains more from sharing a call with others.
 _LEAST_SHARE = 0.2  # Of all FLOPs. The other operations gain nothing, and lose a little.
 _FLOPS_PER_BYTE = 50  # Of the state, which every part holds and updates in full.
+CALLS_OF_OTHER_CODE = ("pure_callback", "ffi_call", "pallas_call")  # These are names of JAX's primitives.
+
+
+def are_parts_allowed() -> bool:
+    """They aren't while the user has set a mesh, or has turned `jit` off to look at a loss's values."""
+    is_debugging = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    return jax.sharding.get_abstract_mesh().empty and not is_debugging
 
 
 def count_parts(jaxpr: core.Jaxpr, rows: int, state_bytes: int, all_flops: Callable[[], int]) -> int:
@@ -39,13 +46,20 @@ def count_parts(jaxpr: core.Jaxpr, rows: int, state_bytes: int, all_flops: Calla
     """
     if rows < 2 * _LEAST_ROWS_IN_HALF:
         return 1
-    if jaxpr.effects:  # What prints or writes must happen once, and in order.
-        return 1
     flops = _recurrent_flops(jaxpr, rows, steps=1)
     if flops < max(_LEAST_FLOPS, _FLOPS_PER_BYTE * state_bytes) or flops < _LEAST_SHARE * all_flops():
         return 1
+    if jaxpr.effects or _calls_other_code(jaxpr):
+        return 1
     most = min(_MOST_PARTS, max(2, rows // _ROWS_IN_PART))
     return max(count for count in range(1, most + 1) if rows % count == 0)
+
+
+def _calls_other_code(jaxpr: core.Jaxpr) -> bool:
+    """If such code fails or is slow in one part, the others wait for it until XLA ends the process."""
+    if any(equation.primitive.name in CALLS_OF_OTHER_CODE for equation in jaxpr.eqns):
+        return True
+    return any(map(_calls_other_code, core.subjaxprs(jaxpr)))
 
 
 def _recurrent_flops(jaxpr: Any, rows: int, steps: int) -> int:

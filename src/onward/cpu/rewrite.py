@@ -65,6 +65,7 @@ def _rewrite(node: Any, rules: Rules) -> Any:
         parts = [_rewrite(part, rules) for part in node]
         make_tuple = getattr(node, "_make", tuple)  # A named tuple keeps its class.
         return node if _are_same(parts, node) else make_tuple(parts)
+    # The layouts are left alone wherever only some of the rules apply.
     has_all_rules = rules.keys() == _RULES.keys()
     if isinstance(node, core.ClosedJaxpr) and has_all_rules and not any(map(_has_split_types, node.eqns)):
         node = layouts.with_channels_last(node)

@@ -65,6 +65,8 @@ def read_divided(read: Callable[[Path], bytes], files: Sequence[Path], key: str)
         UsageError: The processes see different files, or one can't be read. It is blamed on `key`.
     """
     group = _group.get()
+    repair = "Give all processes the same files."
+    group.check_same({"the number of the dataset's files": len(files)}, repair)
     if group.size == 1 or len(files) == 1:
         yield from map(read, files)
         return
@@ -72,7 +74,7 @@ def read_divided(read: Callable[[Path], bytes], files: Sequence[Path], key: str)
     sizes = {
         f"the size of {file.name} (file {number})": file.stat().st_size for number, file in enumerate(files)
     }
-    group.check_same(sizes, "Give all processes the same files.")
+    group.check_same(sizes, repair)
 
     def read_own(file: Path) -> Columns:
         try:

@@ -43,9 +43,14 @@ class Chunking:
                 "a multi-process run always dispatches one update at a time. Remove this setting.", _KEY
             )
         self._is_for_short = setting is None and placement.platform != "cpu" and placement.group.size == 1
-        self.capacities: dict[Hashable, int] = {}  # By the form of a batch.
+        self._capacities: dict[frozenset[str], dict[Hashable, int]] = {}
         self.latest_form: Hashable = None
         self.updates_ahead = 1  # The queue keeps it at what the device does in a moment.
+
+    @property
+    def capacities(self) -> dict[Hashable, int]:
+        """By the form of a batch. They are chosen anew after `unfreeze`, like those of a resumed run."""
+        return self._capacities.setdefault(self._core.train_step.thawed, {})
 
     def capacity(self, batch: PyTree) -> int:
         form = form_of(batch)

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from onward.adapters.base import HAND_STATE
 from onward.checkpoint.checkpointer import Checkpointer
 from onward.cpu.chunks import Chunk
-from onward.cpu.parts import carried_over, count_parts, devices_for
+from onward.cpu.parts import are_parts_allowed, carried_over, count_parts, devices_for
 from onward.data.schema import Schema
 from onward.data.stages import Stage
 from onward.engine.compiled import CompiledStep, check_compiler_options
@@ -53,7 +53,8 @@ class TrainerCore:
     """The parts that a trainer shares with its loop, its callbacks and the commands.
 
     Attributes:
-        state: The arrays. Every update consumes it, so read it from here each time.
+        state: The arrays. Every update consumes it, so read it from here each time. If the latest update gave
+            each CPU core a part of its batch, reading waits for it and copies the arrays back.
         train_step: How the state is updated. Assign another to train in another way.
         compiled: That step's programs.
         evaluator: The programs that evaluate and predict.
@@ -107,7 +108,7 @@ class TrainerCore:
             objective = PhasedObjective(model_def, first.loss, settings, recipe)
             train_step = PhasedStep(objective, first.optimizer, self.placement)
         self.compiled = CompiledStep(train_step)
-        self._compiled_by_shapes: dict[Hashable, CompiledStep] = {}
+        self._compiled_by_form: dict[Hashable, CompiledStep] = {}
         self.evaluator = Evaluator(train_step)
         self.checks = BatchChecks(train_step, warn)
         self.context: Context | None = None
@@ -160,7 +161,7 @@ class TrainerCore:
             self.checks = BatchChecks(train_step, self.warn)
         if train_step is not old:
             self.compiled = CompiledStep(train_step)
-            self._compiled_by_shapes = {}
+            self._compiled_by_form = {}
 
     @property
     def step(self) -> int:
@@ -208,17 +209,17 @@ class TrainerCore:
     ) -> CompiledStep:
         """The programs for a batch: `compiled`, or those that give each CPU core a part of it.
 
-        `in_chunks` and `context` are as for `loss_call`. They only choose which trace is looked at.
+        The first batch of each form is traced for this, as `loss_call(in_chunks, context)` does it. Both of
+        its programs lead to the same choice, so `in_chunks` only saves tracing one that is never run.
         """
-        if isinstance(batch, Chunk) or not self.train_step.may_use_parts:
+        if isinstance(batch, Chunk) or not self.train_step.may_use_parts or not are_parts_allowed():
             return self.compiled
-        if jax.config.values["jax_disable_jit"]:  # Whoever debugs a loss wants to see its values.
-            return self.compiled
-        shapes = tuple(map(np.shape, jax.tree.leaves(batch)))
-        if shapes not in self._compiled_by_shapes:
+        leaves, structure = jax.tree.flatten((batch, context))
+        form = structure, *((np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves)
+        if form not in self._compiled_by_form:
             jaxpr = self.loss_call(in_chunks, context).program(batch).jaxpr.jaxpr
-            self._compiled_by_shapes[shapes] = self._choose_compiled(jaxpr, batch, context)
-        return self._compiled_by_shapes[shapes]
+            self._compiled_by_form[form] = self._choose_compiled(jaxpr, batch, context)
+        return self._compiled_by_form[form]
 
     def _choose_compiled(self, jaxpr: Jaxpr, batch: PyTree, context: Context | None) -> CompiledStep:
         state_bytes = bytes_per_device(self.state_in_place.flatten())
@@ -245,7 +246,7 @@ class TrainerCore:
         placement = compiled.train_step.placement
         self._move_state(placement)
         others = carried_over((context or self.context, controls or self._default_controls), placement.place)
-        return self.state_in_place, carried_over(batch, placement.batch), *others
+        return self.state_in_place, placement.batch(batch), *others
 
     def update(
         self, batch: PyTree, controls: Controls | None = None, context: Context | None = None
