@@ -370,8 +370,9 @@ class Trainer(Inference):
     ) -> dict[str, jax.Array]:
         """Trains on one batch, for use in a custom training loop.
 
-        The call is asynchronous: it returns without waiting for the device. If the loss or a gradient is NaN
-        or infinite, the weights are not changed, and the returned loss is NaN.
+        The call is asynchronous: it returns without waiting for the device, except for a large recurrent
+        model on a CPU. If the loss or a gradient is NaN or infinite, the weights are not changed, and the
+        returned loss is NaN.
 
         >>> import numpy as np, onward
         >>> trainer = onward.Trainer(np.zeros(()), lambda w, y: (w - y) ** 2, onward.optimizer("sgd", 0.5))

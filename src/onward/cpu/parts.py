@@ -8,14 +8,10 @@ BatchNorm, masks and random draws still see the whole batch.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.extend import core
-
-from onward.utils.trees import as_raw, from_raw
-
-T = TypeVar("T")
 
 # With fewer rows in a part, a time step mostly reads the weights. A second core is worth that, though.
 _ROWS_IN_PART = 32
@@ -95,9 +91,3 @@ def devices_for(parts: int) -> list[Any]:
     except ImportError:
         return []
     return list(make_cpu_client(num_devices=parts).devices())
-
-
-def carried_over(tree: T, put: Callable[[T], T]) -> T:
-    """Moves arrays to or from those devices. JAX can't do that directly, so `put` gets NumPy arrays."""
-    on_host = jax.device_get(jax.tree.map(as_raw, tree))
-    return jax.tree.map(from_raw, put(on_host), tree)  # type: ignore[no-any-return]

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from onward.adapters.base import HAND_STATE
 from onward.checkpoint.checkpointer import Checkpointer
 from onward.cpu.chunks import Chunk
-from onward.cpu.parts import are_parts_allowed, carried_over, count_parts, devices_for
+from onward.cpu.parts import are_parts_allowed, count_parts, devices_for
 from onward.data.schema import Schema
 from onward.data.stages import Stage
 from onward.engine.compiled import CompiledStep, check_compiler_options
@@ -54,7 +54,7 @@ class TrainerCore:
 
     Attributes:
         state: The arrays. Every update consumes it, so read it from here each time. If the latest update gave
-            each CPU core a part of its batch, reading waits for it and copies the arrays back.
+            each CPU core a part of its batch, reading this copies the arrays back from those devices.
         train_step: How the state is updated. Assign another to train in another way.
         compiled: That step's programs.
         evaluator: The programs that evaluate and predict.
@@ -145,7 +145,7 @@ class TrainerCore:
     def _move_state(self, placement: Placement) -> None:
         if self._holder is not placement:
             self._holder = None  # An interrupted move is then made again.
-            self._fields = carried_over(self._fields, placement.own)
+            self._fields = placement.own(self._fields)
             self._holder = placement
 
     @property
@@ -245,7 +245,7 @@ class TrainerCore:
             return self.inputs(batch, controls, context)
         placement = compiled.train_step.placement
         self._move_state(placement)
-        others = carried_over((context or self.context, controls or self._default_controls), placement.place)
+        others = placement.place((context or self.context, controls or self._default_controls))
         return self.state_in_place, placement.batch(batch), *others
 
     def update(
@@ -263,7 +263,7 @@ class TrainerCore:
 
     def for_user(self, report: Report) -> Report:
         """The latest update's report, on the devices that the user computes with."""
-        return report if self._holder is self.placement else carried_over(report, self.placement.own)
+        return report if self._holder is self.placement else self.placement.own(report)
 
     def release_halt(self) -> None:
         """Allows updates again after a non-finite step has halted them."""

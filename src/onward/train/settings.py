@@ -162,7 +162,8 @@ class FitSettings(Settings):
     updates_per_dispatch: Annotated[Count | None, Trait.HARMLESS] = Field(
         None,
         description="The maximum number of training steps in one call to the device, like "
-        "`steps_per_execution` in Keras. Defaults to up to 64 on a single CPU device, and to 1 otherwise.",
+        "`steps_per_execution` in Keras. By default, Onward chooses it. On a CPU, a value above 1 also keeps "
+        "a recurrent model's batch from being divided among the cores.",
     )
 
     @pydantic.field_validator("generate", mode="before")
