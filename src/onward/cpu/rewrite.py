@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend import core
 
-from onward.cpu import convolutions, layouts, pooling, products, scans, threefry
+from onward.cpu import convolutions, layouts, pooling, products, projections, scans, threefry
 from onward.utils.trees import PyTree
 
 T = TypeVar("T")
@@ -65,10 +65,11 @@ def _rewrite(node: Any, rules: Rules) -> Any:
         parts = [_rewrite(part, rules) for part in node]
         make_tuple = getattr(node, "_make", tuple)  # A named tuple keeps its class.
         return node if _are_same(parts, node) else make_tuple(parts)
-    # The layouts are left alone wherever only some of the rules apply.
+    # The passes that change several operations together run only where all the rules apply.
     has_all_rules = rules.keys() == _RULES.keys()
     if isinstance(node, core.ClosedJaxpr) and has_all_rules and not any(map(_has_split_types, node.eqns)):
         node = layouts.with_channels_last(node)
+        node = projections.with_projections_inside(node)
     if isinstance(node, core.Jaxpr):
         equations = [_replacement(equation, rules) for equation in node.eqns]
         return node if _are_same(equations, node.eqns) else node.replace(eqns=equations)
