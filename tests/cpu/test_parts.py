@@ -168,7 +168,7 @@ def calling_python(model, batch):
 
 
 def placing(model, batch):
-    place = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    place = jax.sharding.make_single_device_sharding(jax.devices()[0])
     return lax.with_sharding_constraint(loss(model, batch), place)
 
 
