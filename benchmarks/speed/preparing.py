@@ -48,10 +48,15 @@ def _text(data_dir: Path | None) -> Fields:
 
 
 def _passages(data_dir: Path | None) -> Fields:
-    """Passages of Shakespeare, each labelled with the half of the text that it is from."""
-    rows = _tokenized(jobs.TEXT_ENCODER, 64, data_dir)
-    order = np.random.default_rng(0).permutation(len(rows))
-    return {"x": rows[order], "y": order >= len(rows) // 2}
+    """Passages of Shakespeare, each labelled with whether its tokens are shuffled.
+
+    The model learns this within a short run, so the final loss shows whether a tool has really trained it.
+    """
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(_tokenized(jobs.TEXT_ENCODER, 64, data_dir))
+    is_shuffled = rng.random(len(rows)) < 0.5
+    rows[is_shuffled] = rng.permuted(rows[is_shuffled], axis=1)
+    return {"x": rows, "y": is_shuffled}
 
 
 def _tokens(data_dir: Path | None) -> Fields:
