@@ -22,7 +22,6 @@ from onward.cpu.allocator import HUGE_PAGES, SETTINGS
 
 ONWARD = "Onward"
 ONWARD_FLAX = "Onward, Flax model"
-ONWARD_BFLOAT16 = "Onward, bfloat16"
 STEP = "`Trainer.step`"
 BARE_JAX = "bare JAX loop"
 LIGHTNING = "Lightning"
@@ -152,13 +151,6 @@ def run_contest(name: str, folder: Path, peers: Sequence[str], seconds: float) -
             tools[tool] = Tool(["onward", "train", str(config), f"--out={cache}/long"], cache)
             stack.callback(tools[tool].close)
             tools[tool].read("seconds")
-        if JOBS[name].tries_bfloat16:
-            config = write_config(name, "torch", folder, is_start=False)
-            command = ["onward", "train", str(config), "precision=bfloat16", f"--out={cache}/bfloat16"]
-            results[ONWARD_BFLOAT16] = Result()
-            tools[ONWARD_BFLOAT16] = Tool(command, cache)
-            stack.callback(tools[ONWARD_BFLOAT16].close)
-            tools[ONWARD_BFLOAT16].read("seconds")
         for tool, (script, style) in scripts.items():
             tools[tool] = Tool([f"benchmarks.speed.{script}", name, str(folder), style], str(folder))
             stack.callback(tools[tool].close)

@@ -27,7 +27,6 @@ class Job:
         multiply_adds: Those in an update, for each example or pen point.
         widths: The padded lengths, if the examples' lengths vary.
         has_flax_model: Whether the same model is also written in Flax.
-        tries_bfloat16: Whether Onward also trains it in mixed precision.
     """
 
     title: str
@@ -38,7 +37,6 @@ class Job:
     multiply_adds: float
     widths: tuple[int, ...] = ()
     has_flax_model: bool = False
-    tries_bfloat16: bool = False
 
     def flops(self, points: float) -> float:
         """Those of an update. `points` is the length of an example, or 1 if lengths don't vary."""
@@ -59,7 +57,7 @@ JOBS = {
     "lstm": Job("BiLSTM", "lstm", "pen", 64, 32, _LSTM, widths=(38, 52, 76, 185), has_flax_model=True),
     "gpt": Job("GPT", "gpt", "text", 12, 25, _GPT, has_flax_model=True),
     "resnet": Job("ResNet-18", "resnet", "fashion", 16, 3, _RESNET),
-    "distilbert": Job("DistilBERT", "distilbert", "passages", 8, 2, _DISTILBERT, tries_bfloat16=True),
+    "distilbert": Job("DistilBERT", "distilbert", "passages", 8, 2, _DISTILBERT),
     "lora": Job("SmolLM2 LoRA", "lora", "tokens", 1, 2, _SMOLLM),
 }
 

@@ -160,12 +160,8 @@ def test_half_precision_computes_in_16_bits_over_float32_weights(library, precis
     for name, array in after.items():
         assert array.dtype == start[name].dtype
         np.testing.assert_allclose(array, expected[name], atol=0.01, err_msg=name)
-    plain = make(library, precision=precision, cpu_rewrites=False)
-    products = [line for line in lowered(plain).splitlines() if "dot_general" in line]
+    products = [line for line in lowered(half).splitlines() if "dot_general" in line]
     assert len(products) == 5 and not any("f32" in line for line in products)
-    # A CPU's bfloat16 instructions take 16-bit operands too, but return float32, which is rounded afterwards.
-    operands = [line.partition("->")[0] for line in lowered(half).splitlines() if "dot_general" in line]
-    assert len(operands) == 5 and not any("f32" in each for each in operands)
     assert half.predict(BATCH).dtype == np.float32
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -157,21 +156,22 @@ def test_a_product_in_any_precision_is_the_same_for_a_divided_batch_too(formula,
     np.testing.assert_array_equal(result.astype(int), np.einsum(formula, *pair))
 
 
-def has_bfloat16_instructions():
-    features = Path("/proc/cpuinfo")
-    return features.exists() and "avx512_bf16" in features.read_text()
+# With JAX 0.10, XLA fails to run some of these if they are asked for a float32 result.
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize("is_divided", [False, True])
+@pytest.mark.parametrize("formula", ["bqhd,bkhd->bhqk", "io,bti->obt", "oi,bi->ob", "bti,oi->bto"])
+def test_a_product_in_bfloat16_has_the_same_gradients_in_any_layout(formula, is_divided):
+    rng = np.random.default_rng(0)
+    sizes = {"b": 16, "q": 16, "k": 4, "h": 4, "d": 16, "t": 4, "i": 32, "o": 16}
+    shapes = [[sizes[axis] for axis in each] for each in formula.split("->")[0].split(",")]
+    pair = [rng.integers(-1, 2, shape).astype(jnp.bfloat16) for shape in shapes]  # Their sums are exact.
 
+    def total(left, right):
+        return jnp.abs(jnp.einsum(formula, left, right)).T.astype(jnp.float32).sum()
 
-@pytest.mark.skipif(not has_bfloat16_instructions(), reason="The processor lacks them.")
-def test_a_product_in_bfloat16_reaches_the_processors_own_instructions():
-    def total(weight, x):
-        return jnp.tanh(x @ weight).sum()
-
-    arguments = jnp.ones((256, 384), jnp.bfloat16), jnp.ones((2, 64, 256), jnp.bfloat16)
-    program = jax.jit(rewritten(jax.grad(total, (0, 1)))).lower(*arguments).compile().as_text()
-    types = dict(re.findall(r"%(\S+) = (\w+)\[", program))
-    operands = re.findall(r" dot\(%(\S+), %([^)]+)\)", program)
-    assert [types[name] for pair in operands for name in pair] == ["bf16"] * 6
+    function = jax.value_and_grad(total, (0, 1))
+    ours, theirs = (jax.jit(each)(*pair) for each in (rewritten(function, is_divided), function))
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)
 
 
 def products_in_loops(function, *arguments):

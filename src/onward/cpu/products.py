@@ -4,12 +4,9 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 _THIN_RATIO = 4
-# Later versions find the processor's bfloat16 instructions by themselves.
-_HAS_SLOW_BFLOAT16 = jax.__version_info__ < (0, 11)
 
 Axes = tuple[int, ...]
 
@@ -21,8 +18,6 @@ def product(
 
     A weight's gradient sums over examples and positions, and XLA transposes unless they are one axis.
     """
-    if _HAS_SLOW_BFLOAT16 and left.dtype == right.dtype == jnp.bfloat16:
-        return _bfloat16_product(left, right, dimension_numbers, params)
     count = _count_leading_sums(dimension_numbers)
     if not count:
         return None
@@ -43,21 +38,9 @@ def divided_product(
     A recurrent layer has the time steps first. To join them with the examples, XLA would gather the batch.
     """
     count = _count_leading_sums(dimension_numbers)
-    if count > 1 and left.dtype != jnp.bfloat16:
+    if count > 1:
         return _transposing_the_smaller(left, right, count, params)
     return product(left, right, dimension_numbers=dimension_numbers, **params)
-
-
-def _bfloat16_product(
-    left: jax.Array, right: jax.Array, numbers: lax.DotDimensionNumbers, params: dict[str, Any]
-) -> jax.Array:
-    """XLA uses bfloat16 instructions only for a float32 result, and only if `left` needs no transposing."""
-    dtype = params["preferred_element_type"] or left.dtype
-    params = params | {"preferred_element_type": jnp.promote_types(dtype, jnp.float32)}
-    count = _count_leading_sums(numbers)
-    if count:
-        return _transposing_the_smaller(left, right, count, params).astype(dtype)
-    return _dot(left, right, numbers, params).astype(dtype)
 
 
 def _count_leading_sums(numbers: lax.DotDimensionNumbers) -> int:
