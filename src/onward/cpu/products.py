@@ -1,4 +1,4 @@
-"""Rules for matrix products, most of which are about the gradient of a dense layer's weights."""
+"""Rules for the matrix product that gives the gradient of a dense layer's weights."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ Axes = tuple[int, ...]
 def product(
     left: jax.Array, right: jax.Array, *, dimension_numbers: lax.DotDimensionNumbers, **params: Any
 ) -> jax.Array | None:
-    """The rule for `dot_general`.
+    """The rule for a `dot_general` that sums over the leading axes of both operands.
 
     A weight's gradient sums over examples and positions, and XLA transposes unless they are one axis.
     """
@@ -27,7 +27,7 @@ def product(
     right = right.reshape(rows, math.prod(right.shape[count:]))
     if _is_thin(left, right) or _is_thin(right, left):
         return _transposing_the_smaller(left, right, 1, params).reshape(shape)
-    return _dot(left, right, _summing((0,), (0,)), params).reshape(shape) if count > 1 else None
+    return _dot(left, right, ((0,), (0,)), params).reshape(shape) if count > 1 else None
 
 
 def divided_product(
@@ -46,7 +46,7 @@ def divided_product(
 def _count_leading_sums(numbers: lax.DotDimensionNumbers) -> int:
     """Returns over how many leading axes a product sums, or 0 if it is another kind of product."""
     summed = tuple(range(len(numbers[0][0])))
-    return len(summed) if numbers == _summing(summed, summed) else 0
+    return len(summed) if numbers == ((summed, summed), ((), ())) else 0
 
 
 def _is_thin(matrix: jax.Array, other: jax.Array) -> bool:
@@ -61,9 +61,9 @@ def _transposing_the_smaller(
     if left.size > right.size:
         swapped = _transposing_the_smaller(right, left, count, params)
         return _rotated(swapped, right.ndim - count)
-    numbers = _summing(tuple(range(left.ndim - count, left.ndim)), tuple(range(count)))
+    summed = tuple(range(left.ndim - count, left.ndim)), tuple(range(count))
     # Without the barriers, XLA would fold both transpositions into a product that is several times slower.
-    result = _dot(lax.optimization_barrier(_rotated(left, count)), right, numbers, params)
+    result = _dot(lax.optimization_barrier(_rotated(left, count)), right, summed, params)
     return lax.optimization_barrier(result)  # type: ignore[no-any-return]
 
 
@@ -72,11 +72,6 @@ def _rotated(array: jax.Array, count: int) -> jax.Array:
     return array.transpose(*range(count, array.ndim), *range(count))
 
 
-def _summing(left_axes: Axes, right_axes: Axes) -> lax.DotDimensionNumbers:
-    return (left_axes, right_axes), ((), ())
-
-
-def _dot(
-    left: jax.Array, right: jax.Array, numbers: lax.DotDimensionNumbers, params: dict[str, Any]
-) -> jax.Array:
+def _dot(left: jax.Array, right: jax.Array, summed: tuple[Axes, Axes], params: dict[str, Any]) -> jax.Array:
+    numbers = (summed, ((), ()))
     return lax.dot_general_p.bind(left, right, dimension_numbers=numbers, out_sharding=None, **params)  # type: ignore[no-any-return]
