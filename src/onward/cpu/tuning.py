@@ -15,7 +15,6 @@ from onward.utils.trees import PyTree, squared_norm
 T = TypeVar("T")
 
 _DISABLED_PASSES = "xla_disable_hlo_passes"
-_VECTOR_WIDTH = "xla_cpu_prefer_vector_width"
 _YNNPACK = "xla_cpu_experimental_ynn_fusion_type"
 
 
@@ -50,8 +49,6 @@ class Tuning:
         if not self.is_on:
             return given
         options = dict(given)
-        if _VECTOR_WIDTH not in os.environ.get("XLA_FLAGS", ""):
-            options.setdefault(_VECTOR_WIDTH, 512)  # XLA would use only half of each AVX-512 register.
         if jax.__version_info__ < (0, 11) and _YNNPACK not in os.environ.get("XLA_FLAGS", ""):
             # This is the default less convolutions, to which YNNPACK gives one core, and Eigen all.
             options.setdefault(_YNNPACK, "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE")

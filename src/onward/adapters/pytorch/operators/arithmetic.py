@@ -58,7 +58,7 @@ def _hardtanh(x: Array, min_val: float = -1, max_val: float = 1) -> Array:
 def _gelu(x: Array, *, approximate: str = "none") -> Array:
     if approximate == "tanh":
         return jax.nn.gelu(x, approximate=True)
-    # This is PyTorch's formula. JAX's has `erfc`, which takes several passes.
+    # PyTorch defines it with `erf`, and JAX with `erfc`, which rounds differently.
     x = widened(x)
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 

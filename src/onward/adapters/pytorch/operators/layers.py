@@ -9,14 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from onward.adapters.pytorch.operators.sampling import dropout
 from onward.utils.trees import widened
 
 Sizes = Sequence[int]
-
-_KEPT = "attention_sums"  # The name of what attention keeps for the backward pass.
 
 
 class WithUpdates(NamedTuple):
@@ -214,13 +211,7 @@ def _batch_norm(
     axes = (0, *range(2, x.ndim))
     if training or mean is None or var is None:
         mean = x.mean(axes)
-    # The mean's gradient goes through `offset`, which is 0 and has one number for each channel. That leaves
-    # the backward pass only two sums over the images.
-    fixed_mean = jax.lax.stop_gradient(mean)
-    offset = mean - fixed_mean
-    centred = x - _per_channel(fixed_mean, x)
-    if training or var is None:
-        var = (centred**2).mean(axes) - offset**2
+        var = x.var(axes)
     updates = {}
     if training and running_mean is not None and running_var is not None:
         count = x.shape[0] * math.prod(x.shape[2:])
@@ -228,8 +219,8 @@ def _batch_norm(
         updates[3] = running_mean + momentum * (mean - running_mean)
         updates[4] = running_var + momentum * (var * count / (count - 1) - running_var)
     scale = _affine(jax.lax.rsqrt(var + eps), weight, None, by_channel=False)
-    shift = _affine(-offset, scale, bias, by_channel=False)
-    return WithUpdates(_affine(centred, scale, shift, by_channel=True), jax.lax.stop_gradient(updates))
+    result = _affine(x - _per_channel(mean, x), scale, bias, by_channel=True)
+    return WithUpdates(result, jax.lax.stop_gradient(updates))
 
 
 def _attention(
@@ -256,14 +247,10 @@ def _attention(
         scores = jnp.where(attn_mask, scores, -jnp.inf)
     elif attn_mask is not None:
         scores = scores + attn_mask
-    # As in FlashAttention, the softmax's division comes last, where the arrays are small. The backward pass
-    # then sums over no array of scores.
-    peaks = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=np.finfo(scores.dtype).min)
-    weights = jnp.exp(scores - checkpoint_name(peaks, _KEPT))
-    totals = checkpoint_name(weights.sum(-1, keepdims=True), _KEPT)
-    weights = dropout(random_key, weights, dropout_p, train=True).astype(value.dtype)
-    sums: Array = checkpoint_name(jnp.matmul(weights, value, preferred_element_type=scores.dtype), _KEPT)
-    return sums / jnp.where(totals == 0, 1, totals)  # A query that may see nothing gives zeros.
+    sees_nothing = jnp.isneginf(scores).all(-1, keepdims=True)  # Such a query gives zeros, and not NaN.
+    weights = jax.nn.softmax(jnp.where(sees_nothing, 0, scores))
+    weights = dropout(random_key, weights, dropout_p, train=True)
+    return jnp.where(sees_nothing, 0, weights.astype(value.dtype) @ value)
 
 
 def _lean_attention(
@@ -274,8 +261,7 @@ def _lean_attention(
     def attend(query: Array, key: Array, value: Array) -> Array:
         return _attention(random_key, query, key, value, *args, **kwargs)
 
-    policy = jax.checkpoint_policies.save_only_these_names(_KEPT)
-    return jax.checkpoint(attend, policy=policy)(query, key, value)
+    return jax.checkpoint(attend)(query, key, value)
 
 
 RULES: dict[str, Callable[..., Any]] = {

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from onward.adapters.pytorch.operators.layers import linear
@@ -28,16 +27,13 @@ class Weights(NamedTuple):
 Cell = Callable[[Weights, State, Array], State]  # The array is the input's share of the gates.
 
 
-# The backward pass computes the activations again, which is faster than storing a dozen of them at each step.
+# Like PyTorch's fused kernel, it keeps only the gates and the cell state for the backward pass.
 @functools.partial(jax.checkpoint, prevent_cse=False)
 def _lstm_activations(gates: Array, cell: Array) -> tuple[Array, Array]:
-    # One pass serves all four gates, since sigmoid(x) is (1 + tanh(x / 2)) / 2.
-    scales = np.repeat(np.array([0.5, 0.5, 1, 0.5], np.float32), cell.shape[-1])
-    admit, forget, candidate, emit = jnp.split(jnp.tanh(gates * scales), 4, axis=-1)
-    admit, forget, emit = (0.5 * gate + 0.5 for gate in (admit, forget, emit))
-    new_cell = forget * cell + admit * candidate
-    hidden = emit * jnp.tanh(new_cell)
-    return hidden.astype(gates.dtype), new_cell.astype(cell.dtype)
+    admit, forget, candidate, emit = jnp.split(gates, 4, axis=-1)
+    cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
+    hidden = jax.nn.sigmoid(emit) * jnp.tanh(cell)
+    return hidden, cell
 
 
 def _lstm_cell(weights: Weights, state: State, from_input: Array) -> State:
