@@ -1,7 +1,8 @@
-"""What Onward's services cost: `python benchmarks/costs.py`. Ratios come from interleaved rounds."""
+"""What Onward's services cost: `python -m benchmarks.costs`. Ratios come from interleaved rounds."""
 
 import functools
 import itertools
+import random
 import statistics
 import subprocess
 import sys
@@ -17,10 +18,14 @@ import psutil
 from flax import nnx
 
 import onward
+from benchmarks.ratios import LEAST_ROUNDS, Ratio
 from onward.cpu import tuning
 from onward.train.loop import Loop
 
 Work = Callable[[], Any]
+
+NEVER = 10**6  # As a period in steps.
+MOST_SECONDS = 180  # For the rounds of one comparison.
 
 
 class Wrapped(nnx.Module):
@@ -77,18 +82,34 @@ def commands() -> None:
 
 
 def logging_and_guard(sizes: tuple[int, ...], steps: int) -> None:
-    data, usual, without = rows(6400, sizes[0]), trainer_for(*sizes), trainer_for(*sizes)
+    """Times a run with both, with the guard alone and with neither, until the ratios are known well."""
+    data = rows(6400, sizes[0])
+    guarded = trainer_for(*sizes)
+    unguarded = trainer_for(*sizes)
+
+    def lap(trainer: onward.Trainer, log_every: int) -> float:
+        return lap_seconds(trainer, data, steps, batch_size=64, log={"every": log_every})[0]
+
     with (
         mock.patch.object(tuning.Tuning, "apply_if", lambda _, __, change, state: change(state)),
         mock.patch.object(tuning, "folded_squared_norm", lambda _: np.float32(0)),
     ):
-        lap_seconds(without, data, steps, batch_size=64)  # It keeps the program that it compiles here.
-    ratios = [
-        lap_seconds(usual, data, steps, batch_size=64, log={"every": 50})[0]
-        / lap_seconds(without, data, steps, batch_size=64, log={"every": 10**6})[0]
-        for _ in range(9)
-    ]
-    show(f"logging and the guard, MLP {sizes}, time over that without", ratios, ".2f")
+        lap(unguarded, NEVER)  # It keeps the program that it compiles here.
+    lap(guarded, NEVER)
+
+    variants = {"both": (guarded, 50), "guard": (guarded, NEVER), "neither": (unguarded, NEVER)}
+    times: dict[str, list[float]] = {name: [] for name in variants}
+    rng = random.Random(0)
+    deadline = time.monotonic() + MOST_SECONDS
+    while time.monotonic() < deadline:
+        for name in rng.sample(list(variants), len(variants)):
+            times[name].append(lap(*variants[name]))
+        if len(times["both"]) >= LEAST_ROUNDS and Ratio.of(times["both"], times["neither"]).is_narrow:
+            break
+    print(f"MLP {sizes}, time over that without, after {len(times['both'])} rounds:")
+    print(f"  logging: {Ratio.of(times['both'], times['guard'])}")
+    print(f"  the guard: {Ratio.of(times['guard'], times['neither'])}")
+    print(f"  both: {Ratio.of(times['both'], times['neither'])}", flush=True)
 
 
 def checkpoint() -> None:
@@ -124,6 +145,6 @@ if __name__ == "__main__":
     long_run()
     commands()
     modules()
-    logging_and_guard((784, 256, 10), 500)
-    logging_and_guard((784, 1024, 1024, 10), 100)
+    logging_and_guard((784, 256, 10), 200)
+    logging_and_guard((784, 1024, 1024, 10), 50)
     checkpoint()

@@ -41,7 +41,7 @@ def main() -> None:
         "--data-dir", type=Path, help="As for the examples. Without it, the data is downloaded."
     )
     parser.add_argument("--jobs", nargs="+", choices=list(jobs.JOBS), default=list(jobs.JOBS))
-    parser.add_argument("--seconds", type=float, default=300, help="The most time for each job's turns.")
+    parser.add_argument("--seconds", type=float, default=900, help="The most time for each job's turns.")
     parser.add_argument("--no-compile", action="store_true", help="Leave torch.compile out. It needs g++.")
     parser.add_argument("--plot", type=Path, help="A PNG file for the plot.")
     parser.add_argument("--profile", action="store_true", help="Show where Onward's time goes instead.")

@@ -6,7 +6,6 @@ import json
 import math
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,8 +13,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from benchmarks.ratios import LEAST_ROUNDS, Ratio
 from benchmarks.speed.jobs import JOBS
 from benchmarks.speed.with_onward import write_config
 from onward.cpu.allocator import HUGE_PAGES, SETTINGS
@@ -27,36 +27,10 @@ BARE_JAX = "bare JAX loop"
 LIGHTNING = "Lightning"
 PEERS = {"bare PyTorch loop": "bare", LIGHTNING: "lightning", "`torch.compile`": "compiled"}
 
-LEAST_ROUNDS = 10
-WANTED_MARGIN = 0.025  # Half the interval's width, so that a difference of 5% shows.
 _SECONDS_TO_SETTLE = 0.05  # A tool's threads spin for a moment after its turn.
 # Every tool gets the allocator settings that `onward` makes in its own process.
 _VARIABLES = {variable: str(value) for variable, (_, value) in SETTINGS.items()}
 _VARIABLES |= {"GLIBC_TUNABLES": HUGE_PAGES, "TPU_SKIP_MDS_QUERY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-
-
-class Ratio(NamedTuple):
-    """The geometric mean of the rounds' ratios, and its 95% confidence interval."""
-
-    mean: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, numerators: Sequence[float], denominators: Sequence[float]) -> "Ratio":
-        from scipy import stats
-
-        logs = [math.log(one / other) for one, other in zip(numerators, denominators, strict=True)]
-        mean = statistics.fmean(logs)
-        margin = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
-        return cls(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
-
-    @property
-    def is_narrow(self) -> bool:
-        return self.high / self.mean <= 1 + WANTED_MARGIN
-
-    def __str__(self) -> str:
-        return f"{self.mean:.2f} ({self.low:.2f} to {self.high:.2f})"
 
 
 @dataclass

@@ -15,7 +15,7 @@ import pytest
 
 import onward
 from onward.data.workers import pack
-from tests.support import Examples, blobs, finish, line_trainer, same_bits, start, wait_for
+from tests.support import Examples, blobs, finish, line_trainer, regress, same_bits, start, wait_for
 
 THREADS = {"count": 2, "kind": "thread"}
 LOCK = threading.Lock()
@@ -107,6 +107,27 @@ def test_a_module_variable_that_workers_would_miss_is_noticed(monkeypatch):
     monkeypatch.setitem(globals(), "SCALE", 10)
     with pytest.raises(onward.UsageError, match="different values for 'x' in the first batch"):
         fit(transform=scaled, workers=1)
+
+
+@pytest.mark.slow
+def test_worker_processes_read_while_the_update_is_traced(tmp_path):
+    trainer_pid = os.getpid()
+
+    def transform(batch, rng):
+        if os.getpid() != trainer_pid:
+            (tmp_path / "reading").touch()
+            wait_for((tmp_path / "tracing").exists)
+        return batch
+
+    def loss(model, batch):
+        (tmp_path / "tracing").touch()
+        wait_for((tmp_path / "reading").exists)
+        return regress(model, batch)
+
+    overlapped, plain = line_trainer(loss), line_trainer()
+    overlapped.fit(blobs(), batch_size=8, duration=5, transform=transform, workers=1, verbose=0)
+    plain.fit(blobs(), batch_size=8, duration=5, verbose=0)
+    assert same_bits(overlapped.model, plain.model)
 
 
 def test_workers_read_as_far_ahead_as_they_are_told():

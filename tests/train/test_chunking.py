@@ -11,6 +11,7 @@ import pytest
 import onward
 from onward.cpu.chunks import Chunk
 from onward.data.loader import Loader
+from onward.logs.logger import MemoryLogger
 from onward.train import queue
 from onward.train.core import TrainerCore
 from tests.support import (
@@ -204,3 +205,20 @@ def test_a_transform_may_reuse_its_arrays(lengths):
     for trainer, transform in [(fresh, lambda batch, rng: batch), (reused, reusing)]:
         trainer.fit(blobs(), batch_size=8, duration=9, log={"every": 9}, transform=transform, verbose=0)
     assert max(lengths) == 8 and same_bits(reused.model, fresh.model)
+
+
+def test_the_chunk_after_a_pause_is_filled_before_the_pause(monkeypatch, lengths):
+    events, plus = [], Chunk.plus
+
+    def noted(chunk, batch, steps=1):
+        events.append(f"{steps} batches")
+        return plus(chunk, batch, steps)
+
+    stepped = line_trainer()
+    stepped.fit(blobs(), batch_size=8, duration=15, log={"every": 1}, verbose=0)
+    monkeypatch.setattr(Chunk, "plus", noted)
+    monkeypatch.setattr(MemoryLogger, "log", lambda _, row: events.append(f"log {row['step']}"))
+    trainer = line_trainer()
+    trainer.fit(blobs(), batch_size=8, duration=15, log={"every": 5}, verbose=0)
+    assert events[-5:] == ["5 batches", "log 5", "5 batches", "log 10", "log 15"]
+    assert same_bits(trainer.model, stepped.model)

@@ -13,7 +13,6 @@ from traceback import FrameSummary
 from types import ModuleType
 from typing import Any
 
-from onward.config.paths import split_reference
 from onward.errors import UsageError, suggest
 from onward.utils.user_code import is_users
 
@@ -55,6 +54,14 @@ def users_places(module: ModuleType) -> list[Path]:
 def user_frames(stack: Sequence[FrameSummary]) -> list[FrameSummary]:
     """Returns the frames in the user's code, apart from the outermost, which is the `onward` script."""
     return [frame for frame in stack[1:] if is_users(frame.filename)]
+
+
+def split_reference(reference: str) -> tuple[Path | str, str]:
+    """Splits `file.py:name` into a `Path` and the name, or `package.module:name` into two strings."""
+    home, _, name = reference.rpartition(":")
+    if home.endswith(".py"):
+        return Path(home), name
+    return home, name
 
 
 def resolve(reference: str, key: str) -> Any:

@@ -10,9 +10,9 @@ from typing import Any
 
 from onward.config.compile_cache import keep_own_names
 from onward.config.environments import Chosen
-from onward.config.imports import importing_from, resolve
+from onward.config.imports import importing_from, resolve, split_reference
 from onward.config.loader import Draft, read_config, read_stored_config, split_arguments
-from onward.config.paths import DataPath, split_reference
+from onward.config.paths import DataPath
 from onward.config.runtime import Devices, prepare
 from onward.config.schema import Config
 from onward.config.sources import Sources, find_sources

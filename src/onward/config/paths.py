@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from onward.config.imports import split_reference
 from onward.config.values import map_texts
 from onward.data.readers import remote
 from onward.data.settings import PREPROCESS
@@ -62,14 +63,6 @@ class RateTable(dict[Any, Any]):
 
 class ShortForm(dict[str, Any]):
     """A file, a model or an optimizer given by its bare name. It replaces code, and is no argument to it."""
-
-
-def split_reference(reference: str) -> tuple[Path | str, str]:
-    """Splits `file.py:name` into a `Path` and the name, or `package.module:name` into two strings."""
-    home, _, name = reference.rpartition(":")
-    if home.endswith(".py"):
-        return Path(home), name
-    return home, name
 
 
 def absolute(text: str, base: Path) -> str:

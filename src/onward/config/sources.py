@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import NamedTuple
 
-from onward.config.paths import split_reference
+from onward.config.imports import split_reference
 from onward.config.values import references
 from onward.utils.user_code import is_users
 

@@ -32,6 +32,10 @@ class Chunk:
 
         return cls(jax.tree.map(room, like), np.int32(0))
 
+    @property
+    def capacity(self) -> int:
+        return len(jax.tree.leaves(self.batches)[0])
+
     def plus(self, batch: PyTree, steps: int = 1) -> "Chunk":
         """Copies the batch, or those of several steps, into the next places."""
         for room, field in zip(jax.tree.leaves(self.batches), jax.tree.leaves(batch), strict=True):
@@ -78,9 +82,8 @@ def run_chunk(
         reports = jax.tree.map(store, reports, report)
         return place + 1, state, reports, latest
 
-    capacity = len(jax.tree.leaves(chunk.batches)[0])
     _, report, latest = jax.eval_shape(update, state, batch_at(0))
     latest = jax.tree.map(jnp.zeros_like, latest)
-    reports = jax.tree.map(lambda row: jnp.zeros((capacity, *row.shape), row.dtype), report)
+    reports = jax.tree.map(lambda row: jnp.zeros((chunk.capacity, *row.shape), row.dtype), report)
     _, state, reports, latest = jax.lax.while_loop(goes_on, body, (jnp.int32(0), state, reports, latest))
     return state, reports, latest

@@ -7,8 +7,9 @@ step computes its own product faster than it could read a stored one.
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
 from jax.extend import core
+
+from onward.cpu.loops import Loop
 
 _LEAST_WIDENING = 16  # This is how many outputs the product must have for each feature of its input.
 
@@ -34,36 +35,42 @@ def with_projections_inside(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
     equations = list(program.eqns)
     has_changed = False
     for index, equation in enumerate(program.eqns):
-        projections = _find_projections(equation, producers)
+        loop = _as_loop(equation)
+        if loop is None:
+            continue
+        projections = _find_projections(equation, loop, producers)
         if projections:
-            equations[index] = _loop_with(projections, equation)
+            equations[index] = _loop_with(projections, equation, loop)
             has_changed = True
     if not has_changed:
         return program
     return core.ClosedJaxpr(program.jaxpr.replace(eqns=equations), program.consts)
 
 
-def _find_projections(loop: Any, producers: dict[core.Var, Any]) -> dict[int, _Projection]:
+def _as_loop(equation: Any) -> Loop | None:
+    if equation.primitive.name != "scan" or equation.effects:
+        return None
+    operands = [var.aval for var in equation.invars]
+    results = [var.aval for var in equation.outvars]
+    return Loop.of(equation.params, operands, results)
+
+
+def _find_projections(scan: Any, loop: Loop, producers: dict[core.Var, Any]) -> dict[int, _Projection]:
     """Finds the narrow products that a loop runs over, and returns them by their index among its operands."""
-    if loop.primitive.name != "scan" or loop.effects:
-        return {}
-    body = loop.params["jaxpr"].jaxpr
-    if len(loop.invars) != len(body.invars):
-        return {}
 
     def producer(var: object, primitive: str) -> Any:
         equation = producers.get(var) if isinstance(var, core.Var) else None
         return equation if equation and equation.primitive.name == primitive else None
 
     projections = {}
-    for index in _stacked(loop):
-        source = loop.invars[index]
+    for index in range(loop.carry.stop, len(scan.invars)):
+        source = scan.invars[index]
         bias = []
         addition = producer(source, "add")
         if addition and addition.invars[1].aval.shape[:1] == (1,):  # All time steps have the same bias.
             source, *bias = addition.invars
         product = producer(source, "dot_general")
-        if product and _is_narrow(product) and source.aval == loop.invars[index].aval:
+        if product and _is_narrow(product) and source.aval == scan.invars[index].aval:
             projections[index] = _Projection(product, bias)
     return projections
 
@@ -76,44 +83,29 @@ def _is_narrow(product: Any) -> bool:
     return bool(product.outvars[0].aval.size >= _LEAST_WIDENING * steps.size)
 
 
-def _stacked(loop: Any) -> list[int]:
-    """Returns the indices of the operands that have a row for each time step, which are the last ones."""
-    pairs = zip(loop.invars, loop.params["jaxpr"].jaxpr.invars, strict=True)
-    return [index for index, (outer, inner) in enumerate(pairs) if outer.aval.ndim > inner.aval.ndim]
-
-
-def _loop_with(projections: dict[int, _Projection], loop: Any) -> Any:
+def _loop_with(projections: dict[int, _Projection], scan: Any, loop: Loop) -> Any:
     """Returns a call of the same loop, which runs over the projections' inputs and multiplies them itself."""
-    body = loop.params["jaxpr"]
-    stacked = _stacked(loop)
-    results = zip(loop.outvars, body.jaxpr.outvars, strict=True)
-    carry_count = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in results)
-    carry_end = stacked[0]
-    carry_start = carry_end - carry_count
-    options = {name: loop.params[name] for name in ("length", "reverse", "unroll")}
-
-    operands = list(loop.invars)
+    operands = list(scan.invars)
     weights = {}
     for index, (product, bias) in projections.items():
         operands[index], weight = product.invars
         weights[index] = [weight, *bias]
 
     def run(operands: list[jax.Array], weights: dict[int, list[jax.Array]]) -> list[jax.Array]:
-        def step(carry: list[jax.Array], rows: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
-            inputs = [*operands[:carry_start], *carry, *rows]
+        def body(*given: jax.Array) -> Any:
+            inputs = list(given)
             for index, projection in projections.items():
                 inputs[index] = _project(projection.product, inputs[index], *weights[index])
-            outputs = core.jaxpr_as_fun(body)(*inputs)
-            return outputs[:carry_count], outputs[carry_count:]
+            return core.jaxpr_as_fun(loop.body)(*inputs)
 
-        carry, outputs = lax.scan(step, operands[carry_start:carry_end], operands[carry_end:], **options)
+        carry, outputs = loop.run(body, operands)
         return [*carry, *outputs]
 
     arguments = (operands, weights)
-    with loop.ctx.manager:
+    with scan.ctx.manager:
         traced = jax.make_jaxpr(jax.jit(run))(*jax.tree.map(lambda var: var.aval, arguments))
     [call] = traced.eqns
-    return call.replace(invars=jax.tree.leaves(arguments), outvars=loop.outvars, source_info=loop.source_info)
+    return call.replace(invars=jax.tree.leaves(arguments), outvars=scan.outvars, source_info=scan.source_info)
 
 
 def _project(product: Any, row: jax.Array, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:

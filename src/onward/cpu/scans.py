@@ -9,6 +9,8 @@ import jax
 from jax import lax
 from jax.extend import core
 
+from onward.cpu.loops import Loop
+
 # The factors that are kept may add this share to what the scan stores already.
 _MAX_GROWTH = 1 / 3
 _MAX_DIVIDED_GROWTH = 1
@@ -47,19 +49,14 @@ def divided_sums_afterwards(*operands: jax.Array, **params: Any) -> list[jax.Arr
 def _sums_afterwards(
     operands: tuple[jax.Array, ...], params: dict[str, Any], is_divided: bool
 ) -> list[jax.Array] | None:
-    body = params["jaxpr"].jaxpr
-    if not params["length"] or len(operands) != len(body.invars):
-        return None
-    # The operands are constants, carries and stacked inputs, in that order. Tell them apart by their ranks,
-    # because JAX's versions record this in different ways.
     results = jax.eval_shape(functools.partial(core.primitives.scan_p.bind, **params), *operands)
-    inputs = dict(zip(body.invars, operands, strict=True))
-    stored = {var: operand for var, operand in inputs.items() if operand.ndim > var.aval.ndim}
-    is_carry = [result.ndim == var.aval.ndim for var, result in zip(body.outvars, results, strict=True)]
-    carry_count = is_carry.count(True)
-    carry_end = len(operands) - len(stored)
-    carry_start = carry_end - carry_count
-    carries = body.invars[carry_start:carry_end]
+    loop = Loop.of(params, operands, results)
+    if loop is None:
+        return None
+    body = loop.body.jaxpr
+    carries = body.invars[loop.carry]
+    carry_count = len(carries)
+    stored = dict(zip(body.invars[loop.carry.stop :], operands[loop.carry.stop :], strict=True))
 
     found = _find_sums(body, carries)
     products = {index: each for index, each in found.items() if each.is_product}
@@ -82,14 +79,8 @@ def _sums_afterwards(
 
     # The new body passes the sums on unchanged, and returns the factors too.
     outvars = [carries[index] if index in sums else var for index, var in enumerate(body.outvars)]
-    new_body = core.ClosedJaxpr(body.replace(outvars=[*outvars, *added]), params["jaxpr"].consts)
-
-    def step(carry: list[jax.Array], slices: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
-        outputs = core.jaxpr_as_fun(new_body)(*operands[:carry_start], *carry, *slices)
-        return outputs[:carry_count], outputs[carry_count:]
-
-    options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    carry, stacked = lax.scan(step, list(operands[carry_start:carry_end]), list(stored.values()), **options)
+    new_body = core.ClosedJaxpr(body.replace(outvars=[*outvars, *added]), loop.body.consts)
+    carry, stacked = loop.run(core.jaxpr_as_fun(new_body), operands)
     stacked_count = len(results) - carry_count
     for var, values in zip(new_body.jaxpr.outvars[carry_count:], stacked, strict=True):
         if isinstance(var, core.Var):

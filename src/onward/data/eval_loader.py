@@ -91,16 +91,15 @@ class EvalLoader:
         loader = self.source.torch_loader if isinstance(self.source, BatchStream) else None
         return loader is not None and loader.is_shuffled
 
-    def use_workers(self, workers: Prefetcher) -> None:
-        """Has the training data's workers make the batches. If they can't, the source gets a note."""
+    def use_workers(self, workers: Prefetcher) -> str | None:
+        """Has the training data's workers make the batches. Returns why they can't, if they can't."""
         # Arrays need no work, and a DataLoader has workers of its own.
         if self._share is None or self._pipeline.only_gathers or self.source.is_batched:
-            return
+            return None
         problem = workers.share(self._pipeline, self._share.narrowed(next(self._requests())))
-        if problem:
-            self.source.notes = [*self.source.notes, f"it is read without workers, because {problem}"]
-        else:
+        if not problem:
             self._workers = workers
+        return problem
 
     def __iter__(self) -> Iterator[Batch]:
         return self._batches(itertools.islice(self._requests(), self._limit))

@@ -207,12 +207,29 @@ class Loader:
             batch = self._placed(self.pipeline(self._request(step)))
         return self._share.joined(batch) if self._share else batch
 
-    def look_ahead(self, step: int, most: int) -> None:
-        """Prepares what `batch` will be asked for next, where that is quick and runs no user code."""
-        if most > 1 and self._can_gather:
-            self._ahead = step, self._gather(step, most)
-        elif most == 1 and self._can_gather:
-            self._ahead = step, self._placed(self._gather(step, 1))
+    def check_workers(self) -> None:
+        """Waits for the worker processes to start, and checks that they make the same first batch."""
+        if not self.workers or self.data.settings.workers.kind != "process":
+            return
+        field = differing_field(self._first, self.workers.get(self._first_step))
+        if field:
+            raise UsageError(
+                f"a data loader worker and the main process produced different values for {field!r} in "
+                "the first batch. The dataset may depend on a module-level variable that was set at run "
+                "time, or on its own random generator. Store such values in the dataset object, and draw "
+                "random numbers from the `rng` argument of `transform`.",
+                "workers",
+            )
+
+    def look_ahead(self, step: int, most: int) -> Batch | None:
+        """Prepares and returns what `batch` will give next, where that is quick and runs no user code."""
+        if most < 1 or not self._can_gather:
+            return None
+        batch = self._gather(step, most)
+        if most == 1:
+            batch = self._placed(batch)
+        self._ahead = step, batch
+        return batch
 
     def consumed(self, step: int) -> Position | None:
         """Lets a stream forget the batches before `step`, and returns its position there."""
@@ -345,12 +362,8 @@ class Loader:
             return
         self._first = self._placed(self._first)
         self.workers = Prefetcher(self.pipeline, workers, self._request, self._placed, delivery.end)
-        try:
-            if workers.kind == "process":
-                _check_agreement(self._first, self.workers.get(self._first_step))
-        except BaseException:
-            self.close()
-            raise
+        if workers.kind == "process":  # They take seconds to start, which can pass while the model compiles.
+            self.workers.read_ahead(self._first_step)
 
     def _request(self, step: int) -> Request:
         if isinstance(self._cursor, BatchCursor):
@@ -372,18 +385,6 @@ class Loader:
     def _gather(self, step: int, steps: int) -> Batch:
         indices = np.concatenate([self._order.indices(each) for each in range(step, step + steps)])
         return self.pipeline(Request(indices, step))._replace(steps=steps)
-
-
-def _check_agreement(ours: Batch, theirs: Batch) -> None:
-    field = differing_field(ours, theirs)
-    if field:
-        raise UsageError(
-            f"a data loader worker and the main process produced different values for {field!r} in "
-            "the first batch. The dataset may depend on a module-level variable that was set at run time, or "
-            "on its own random generator. Store such values in the dataset object, and draw random numbers "
-            "from the `rng` argument of `transform`.",
-            "workers",
-        )
 
 
 def data_spec(data: object, preprocess: Callable[..., Any] | None = None) -> Spec:

@@ -75,12 +75,16 @@ class Prefetcher:
             # They are daemons, since a thread that is stuck in the user's code can't be ended.
             threading.Thread(target=self._work, args=(make,), name="onward-data", daemon=True).start()
 
-    def get(self, step: int) -> Batch:
-        ready = sum(future.done() for _, future in self._pending.values())
-        self.fill = ready / max(1, min(self._depth, self._end - step))
+    def read_ahead(self, step: int) -> None:
+        """Has the workers begin on the batches from `step` on, and doesn't wait for them."""
         for later in range(step, min(step + self._depth + 1, self._end)):
             if later not in self._pending and not self._submit(later):
                 break
+
+    def get(self, step: int) -> Batch:
+        ready = sum(future.done() for _, future in self._pending.values())
+        self.fill = ready / max(1, min(self._depth, self._end - step))
+        self.read_ahead(step)
         request, future = self._pending.pop(step)
         if request is None:
             return future.result()

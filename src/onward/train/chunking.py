@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import jax
 
 from onward.cpu.chunks import Chunk
+from onward.data.pipeline import Batch
 from onward.engine.compiled import CompiledStep
 from onward.engine.flops import count_flops
 from onward.engine.state import MAX_STEPS
@@ -44,6 +45,7 @@ class Chunking:
             )
         self._is_for_short = setting is None and placement.platform != "cpu" and placement.group.size == 1
         self._capacities: dict[frozenset[str], dict[Hashable, int]] = {}
+        self._prepared: tuple[Batch, Chunk] | None = None
         self.latest_form: Hashable = None
         self.updates_ahead = 1  # The queue keeps it at what the device does in a moment.
 
@@ -58,6 +60,21 @@ class Chunking:
             is_chunked = self.is_usual or (self._is_for_short and self._is_short(batch))
             self.capacities[form] = self._choose_capacity(batch) if is_chunked else 1
         return self.capacities[form]
+
+    def prepare(self, batch: Batch) -> None:
+        """Makes the chunk for a batch that comes after a pause, so that the device needn't wait for it."""
+        first = batch.part(0).fields
+        if self.capacities.get(form_of(first), 1) > 1:
+            self._prepared = batch, self.start_chunk(batch)
+
+    def start_chunk(self, batch: Batch) -> Chunk:
+        """Returns a new chunk that holds this batch, or these batches of several steps."""
+        prepared = self._prepared
+        self._prepared = None
+        first = batch.part(0).fields
+        if prepared and prepared[0] is batch and prepared[1].capacity == self.capacity(first):
+            return prepared[1]
+        return Chunk.empty(first, self.capacity(first)).plus(batch.fields, batch.steps)
 
     def parts(self, batch: PyTree) -> int:
         """Into how many parts a CPU's cores divide such a batch. They never divide a chunk."""

@@ -48,13 +48,16 @@ def fit(core: TrainerCore, plan: Plan, run: Run, signals: Signals, display: Disp
             cleanup.callback(loader.close)
             core.schema = loader.schema
         if loader or not progress.tasks_done:
-            workers = loader.workers if loader else None
-            sources = [source for task in plan.tasks for source in task.prepare(core, workers)]
+            sources = [source for task in plan.tasks for source in task.prepare(core)]
         if loader:
             say_notes(display, [loader.pipeline.source, *sources])
             progress.findings = adapt_to_data(core, loader, progress.findings, display.working)
             with core.placement.group.in_step():  # A compilation can wait for another process.
                 tried = dry_run(core, plan, chunking, loader, display)
+        if loader and loader.workers:  # They have been starting during the dry run.
+            loader.check_workers()
+            for task in plan.tasks:
+                task.use_workers(loader.workers, display)
 
         loop = Loop(core, plan, run, signals, display, chunking, progress, tried)
         with signals.listening(), core.placement.group.in_step(), contextlib.closing(loop.profiler):
@@ -233,7 +236,9 @@ class Loop:
         # The next batches are gathered while the device is busy, unless a task might change the data first.
         if not any(task.runs_user_code and plan.is_due(task.every, stop) for task in plan.tasks):
             queue.flush()
-            loader.look_ahead(stop, min(self._next_stop(stop) - stop, queue.room))
+            ahead = loader.look_ahead(stop, min(self._next_stop(stop) - stop, queue.room))
+            if ahead:
+                self.chunking.prepare(ahead)
 
     def _next_stop(self, step: int) -> int:
         return self.plan.next_stop(step, self._logs_images, also=self.core.train_step.thaw_steps.values())

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from onward.checkpoint.progress import Progress
-from onward.cpu.chunks import Chunk
 from onward.data.pipeline import Batch
 from onward.engine.state import APPLIED, HALTED, SKIPPED, Controls, Report
 from onward.metrics import Totals
@@ -101,11 +100,12 @@ class StepQueue:
         is_new = form not in chunking.capacities
         capacity = chunking.capacity(first) if is_new else chunking.capacities[form]
         chunking.latest_form = form
-        if capacity > 1:
-            chunk = self._gathered or Chunk.empty(first, capacity)
-            self._gathered = chunk.plus(batch.fields, batch.steps)
-        else:
+        if capacity == 1:
             self._gathered = first
+        elif self._gathered is None:
+            self._gathered = chunking.start_chunk(batch)
+        else:
+            self._gathered = self._gathered.plus(batch.fields, batch.steps)
         self._paddings += [batch.padding] * batch.steps
         if self._keeps_examples:
             self._identities += [batch.part(place).identity for place in range(batch.steps)]

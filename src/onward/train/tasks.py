@@ -16,6 +16,7 @@ from onward.data.schema import Spec
 from onward.data.sources import Source
 from onward.data.workers import Prefetcher
 from onward.engine.state import Report
+from onward.logs.display import Display
 from onward.logs.jsonl import Row
 from onward.metrics import Statistic, Totals, only_numbers
 from onward.optim.schedules import check_rate
@@ -103,9 +104,12 @@ class Task(ABC):
         """What still holds of its saved memory. A run is reopened if it goes on after it stopped early."""
         return memory
 
-    def prepare(self, core: TrainerCore, workers: Prefetcher | None) -> list[Source]:
+    def prepare(self, core: TrainerCore) -> list[Source]:
         """Opens what it needs, once the trainer's schema is known. Returns the datasets that it will read."""
         return []
+
+    def use_workers(self, workers: Prefetcher, display: Display) -> None:  # noqa: B027
+        """Has the training data's workers read its datasets too, once they have started."""
 
     def dry_run(self, core: TrainerCore, report: Report, spec: Spec) -> list[str] | None:
         """Tries the work out before training, given the outline of an update's report and the data's spec.
@@ -170,13 +174,16 @@ class EvalTask(Task):
         self.settings = settings
         self._by_example = by_example
 
-    def prepare(self, core: TrainerCore, workers: Prefetcher | None) -> list[Source]:
+    def prepare(self, core: TrainerCore) -> list[Source]:
         self._loader = make_eval_loader(core, self.source, self.batch_size, limit=self.settings.max_batches)
         if not self._by_example:
             self._loader = self._loader.packed()
-        if workers:
-            self._loader.use_workers(workers)
         return [self._loader.source]
+
+    def use_workers(self, workers: Prefetcher, display: Display) -> None:
+        problem = self._loader.use_workers(workers)
+        if problem:
+            display.warn(f"{self._loader.source.label}: it is read without workers, because {problem}.")
 
     def __call__(self, context: TaskContext) -> Logged:
         progress = context.progress
@@ -218,7 +225,7 @@ class GenerateTask(Task):
         self._evaluation = evaluation
         self._settings = settings
 
-    def prepare(self, core: TrainerCore, workers: Prefetcher | None) -> list[Source]:
+    def prepare(self, core: TrainerCore) -> list[Source]:
         self._prompts = generation.prompts_to_log(core, self._evaluation.source, self._settings)
         return []
 

@@ -1,0 +1,50 @@
+"""Takes a `scan` apart, and runs it again with another body."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.extend import core
+
+
+class Loop(NamedTuple):
+    """A scan, whose operands are constants, carries and stacked inputs, in that order.
+
+    Attributes:
+        body: One step. It returns the carries, and then a row of each stacked result.
+        carry: Where the carries lie among the operands.
+        options: The remaining arguments of `lax.scan`.
+    """
+
+    body: core.ClosedJaxpr
+    carry: slice
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, params: Mapping[str, Any], operands: Sequence[Any], results: Sequence[Any]) -> "Loop | None":
+        """Describes a `scan` by its parameters and the shapes around it. Returns None for an unusual one."""
+        body = params["jaxpr"]
+        if not params["length"] or len(operands) != len(body.in_avals):
+            return None
+        # JAX's versions record the kinds of operands in different ways, but a stacked one has an axis more.
+        carry_end = _count_unstacked(operands, body.in_avals)
+        carry_start = carry_end - _count_unstacked(results, body.out_avals)
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        return cls(body, slice(carry_start, carry_end), options)
+
+    def run(
+        self, body: Callable[..., list[jax.Array]], operands: Sequence[jax.Array]
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        """Runs the loop with this function for its body. Returns the last carries and the stacked results."""
+        constants = operands[: self.carry.start]
+
+        def step(carry: list[jax.Array], rows: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+            outputs = body(*constants, *carry, *rows)
+            return outputs[: len(carry)], outputs[len(carry) :]
+
+        return lax.scan(step, list(operands[self.carry]), list(operands[self.carry.stop :]), **self.options)
+
+
+def _count_unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+    return sum(outer.ndim == inner.ndim for outer, inner in zip(outside, inside, strict=True))
