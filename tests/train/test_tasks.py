@@ -1,7 +1,9 @@
 """A task of one's own keeps its memory and its controls over a resume."""
 
 import json
+import threading
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -12,7 +14,7 @@ from onward.checkpoint.retention import Score
 from onward.logs.details import Detail
 from onward.train import plan
 from onward.train.tasks import Task, make_tasks
-from tests.support import ROOT, blobs, line_trainer, logged, record_of, same_bits
+from tests.support import ROOT, blobs, line_trainer, logged, record_of, regress, same_bits
 
 LR = 0.1
 
@@ -145,3 +147,21 @@ def test_of_two_reasons_to_stop_at_one_step_the_earlier_one_is_recorded(tmp_path
     callback = onward.Callback(lambda run: run.stop("the callback's"), every=4)
     fit(tmp_path, eval={"val": np.ones(2)}, early_stopping=early_stopping, callbacks=[callback])
     assert record_of(tmp_path)["reason"] == "val/loss has not improved since step 2"
+
+
+def test_evaluation_is_tried_out_while_the_update_compiles_for_the_only_time(monkeypatch, compilations):
+    is_evaluating, compile_now = threading.Event(), jax.stages.Lowered.compile
+
+    def loss(model, batch, training):
+        if not training:
+            is_evaluating.set()
+        return regress(model, batch)
+
+    def compile_later(lowered):
+        assert is_evaluating.wait(60)
+        return compile_now(lowered)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_later)
+    with jax.default_matmul_precision("highest"):  # The compiling thread doesn't share this setting.
+        line_trainer(loss).fit(blobs(), eval={"val": blobs()}, batch_size=8, duration=5, verbose=0)
+    assert compilations.count("jit(_update)") == 1

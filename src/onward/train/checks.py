@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,16 +122,25 @@ def dry_run(core: TrainerCore, plan: Plan, chunking: Chunking, loader: Loader, d
             )
         raise
     core.checks.check(core.loss_call(chunking.is_usual), batch, skips=plan.settings.skips_allowed > 0)
-    lowered.compile()
-    trial = DryRun(
-        lowered, time.monotonic() - began, chunking.capacity(batch.fields), chunking.parts(batch.fields)
-    )
+    _, report = lowered.out_info
+
+    def compile_update() -> float:
+        lowered.compile()
+        return time.monotonic() - began
+
+    # XLA compiles without Python's lock, so the evaluation data can be read and traced meanwhile. That is
+    # only for a lone CPU: a GPU times its kernels as it compiles, and a group must compile in one order.
+    with ThreadPoolExecutor(1, "onward-compile") as pool:
+        compiling = pool.submit(compile_update)
+        if core.placement.platform != "cpu" or core.placement.group.size > 1:
+            compiling.result()
+        logged = [task.dry_run(core, report, loader.spec) for task in plan.tasks]
+    trial = DryRun(lowered, compiling.result(), chunking.capacity(batch.fields), chunking.parts(batch.fields))
     if plan.settings.log.examples:
-        example_table(batch.identity, trial.report["examples"])
-    logged = [task.dry_run(core, trial.report, loader.spec) for task in plan.tasks]
+        example_table(batch.identity, report["examples"])
     if None not in logged:
         _check_watched(plan, [name for names in logged for name in names or ()])
-    unreached = trial.report["unreached"]
+    unreached = report["unreached"]
     last_step = core.train_step.at_step(plan.total_steps - 1)
     if last_step is not core.train_step:  # A part whose gradient fails must not wait until it thaws.
         unreached = CompiledStep(last_step).one_update.eval_shape(*core.inputs(batch.fields))[1]["unreached"]
