@@ -27,6 +27,7 @@ BARE_JAX = "bare JAX loop"
 LIGHTNING = "Lightning"
 PEERS = {"bare PyTorch loop": "bare", LIGHTNING: "lightning", "`torch.compile`": "compiled"}
 
+_START_ROUNDS = 3  # One start can take half as long again as the next.
 _SECONDS_TO_SETTLE = 0.05  # A tool's threads spin for a moment after its turn.
 # Every tool gets the allocator settings that `onward` makes in its own process.
 _VARIABLES = {variable: str(value) for variable, (_, value) in SETTINGS.items()}
@@ -116,17 +117,18 @@ def run_contest(name: str, folder: Path, peers: Sequence[str], seconds: float) -
         libraries[ONWARD_FLAX] = "flax"
         scripts |= {BARE_JAX: ("with_jax", "bare"), STEP: ("with_onward", "step")}
     results = {tool: Result() for tool in [*libraries, *scripts]}
+    caches = _time_starts(name, libraries, folder, results)
     with contextlib.ExitStack() as stack:
         tools = {}
         # One starts after the other, and its first turn compiles whatever is left, and doesn't count.
         for tool, library in libraries.items():
-            cache = _time_starts(name, library, folder, results[tool])
+            cache = caches[tool]
             config = write_config(name, library, folder, is_start=False)
             tools[tool] = Tool(["onward", "train", str(config), f"--out={cache}/long"], cache)
             stack.callback(tools[tool].close)
             tools[tool].read("seconds")
         for tool, (script, style) in scripts.items():
-            tools[tool] = Tool([f"benchmarks.speed.{script}", name, str(folder), style], str(folder))
+            tools[tool] = _start_script(script, name, folder, style)
             stack.callback(tools[tool].close)
             results[tool].starts.append(tools[tool].seconds_to_first_update())
             tools[tool].read("seconds")
@@ -138,11 +140,28 @@ def run_contest(name: str, folder: Path, peers: Sequence[str], seconds: float) -
 
 def profile(name: str, folder: Path) -> dict[str, float]:
     """Profiles a job in a process of its own, which has the same allocator settings as every tool."""
-    with contextlib.closing(Tool(["benchmarks.speed.profiling", name, str(folder), ""], str(folder))) as tool:
+    with contextlib.closing(_start_script("profiling", name, folder)) as tool:
         return tool.read("product_flops")
 
 
-def _time_starts(name: str, library: str, folder: Path, result: Result) -> str:
+def _start_script(script: str, name: str, folder: Path, style: str = "") -> Tool:
+    return Tool([f"benchmarks.speed.{script}", name, str(folder), style], str(folder))
+
+
+def _time_starts(
+    name: str, libraries: dict[str, str], folder: Path, results: dict[str, Result]
+) -> dict[str, str]:
+    """Starts Onward and Lightning in turn. Returns the folder of a warm cache for each of Onward's tools."""
+    caches = {}
+    for _ in range(_START_ROUNDS):
+        for tool, library in libraries.items():
+            caches[tool] = _start_and_resume(name, library, folder, results[tool])
+        with contextlib.closing(_start_script("with_torch", name, folder, PEERS[LIGHTNING])) as lightning:
+            results[LIGHTNING].starts.append(lightning.seconds_to_first_update())
+    return caches
+
+
+def _start_and_resume(name: str, library: str, folder: Path, result: Result) -> str:
     """Trains for one step with an empty cache, and resumes for another. Returns the cache's folder."""
     cache = tempfile.mkdtemp(dir=folder)
     config = write_config(name, library, folder, is_start=True)

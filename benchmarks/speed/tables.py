@@ -44,7 +44,7 @@ def print_details(job: jobs.Job, results: Results, peak_flops: float, folder: Pa
     flops = job.flops(points)
     print(f"\n{job.title}, after {len(results[ONWARD].turns)} rounds:")
     _print_head(
-        "Tool", "Milliseconds per update", "Share of peak", "Onward's speedup", "Start", "MiB", "Loss"
+        "Tool", "Milliseconds per update", "Share of peak", "Onward's speedup", "Start, s", "MiB", "Loss"
     )
     for tool, result in results.items():
         seconds = statistics.geometric_mean(result.turns.values()) / job.turn
@@ -53,7 +53,7 @@ def print_details(job: jobs.Job, results: Results, peak_flops: float, folder: Pa
             f"{1000 * seconds:.4g}",
             f"{flops / seconds / peak_flops:.0%}",
             "" if tool == ONWARD else str(speedup(results, ONWARD, tool)),
-            ", ".join(f"{each:.1f} s" for each in [*result.starts, *result.restarts]),
+            ", ".join(spread(each, ".1f") for each in [result.starts, result.restarts] if each),
             f"{result.mebibytes:,.0f}",
             f"{result.loss:.3f}",
         )
