@@ -3,7 +3,6 @@
 import functools
 import itertools
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,7 @@ import psutil
 from flax import nnx
 
 import onward
-from benchmarks.ratios import LEAST_ROUNDS, Ratio
+from benchmarks.ratios import LEAST_ROUNDS, Ratio, spread
 from onward.cpu import tuning
 from onward.train.loop import Loop
 
@@ -55,10 +54,7 @@ def seconds(work: Work) -> float:
 
 
 def show(title: str, values: list[float], form: str) -> None:
-    print(
-        f"{title}: {statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})",
-        flush=True,
-    )
+    print(f"{title}: {spread(values, form)}", flush=True)
 
 
 def lap_seconds(trainer: onward.Trainer, data: np.ndarray, steps: int, **options: Any) -> list[float]:

@@ -1,4 +1,4 @@
-"""The ratio of two timings that were taken in interleaved rounds, and how well it is known."""
+"""Sums up repeated timings: their spread, and the ratio of two that were taken in interleaved rounds."""
 
 import math
 import statistics
@@ -7,6 +7,13 @@ from typing import NamedTuple
 
 LEAST_ROUNDS = 10
 WANTED_MARGIN = 0.04  # Half the interval's width. A difference of 5% then lies outside it.
+
+
+def spread(values: Sequence[float], form: str) -> str:
+    """The median, with the range in parentheses if there are several values."""
+    if len(values) == 1:
+        return f"{values[0]:{form}}"
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 class Ratio(NamedTuple):

@@ -16,8 +16,8 @@ import numpy as np
 from flax import nnx
 
 import onward
+from benchmarks.ratios import spread
 from benchmarks.speed import jobs, with_jax
-from benchmarks.speed.tables import spread
 
 ROUNDS = 9
 Layers = list[Any]

@@ -1,20 +1,14 @@
 """Lays out the results as `docs/design/performance.md` shows them."""
 
 import statistics
-from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.ratios import spread
 from benchmarks.speed import jobs
 from benchmarks.speed.contest import BARE_JAX, LIGHTNING, ONWARD, ONWARD_FLAX, Result, fastest_peer, speedup
 from benchmarks.speed.profiling import KINDS
 
 Results = dict[str, Result]
-
-
-def spread(values: Sequence[float], form: str) -> str:
-    if len(values) == 1:
-        return f"{values[0]:{form}}"
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def print_summary(by_job: dict[str, Results]) -> None:
