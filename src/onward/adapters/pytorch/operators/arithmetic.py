@@ -55,14 +55,6 @@ def _hardtanh(x: Array, min_val: float = -1, max_val: float = 1) -> Array:
     return jnp.where(x <= min_val, min_val, jnp.where(x >= max_val, max_val, x))
 
 
-def _gelu(x: Array, *, approximate: str = "none") -> Array:
-    if approximate == "tanh":
-        return jax.nn.gelu(x, approximate=True)
-    # PyTorch defines it with `erf`, and JAX with `erfc`, which rounds differently.
-    x = widened(x)
-    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
-
-
 def _elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
     return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
 
@@ -215,7 +207,7 @@ RULES: dict[str, Callable[..., Any]] = {name: getattr(jnp, name) for name in SAM
     "leaky_relu": lambda x, negative_slope=0.01: jnp.where(x > 0, x, negative_slope * x),
     "sigmoid": lambda x: jax.nn.sigmoid(widened(x)),
     "silu": jax.checkpoint(jax.nn.silu),  # As in PyTorch, the backward pass keeps only its input.
-    "gelu": _gelu,
+    "gelu": lambda x, *, approximate="none": jax.nn.gelu(x, approximate=approximate == "tanh"),
     "elu": _elu,
     "hardtanh": _hardtanh,
     "softplus": _softplus,
