@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -93,6 +94,12 @@ def state_of(trainer):
 
 def lowered_update(trainer, batch):
     return trainer._core.compiled.update.lower(*trainer._core.inputs(batch))
+
+
+def count_stacked(lowered, steps):
+    """Counts the arrays that a program's loops of so many steps fill row by row, after it is compiled."""
+    program = lowered.compile().as_text()
+    return len(re.findall(rf"\[{steps},[\d,]+\]\S* dynamic-update-slice\(", program))
 
 
 def pretend_platform(trainer, platform):

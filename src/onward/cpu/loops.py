@@ -7,6 +7,8 @@ import jax
 from jax import lax
 from jax.extend import core
 
+from onward.utils.trees import PyTree
+
 
 class Loop(NamedTuple):
     """A scan, whose operands are constants, carries and stacked inputs, in that order.
@@ -33,6 +35,15 @@ class Loop(NamedTuple):
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
         return cls(body, slice(carry_start, carry_end), options)
 
+    @classmethod
+    def of_equation(cls, equation: Any) -> "Loop | None":
+        """Returns None for anything but an ordinary `scan` without side effects."""
+        if equation.primitive.name != "scan" or equation.effects:
+            return None
+        operands = [var.aval for var in equation.invars]
+        results = [var.aval for var in equation.outvars]
+        return cls.of(equation.params, operands, results)
+
     def run(
         self, body: Callable[..., list[jax.Array]], operands: Sequence[jax.Array]
     ) -> tuple[list[jax.Array], list[jax.Array]]:
@@ -44,6 +55,14 @@ class Loop(NamedTuple):
             return outputs[: len(carry)], outputs[len(carry) :]
 
         return lax.scan(step, list(operands[self.carry]), list(operands[self.carry.stop :]), **self.options)
+
+
+def call_in_place_of(scan: Any, function: Callable[..., list[jax.Array]], *arguments: PyTree) -> Any:
+    """Returns an equation that makes the scan's results by calling `function` on trees of variables."""
+    with scan.ctx.manager:
+        traced = jax.make_jaxpr(jax.jit(function))(*jax.tree.map(lambda var: var.aval, arguments))
+    [call] = traced.eqns
+    return call.replace(invars=jax.tree.leaves(arguments), outvars=scan.outvars, source_info=scan.source_info)
 
 
 def _count_unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:

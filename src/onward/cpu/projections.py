@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from onward.cpu.loops import Loop
+from onward.cpu.loops import Loop, call_in_place_of
 
 _LEAST_WIDENING = 16  # This is how many outputs the product must have for each feature of its input.
 
@@ -35,7 +35,7 @@ def with_projections_inside(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
     equations = list(program.eqns)
     has_changed = False
     for index, equation in enumerate(program.eqns):
-        loop = _as_loop(equation)
+        loop = Loop.of_equation(equation)
         if loop is None:
             continue
         projections = _find_projections(equation, loop, producers)
@@ -45,14 +45,6 @@ def with_projections_inside(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
     if not has_changed:
         return program
     return core.ClosedJaxpr(program.jaxpr.replace(eqns=equations), program.consts)
-
-
-def _as_loop(equation: Any) -> Loop | None:
-    if equation.primitive.name != "scan" or equation.effects:
-        return None
-    operands = [var.aval for var in equation.invars]
-    results = [var.aval for var in equation.outvars]
-    return Loop.of(equation.params, operands, results)
 
 
 def _find_projections(scan: Any, loop: Loop, producers: dict[core.Var, Any]) -> dict[int, _Projection]:
@@ -101,11 +93,7 @@ def _loop_with(projections: dict[int, _Projection], scan: Any, loop: Loop) -> An
         carry, outputs = loop.run(body, operands)
         return [*carry, *outputs]
 
-    arguments = (operands, weights)
-    with scan.ctx.manager:
-        traced = jax.make_jaxpr(jax.jit(run))(*jax.tree.map(lambda var: var.aval, arguments))
-    [call] = traced.eqns
-    return call.replace(invars=jax.tree.leaves(arguments), outvars=scan.outvars, source_info=scan.source_info)
+    return call_in_place_of(scan, run, operands, weights)
 
 
 def _project(product: Any, row: jax.Array, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend import core
 
-from onward.cpu import convolutions, layouts, pooling, products, projections, scans, threefry
+from onward.cpu import convolutions, layouts, pooling, products, projections, residuals, scans, threefry
 from onward.utils.trees import PyTree
 
 T = TypeVar("T")
@@ -69,6 +69,8 @@ def _rewrite(node: Any, rules: Rules) -> Any:
     has_all_rules = rules.keys() == _RULES.keys()
     if isinstance(node, core.ClosedJaxpr) and has_all_rules and not any(map(_has_split_types, node.eqns)):
         node = layouts.with_channels_last(node)
+        # This comes first of the two, since the other hides each loop that it changes inside a call.
+        node = residuals.with_fewer_residuals(node)
         node = projections.with_projections_inside(node)
     if isinstance(node, core.Jaxpr):
         equations = [_replacement(equation, rules) for equation in node.eqns]

@@ -11,7 +11,7 @@ from jax.extend import core
 
 from onward.cpu.loops import Loop
 
-# The factors that are kept may add this share to what the scan stores already.
+# The factors that are kept may add this share to the scan's stacked operands, recomputed ones included.
 _MAX_GROWTH = 1 / 3
 _MAX_DIVIDED_GROWTH = 1
 _LINEAR = ("transpose", "reshape", "broadcast_in_dim", "reduce_sum")

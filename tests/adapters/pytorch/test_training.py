@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import onward
 from tests.adapters.pytorch import families
-from tests.support import blobs, near, weights_of
+from tests.support import blobs, count_stacked, lowered_update, near, weights_of
 
 SGD = onward.optimizer("sgd", 0.1)
 
@@ -19,6 +19,28 @@ SGD = onward.optimizer("sgd", 0.1)
 def assert_same_state(actual, expected, tolerance=1e-5):
     assert type(actual) is type(expected) and not actual.training
     torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.real_compiler
+def test_an_lstm_trains_as_in_pytorch_and_stores_less_only_with_the_cpu_rewrites():
+    def loss(model, x):
+        return (model(x)[0] ** 2).mean()
+
+    torch.manual_seed(0)
+    model = nn.LSTM(3, 4, batch_first=True)
+    x = torch.randn(32, 11, 3)
+    twin = copy.deepcopy(model)
+    loss(twin, x).backward()
+    torch.optim.SGD(twin.parameters(), 0.1).step()
+
+    stored = {}
+    for is_on in (True, False):
+        trainer = onward.Trainer(model, loss, SGD, cpu_rewrites=is_on)
+        trainer.step(x.numpy())
+        assert_same_state(trainer.model, twin, tolerance=1e-6)
+        stored[is_on] = count_stacked(lowered_update(trainer, x.numpy()), steps=11)
+    assert stored[False] - stored[True] == 6
 
 
 @pytest.mark.slow_after(1)

@@ -27,19 +27,12 @@ class Weights(NamedTuple):
 Cell = Callable[[Weights, State, Array], State]  # The array is the input's share of the gates.
 
 
-# Like PyTorch's fused kernel, it keeps only the gates and the cell state for the backward pass.
-@functools.partial(jax.checkpoint, prevent_cse=False)
-def _lstm_activations(gates: Array, cell: Array) -> tuple[Array, Array]:
-    admit, forget, candidate, emit = jnp.split(gates, 4, axis=-1)
-    cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
-    hidden = jax.nn.sigmoid(emit) * jnp.tanh(cell)
-    return hidden, cell
-
-
 def _lstm_cell(weights: Weights, state: State, from_input: Array) -> State:
     hidden, cell = state
     gates = from_input + linear(hidden, weights.hidden, weights.hidden_bias)
-    hidden, cell = _lstm_activations(gates, cell)
+    admit, forget, candidate, emit = jnp.split(gates, 4, axis=-1)
+    cell = jax.nn.sigmoid(forget) * cell + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
+    hidden = jax.nn.sigmoid(emit) * jnp.tanh(cell)
     if weights.projection is not None:
         hidden = linear(hidden, weights.projection)
     return hidden, cell
