@@ -69,7 +69,17 @@ def test_jax_still_emits_the_primitive(name):
 def test_the_operations_that_keep_a_layout_still_exist():
     known = {each.name for each in vars(core.primitives).values() if isinstance(each, core.Primitive)}
     known |= {each.name for each in vars(lax).values() if isinstance(each, core.Primitive)}
+    if jax.__version_info__ < (0, 12):
+        known.add("one_minus_square")  # Newer versions use it for the derivative of tanh.
     assert {*layouts.ELEMENTWISE, *layouts.WINDOWED, *layouts.CALLS} <= known
+
+
+@pytest.mark.parametrize("activation", [lax.tanh, lax.logistic])
+def test_the_gradient_of_a_gate_has_only_operations_that_are_known_as_elementwise(activation):
+    def gradient(x):
+        return jax.vjp(activation, x)[1](x)
+
+    assert primitive_names(jax.make_jaxpr(gradient)(jnp.ones(4)).jaxpr) <= layouts.ELEMENTWISE
 
 
 def test_every_rules_name_is_checked():

@@ -18,7 +18,7 @@ Order = tuple[int, ...]
 ELEMENTWISE = frozenset({
     "abs", "add", "add_any", "and", "convert_element_type", "div", "eq", "erf", "erfc", "exp", "expm1", "ge",
     "gt", "integer_pow", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not",
-    "or", "rsqrt", "select_n", "sqrt", "square", "stop_gradient", "sub", "tanh",
+    "one_minus_square", "or", "rsqrt", "select_n", "sqrt", "square", "stop_gradient", "sub", "tanh",
 })  # fmt: skip
 WINDOWED = frozenset({"reduce_window_max", "reduce_window_sum", "select_and_scatter_add"})
 CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}  # The values name the parameter with the body.
