@@ -126,9 +126,10 @@ def test_only_elementwise_arithmetic_is_repeated(read, derive, saved):
     assert check_results(function, xs) == saved
 
 
+# On several devices, the rule for sums also stores the gradient of the gates.
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("devices", [1, 2])
-def test_an_lstm_stores_six_arrays_fewer_unless_the_rewrites_are_off(devices):
+@pytest.mark.parametrize(("devices", "saved"), [(1, 6), (2, 5)])
+def test_an_lstm_stores_fewer_arrays_unless_the_rewrites_are_off(devices, saved):
     batch = np.random.default_rng(0).normal(size=(32, STEPS, 3)).astype(np.float32)
     trainers = []
     for is_on in (True, False):
@@ -136,8 +137,7 @@ def test_an_lstm_stores_six_arrays_fewer_unless_the_rewrites_are_off(devices):
         options = {"devices": devices, "cpu_rewrites": is_on}
         trainers.append(onward.Trainer(model, lambda m, b: m(b) ** 2, optax.sgd(0.1), **options))
     tuned, plain = (count_stacked(lowered_update(trainer, batch), STEPS) for trainer in trainers)
-    # On several devices, the rule for sums also stores the gradient of the gates.
-    assert plain - tuned == 6 - (devices > 1)
+    assert plain - tuned == saved
     for trainer in trainers:
         trainer.step(batch)
     assert_close(trainers[0].model, trainers[1].model)

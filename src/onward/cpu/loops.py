@@ -57,6 +57,20 @@ class Loop(NamedTuple):
         return lax.scan(step, list(operands[self.carry]), list(operands[self.carry.stop :]), **self.options)
 
 
+def with_loops_replaced(program: core.ClosedJaxpr, replace: Callable[[Any, Loop], Any]) -> core.ClosedJaxpr:
+    """Calls `replace(scan, loop)` for each loop in order, which returns another equation or the same one.
+
+    If no loop is replaced, the program stays the same object.
+    """
+    equations = []
+    for equation in program.eqns:
+        loop = Loop.of_equation(equation)
+        equations.append(equation if loop is None else replace(equation, loop))
+    if all(new is old for new, old in zip(equations, program.eqns, strict=True)):
+        return program
+    return core.ClosedJaxpr(program.jaxpr.replace(eqns=equations), program.consts)
+
+
 def call_in_place_of(scan: Any, function: Callable[..., list[jax.Array]], *arguments: PyTree) -> Any:
     """Returns an equation that makes the scan's results by calling `function` on trees of variables."""
     with scan.ctx.manager:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from onward.cpu.loops import Loop, call_in_place_of
+from onward.cpu.loops import Loop, call_in_place_of, with_loops_replaced
 
 _LEAST_WIDENING = 16  # This is how many outputs the product must have for each feature of its input.
 
@@ -32,19 +32,11 @@ def with_projections_inside(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
     for equation in program.eqns:
         producers.update(dict.fromkeys(equation.outvars, equation))
 
-    equations = list(program.eqns)
-    has_changed = False
-    for index, equation in enumerate(program.eqns):
-        loop = Loop.of_equation(equation)
-        if loop is None:
-            continue
-        projections = _find_projections(equation, loop, producers)
-        if projections:
-            equations[index] = _loop_with(projections, equation, loop)
-            has_changed = True
-    if not has_changed:
-        return program
-    return core.ClosedJaxpr(program.jaxpr.replace(eqns=equations), program.consts)
+    def replace(scan: Any, loop: Loop) -> Any:
+        projections = _find_projections(scan, loop, producers)
+        return _loop_with(projections, scan, loop) if projections else scan
+
+    return with_loops_replaced(program, replace)
 
 
 def _find_projections(scan: Any, loop: Loop, producers: dict[core.Var, Any]) -> dict[int, _Projection]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from onward.cpu.layouts import ELEMENTWISE
-from onward.cpu.loops import Loop, call_in_place_of
+from onward.cpu.loops import Loop, call_in_place_of, with_loops_replaced
 
 
 class _Recomputation(NamedTuple):
@@ -36,30 +36,28 @@ def with_fewer_residuals(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
 
     The loops keep their operands and results. XLA deletes those that nothing uses any more.
     """
-    equations = list(program.eqns)
     earlier_loops: list[tuple[Any, Loop]] = []
-    has_changed = False
-    for index, equation in enumerate(program.eqns):
-        loop = Loop.of_equation(equation)
-        if loop is None:
-            continue
-        candidates = [_find_recomputation(*earlier, equation, loop) for earlier in earlier_loops]
+
+    def replace(scan: Any, loop: Loop) -> Any:
+        candidates = []
+        for writer, writing in earlier_loops:
+            rows = _rows_passed(writer, writing, scan, loop)
+            if rows:
+                candidates.append(_find_recomputation(rows, writer, writing, loop))
+        earlier_loops.append((scan, loop))
         recomputations = [each for each in candidates if each.recomputed]
-        if recomputations:
-            equations[index] = _loop_with(recomputations, equation, loop)
-            has_changed = True
-        earlier_loops.append((equation, loop))
-    if not has_changed:
-        return program
-    return core.ClosedJaxpr(program.jaxpr.replace(eqns=equations), program.consts)
+        return _loop_with(recomputations, scan, loop) if recomputations else scan
+
+    return with_loops_replaced(program, replace)
 
 
-def _find_recomputation(writer: Any, writing: Loop, reader: Any, reading: Loop) -> _Recomputation:
+def _find_recomputation(
+    rows: dict[int, core.Var], writer: Any, writing: Loop, reading: Loop
+) -> _Recomputation:
     """Goes through the body of the loop that writes the rows, with only the values that the other reads."""
     body = writing.body.jaxpr
     constant_count = writing.carry.start
     constants = dict(zip(body.invars[:constant_count], writer.invars[:constant_count], strict=True))
-    rows = _rows_passed(writer, writing, reader, reading)
 
     known = {*constants, *rows.values()}
     steps = []
